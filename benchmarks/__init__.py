@@ -1,0 +1,1 @@
+"""Benchmarks of bayesjax against its peers; see README.md in this folder."""

@@ -1,0 +1,82 @@
+"""What an engine is asked to fit, and the table of the suite's cases.
+
+The suite is a folder with a `models.py` that has `CASES` and `load(name)`, which returns a NumPyro
+model, its keyword arguments and reference summaries. Nothing here imports JAX until a model is
+asked for, because peers run where there is none.
+"""
+
+import argparse
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    """How the benchmarks treat one case of the suite."""
+
+    # Tails so heavy that means and standard deviations cannot be compared.
+    quantiles_only: bool = False
+    # Compiling, not sampling, dominates a first fit: the target for a cached first fit applies.
+    small: bool = True
+    # Not a GLM, and has a mode: part of the comparison of optimisers.
+    nonlinear_mode: bool = False
+    # Peers that may run far past the cap, so that a case which caps every peer has a figure.
+    uncapped: tuple[str, ...] = ()
+
+
+CASES = {
+    "eight_schools": Case(),
+    "kidiq": Case(),
+    "earnings": Case(),
+    "ark": Case(),
+    "garch": Case(nonlinear_mode=True),
+    "hmm": Case(nonlinear_mode=True),
+    "gauss_mix": Case(nonlinear_mode=True),
+    "sblrc": Case(),
+    "wells": Case(),
+    "gp_poisson": Case(nonlinear_mode=True),
+    "diamonds": Case(small=False),
+    "irt_2pl": Case(small=False),
+    "radon": Case(small=False),
+    "election88": Case(quantiles_only=True, small=False, uncapped=("numpyro-diag",)),
+}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model's name and its keyword arguments. Without a suite, it is one of `models.py`."""
+
+    name: str
+    data: dict[str, Any]
+    suite: Path | None = None
+
+    def model(self) -> Callable[..., None]:
+        if self.suite is None:
+            return getattr(importlib.import_module("benchmarks.models"), self.name)
+        return _suite_module(self.suite).CASES[self.name].model
+
+
+@functools.cache
+def _suite_module(folder: Path) -> ModuleType:
+    sys.path.append(str(folder))
+    return importlib.import_module("models")
+
+
+def load_case(suite: Path, name: str) -> tuple[Problem, dict]:
+    """A case of the suite, and its reference summaries."""
+    _, data, reference = _suite_module(suite).load(name)
+    return Problem(name, data, suite), reference
+
+
+def suite_folder(argument: str) -> Path:
+    """The type of the command-line argument that names the suite."""
+    folder = Path(argument).resolve()
+    if not (folder / "models.py").is_file():
+        raise argparse.ArgumentTypeError(f"{folder} has no models.py")
+    return folder

@@ -1,0 +1,1 @@
+"""The suite's models again, as Stan and PyMC users would write them."""

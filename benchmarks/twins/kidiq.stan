@@ -1,0 +1,14 @@
+data {
+  int<lower=0> N;
+  int<lower=0> K;
+  matrix[N, K] x;
+  vector[N] y;
+}
+parameters {
+  vector[K] beta;
+  real<lower=0> sigma;
+}
+model {
+  sigma ~ cauchy(0, 2.5);
+  y ~ normal_id_glm(x, 0, beta, sigma);
+}
