@@ -1,0 +1,143 @@
+"""Turn the verdict of a search into a sentence that names the site, the cause and the remedy."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bayesjax.density import Kind
+from bayesjax.errors import ConvergenceError, Error, ModelError
+from bayesjax.frontend.checks import check_condition, first, row_name
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.running import quote_line
+from bayesjax.frontend.sites import Term
+from bayesjax.graph.evaluate import evaluate, evaluate_all
+from bayesjax.graph.nodes import Node, user_line, varying
+from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.posterior import Posterior
+
+_NAMED = 6  # coordinates in one message
+_STEEP_AT_ZERO = {"sqrt", "rsqrt", "log", "pow", "div"}
+
+
+def _involved(outcome: Outcome) -> list[int]:
+    return [int(index) for index in np.flatnonzero(np.nan_to_num(outcome.direction))]
+
+
+def names_of(layout: Layout, outcome: Outcome) -> str:
+    """The parameters that a verdict is about."""
+    involved = _involved(outcome)
+    names = list(dict.fromkeys(f"'{layout.name(index)}'" for index in involved[: 10 * _NAMED]))
+    more = f" and {len(involved) - _NAMED} more" if len(names) > _NAMED else ""
+    return ", ".join(names[:_NAMED]) + more
+
+
+def values_of(layout: Layout, position: np.ndarray, coordinates: list[int]) -> str:
+    """Such as "tau = 1e-09"."""
+    params, shown = layout.constrain(position), {}
+    for coordinate in coordinates[:_NAMED]:
+        latent, index = layout.locate(coordinate)
+        value = params[latent.name]
+        value = value.flat[index] if value.shape == latent.position.shape else value
+        text = np.array2string(np.asarray(value), threshold=6, formatter={"all": "{:.4g}".format})
+        shown[layout.name(coordinate)] = " ".join(text.split())
+    return ", ".join(f"{name} = {text}" for name, text in shown.items())
+
+
+def _combination(layout: Layout, direction: np.ndarray) -> str:
+    """Such as "a - b"."""
+    involved, parts = np.flatnonzero(direction), []
+    for index in involved[:_NAMED]:
+        weight, name = direction[index] / direction[involved[0]], layout.name(int(index))
+        name = name if layout.kinds[index] == Kind.REAL else f"unconstrained({name})"
+        size = "" if f"{abs(weight):.3g}" == "1" else f"{abs(weight):.3g} * "
+        parts.append(f"{'-' if weight < 0 else '+'} {size}{name}")
+    return " ".join(parts).removeprefix("+ ") + (" ..." if len(involved) > _NAMED else "")
+
+
+def no_mode(layout: Layout, outcome: Outcome) -> str:
+    """Why a search that ran has no mode to show."""
+    names, values = (
+        names_of(layout, outcome),
+        values_of(layout, outcome.position, _involved(outcome)),
+    )
+    if outcome.verdict in (Verdict.RUNAWAY, Verdict.BOUNDARY):
+        return (
+            f"There is no mode: the density never falls as {names} runs away ({values}). Either "
+            "the data are perfectly separated, or they bound it on one side only. Give it a "
+            "proper prior, such as a Normal."
+        )
+    if outcome.verdict is Verdict.COLLAPSE:
+        return (
+            f"There is no mode: the density keeps rising as {names} runs to the edge of its range "
+            f"({values}). That is a funnel, or a scale collapsing onto the data. Use `bj.nuts`, "
+            "or a prior that vanishes at the edge, such as an InverseGamma for a scale."
+        )
+    if outcome.verdict is Verdict.SINGULAR:
+        return (
+            f"The Hessian is singular: the data and priors do not determine {names} along the "
+            f"direction {_combination(layout, outcome.direction)}. Remove the redundant parameter "
+            "or collinear column, or give it a proper prior."
+        )
+    if outcome.out_of_steps:
+        return (
+            f"The search did not converge in its steps: {names} was still moving ({values}). "
+            "Check that its prior is proper, pass a better `init`, or raise `max_steps`."
+        )
+    return (
+        f"The search stalled where the gradient in {names} is not zero ({values}), so the density "
+        "has a kink, a jump or too much rounding error there. Write it with smooth functions, "
+        "`abs` or `maximum` rather than `where`, declare bounds in the priors, or use `bj.nuts`."
+    )
+
+
+def _bad_value(posterior: Posterior, position: np.ndarray) -> Error:
+    point = posterior._layout.point(position)
+    for term in posterior._trace.terms:
+        elements = evaluate([term.elements], point)[0]
+        if not np.isfinite(elements).all():
+            try:
+                for condition in term.conditions:
+                    check_condition(term, condition, posterior._arguments, point)
+            except Error as error:
+                return type(error)(f"No start with a finite density was found. {error}")
+            index = first(~np.isfinite(elements))
+            return ModelError(
+                f"No start with a finite density was found: the log density of site '{term.name}' "
+                f"is {elements[index]}{row_name(index)}{_origin([term], point)}. Check the "
+                "site's data and parameters, or pass an `init` where it is finite."
+            )
+    return ModelError(
+        "No start with a finite density was found. Pass an `init` where it is finite."
+    )
+
+
+def _origin(terms: list[Term], point: dict[Node, object]) -> str:
+    """The user's line where a number first stops being finite, or a derivative must."""
+    outputs = [term.elements for term in terms]
+    values = evaluate_all(outputs, point)
+    for node in varying(outputs):
+        if node.dtype == np.float64 and (line := user_line(node)):
+            steep = node.op in _STEEP_AT_ZERO and any(
+                child.varies and not values[child].all()
+                for child in node.inputs[node.op == "div" :]
+            )
+            if steep or not np.isfinite(values[node]).all():
+                return f", starting at {quote_line(*line)}"
+    return ""
+
+
+def failure(posterior: Posterior, outcome: Outcome) -> Error:
+    """The error for a search that found no mode."""
+    layout = posterior._layout
+    if outcome.verdict is Verdict.BAD_VALUE:
+        return _bad_value(posterior, outcome.position)
+    if outcome.verdict is not Verdict.BAD_DERIVATIVE:
+        return ConvergenceError(no_mode(layout, outcome), layout.constrain(outcome.position))
+    origin = _origin(list(posterior._trace.terms), layout.point(outcome.position))
+    names = names_of(layout, outcome)
+    what = f"gradient with respect to {names}" if names else "Hessian"
+    return ModelError(
+        f"The density is finite but its {what} is NaN or infinite{origin}. `jnp.where` "
+        "differentiates the branch that it does not take, so make that branch safe too: "
+        "`jnp.log(jnp.where(x > 0, x, 1))`. `sqrt` and `norm` have no derivative at zero."
+    )

@@ -1,0 +1,156 @@
+"""`model`, `from_log_density` and `prior_predictive`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro.distributions import ImproperUniform, constraints
+
+from bayesjax import prediction
+from bayesjax.errors import Error, ModelError
+from bayesjax.execution import serial_blas
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.running import inside_model
+from bayesjax.options import (
+    Stream, checked_names, require_choice, require_count, require_flag, resolve_seed, stream,
+)  # fmt: skip
+from bayesjax.posterior import Definition, Posterior
+
+
+class Model:
+    """A model function. Called with its arguments it gives a `Posterior`; called inside another
+    model, it runs as a part of that one and returns what the function returns."""
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self._definition = definition
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self._definition.function
+        if inside_model():
+            return function(*args, **kwargs)
+        return Posterior(self._definition, Arguments.snapshot(function, args, kwargs))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return _load_model, (cloudpickle.dumps(vars(self._definition)),)
+
+    def __repr__(self) -> str:
+        function = self._definition.function
+        return f"<Model {getattr(function, '__name__', '')}{inspect.signature(function)}>"
+
+
+def _load_model(stored: bytes) -> Model:
+    import pickle
+
+    return Model(Definition(**pickle.loads(stored)))
+
+
+@checked_names
+def model(
+    fn: Callable[..., Any] | None = None,
+    *,
+    precision: str = "float64",
+    optimize: bool = True,
+    coords: Mapping[str, Sequence[Any]] | None = None,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    factors: Mapping[str, str] | None = None,
+) -> Any:
+    """Make a model of a NumPyro model function. Works as a decorator, with or without options.
+
+    Args:
+        precision: "float64", the only precision so far. The user's JAX settings are left alone.
+        optimize: Whether the compiler may rewrite the density into a faster, equivalent one.
+        coords: Labels along each named dimension. Plates are named dimensions.
+        dims: The dimension along each axis of a site, where its plates do not say.
+        factors: The role of each `factor` site, "prior" or "likelihood".
+
+    Example:
+        >>> @bj.model
+        ... def coin(flips):
+        ...     bj.sample("flips", dist.Bernoulli(bj.sample("p", dist.Beta(1, 1))), obs=flips)
+        >>> posterior = coin([1, 0, 1])
+    """
+    require_choice("precision", precision, ["float64"])
+    for role in (factors or {}).values():
+        require_choice("role of a factor", role, ["prior", "likelihood"])
+    options = (
+        require_flag("optimize", optimize),
+        {name: list(labels) for name, labels in (coords or {}).items()},
+        {
+            site: [axes] if isinstance(axes, str) else list(axes)
+            for site, axes in (dims or {}).items()
+        },
+        dict(factors or {}),
+    )
+
+    def decorate(function: Callable[..., Any]) -> Model:
+        if not callable(function):
+            raise Error(f"`bj.model` takes a function, not {type(function).__name__}.")
+        inner = function._definition.function if isinstance(function, Model) else function
+        return Model(Definition(inner, *options))
+
+    return decorate if fn is None else decorate(fn)
+
+
+def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
+    """A posterior from a JAX function that maps a pytree of real arrays to a log density.
+
+    `init` gives the shape of the pytree, and the point where searches start. Each leaf becomes a
+    site named by its path, such as "a.b"; a lone array is called "x".
+
+    Example:
+        >>> posterior = bj.from_log_density(lambda p: -0.5 * p["mu"] ** 2, {"mu": 1.0})
+    """
+
+    def is_vector(item: Any) -> bool:
+        return type(item) is list and bool(item) and all(map(np.isscalar, item))
+
+    start = jax.tree.map(lambda leaf: np.array(leaf, float), init, is_leaf=is_vector)
+    paths, treedef = jax.tree.flatten_with_path(start)
+    shapes = {
+        jax.tree_util.keystr(path, simple=True, separator=".") or "x": leaf.shape
+        for path, leaf in paths
+    }
+
+    def log_density() -> None:
+        flat = [ImproperUniform(constraints.real, (), shape) for shape in shapes.values()]
+        value = fn(treedef.unflatten(map(numpyro.sample, shapes, flat)))
+        if np.shape(value) != ():
+            raise ModelError(f"The log density has shape {np.shape(value)}. Sum it to a scalar.")
+        numpyro.factor("log density", value)
+
+    return Posterior(Definition(log_density, start=start), Arguments((), {}, ()))
+
+
+def require_posterior(posterior: Any) -> None:
+    if not isinstance(posterior, Posterior):
+        raise Error(
+            f"Expected a posterior, not a {type(posterior).__name__}. Call the model with its data "
+            "to get one: `bj.model(fn)(x, y)`."
+        )
+
+
+@checked_names
+@serial_blas
+def prior_predictive(
+    posterior: Posterior, *, draws: int = 1000, seed: int | None = None
+) -> dict[str, np.ndarray]:
+    """Draw every site from the prior, observed ones included, as arrays shaped (1, draws, ...).
+
+    Raises `ModelError` if the prior is improper, or includes a `factor`.
+
+    Example:
+        >>> bj.prior_predictive(coin([1, 0, 1]))["flips"].shape
+        (1, 1000, 3)
+    """
+    require_posterior(posterior)
+    random = stream(resolve_seed(seed), Stream.PREDICT)
+    return prediction.from_prior(posterior, require_count("draws", draws), random)

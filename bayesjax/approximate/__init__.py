@@ -1,0 +1,1 @@
+"""Approximations to a density, and checks of them."""

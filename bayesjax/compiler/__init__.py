@@ -1,0 +1,1 @@
+"""From sites and terms to a density that algorithms can run, rewritten for speed."""

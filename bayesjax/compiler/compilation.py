@@ -1,0 +1,92 @@
+"""Everything that is derived from a trace, each on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.compiler import kinks
+from bayesjax.compiler.discrete import SummedOut, sum_out
+from bayesjax.compiler.lowering import lower, total
+from bayesjax.compiler.rewrites import rewrite_term
+from bayesjax.density import Density
+from bayesjax.frontend.sites import Role, Trace
+from bayesjax.graph.capture import apply
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.nodes import Node, substitute, variable
+
+Point = Mapping[Node, Any]
+
+
+class Compilation:
+    def __init__(self, trace: Trace, optimize: bool) -> None:
+        self.trace, self.optimize = trace, optimize
+
+    @cached_property
+    def summed(self) -> SummedOut:
+        return sum_out(self.trace)
+
+    @cached_property
+    def rewritten(self) -> dict[str, tuple[Node, list[str]]]:
+        """For each term, a node with the same sum, and notes on what was done to it."""
+        return {
+            term.name: rewrite_term(term) if self.optimize else (term.elements, [])
+            for term in self.summed.terms
+        }
+
+    @cached_property
+    def density(self) -> Density:
+        parts = [node for node, _ in self.rewritten.values()]
+        return lower(self.trace, total([*parts, *self.summed.parts]))
+
+    @cached_property
+    def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:
+        """The density as it was written, with its kinks and the margins of its walls."""
+        whole = total([*(term.elements for term in self.summed.terms), *self.summed.parts])
+        margins = [margin for term in self.summed.terms for margin in term.margins]
+        return whole, kinks.find_kinks(whole), margins
+
+    def smoothed(self, point: Point) -> tuple[Density, Callable[[Point, float], str | None]] | None:
+        """The density without kinks or walls, if it has any, at a scale that suits `point`; and a
+        function that says which of the two a mode found at some width is pressed against."""
+        whole, gaps, margins = self._rough
+        if not gaps and not margins:
+            return None
+        sizes, width = kinks.typical_gaps(gaps, point), variable(())
+        density = lower(self.trace, kinks.smoothed(whole, sizes, margins, width), width)
+
+        def locate(point: Point, width: float) -> str | None:
+            # The mode stays about one width from what holds it, and of order 1 from the rest.
+            for margin in evaluate(margins, point):
+                if margin.min() < width**0.5 * max(np.median(margin[np.isfinite(margin)]), 1.0):
+                    return "wall"
+            values = evaluate(list(gaps.values()), point)
+            closed = any(np.abs(v).min() < width**0.6 * sizes[n] for n, v in zip(gaps, values))
+            return "kink" if closed else None
+
+        return density, locate
+
+    def reported(self, bits: Node | None) -> dict[str, Node]:
+        """The latent and deterministic sites. Discrete ones are drawn with `bits`, or take their
+        most probable values without."""
+        nodes = substitute(list(self.trace.reported.values()), self.summed.draw(bits))
+        return dict(zip(self.trace.reported, nodes))
+
+    def pointwise(self) -> dict[str, Node]:
+        """The log likelihood of each observation, on the original rows."""
+        untouched = {term.name: term.elements for term in self.summed.terms}
+        elements = {**untouched, **self.summed.pointwise}
+        return {
+            term.name: apply(_SumLast(term.event_dims), elements[term.name])
+            for term in self.trace.terms
+            if term.role is Role.LIKELIHOOD and term.name in elements
+        }
+
+
+class _SumLast(int):
+    def __call__(self, elements: Any) -> Any:
+        return jnp.sum(elements, axis=tuple(range(-self, 0)))

@@ -1,0 +1,108 @@
+"""Where a density has no derivative: `abs`, `max` and `min`, and walls where it drops to zero."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.graph.capture import apply
+from bayesjax.graph.evaluate import evaluate, value_of
+from bayesjax.graph.nodes import Node, compact, rewrite, varying
+
+
+def _max(value: Any, bound: Any) -> Any:
+    return jnp.where(value < bound, bound, value)
+
+
+def _min(value: Any, bound: Any) -> Any:
+    return jnp.where(value >= bound, bound, value)
+
+
+def one_sided(outputs: Sequence[Node]) -> list[Node]:
+    """Give `max` and `min` their derivatives from the right at a tie, as `abs` has.
+
+    JAX averages the two sides instead. Smooth functions that are written as
+    `max(x, 0) + f(abs(x))`, like NumPyro's Bernoulli and Binomial, then get a wrong gradient at
+    exactly zero, which is where searches start.
+    """
+
+    def rule(_: Node, node: Node) -> Node | None:
+        if node.op not in ("max", "min") or not node.varies or node.dtype.kind != "f":
+            return None
+        value, bound = sorted(node.inputs, key=lambda side: not side.varies)
+        return None if bound.varies else apply(_max if node.op == "max" else _min, value, bound)
+
+    return rewrite(outputs, rule)
+
+
+def _is_guard(bound: Node) -> bool:
+    """Whether a bound only keeps a number from underflowing, or from rounding to 1."""
+    if bound.varies:
+        return False
+    size = np.abs(compact(value_of(bound)))
+    return bool(
+        np.all((size > 1e300) | ((size > 0) & (size < 1e-30)) | ((size < 1) & (size > 1 - 1e-15)))
+    )
+
+
+def _gap(node: Node) -> Node | None:
+    """The quantity that is zero at a node's kink, if it has one."""
+    if node.dtype is None or not node.varies:
+        return None
+    if node.op == "pick" and node.inputs[0].op == "custom_jvp_call":
+        name = node.inputs[0].params["call_jaxpr"].jaxpr.debug_info.func_name
+        return node.inputs[0].inputs[0] if name == "relu" else None
+    if node.op == "abs" and node.inputs[0].dtype == np.float64:
+        return node.inputs[0]
+    if (
+        node.op in ("max", "min")
+        and node.dtype == np.float64
+        and not any(map(_is_guard, node.inputs))
+    ):
+        return apply(jnp.subtract, *node.inputs)
+    return None
+
+
+def find_kinks(output: Node) -> dict[Node, Node]:
+    """Each node with a kink, and its gap."""
+    return {node: gap for node in varying([output]) if (gap := _gap(node)) is not None}
+
+
+def typical_gaps(kinks: Mapping[Node, Node], point: Mapping[Node, Any]) -> dict[Node, float]:
+    """A size for each gap, in its own units, by which to round the kink off."""
+    sizes = [np.mean(np.abs(gap)) for gap in evaluate(list(kinks.values()), point)]
+    # A gap that the search has already closed says nothing of its units.
+    return {node: size if 1e-6 < size < np.inf else 1.0 for node, size in zip(kinks, sizes)}
+
+
+def _smooth_abs(gap: Any, size: Any, width: Any) -> Any:
+    return jnp.sqrt(gap**2 + (size * width) ** 2)
+
+
+def _smooth_extreme(left: Any, right: Any, size: Any, width: Any, sign: Any) -> Any:
+    return 0.5 * (left + right + sign * _smooth_abs(left - right, size, width))
+
+
+def _with_barrier(total: Any, margins: Sequence[Any], width: Any) -> Any:
+    return total + width * sum(jnp.sum(jnp.log(jnp.minimum(m, 1e300))) for m in margins)
+
+
+def smoothed(
+    total: Node, sizes: Mapping[Node, float], margins: Sequence[Node], width: Node
+) -> Node:
+    """`total` with its kinks rounded off over `width` times their sizes, and a logarithmic
+    barrier of weight `width` before each wall."""
+
+    def rule(original: Node, node: Node) -> Node | None:
+        if original not in sizes:
+            return None
+        size = np.float64(sizes[original])
+        if node.op == "abs":
+            return apply(_smooth_abs, node.inputs[0], size, width)
+        sides = (node.inputs[0].inputs[0], 0.0) if node.op == "pick" else node.inputs
+        return apply(_smooth_extreme, *sides, size, width, -1.0 if node.op == "min" else 1.0)
+
+    return apply(_with_barrier, rewrite([total], rule)[0], list(margins), width)

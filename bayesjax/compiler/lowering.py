@@ -1,0 +1,94 @@
+"""Assemble the terms of a trace into a `Density`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.compiler.kinks import one_sided
+from bayesjax.density import Density, Traits
+from bayesjax.errors import ModelError
+from bayesjax.frontend.sites import Trace
+from bayesjax.graph.capture import apply, body_of
+from bayesjax.graph.closure import close
+from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.graph.program import Program
+
+# Operations that may lack a derivative of some mode or order, or may hide one that does.
+_OPAQUE = {"custom_vjp_call", "pure_callback", "io_callback", "ffi_call", "custom_linear_solve"}
+_MODES = [
+    ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
+    ("reverse", "differences"), ("forward", "differences"),
+]  # fmt: skip
+_known_modes: WeakKeyDictionary[Program, tuple[str, str]] = WeakKeyDictionary()
+
+
+def _sum(*parts: Any) -> Any:
+    return sum((jnp.sum(part) for part in parts), np.float64(0))
+
+
+def total(parts: Sequence[Node]) -> Node:
+    """The sum of all elements. Those that depend on data alone are added up first, once."""
+    fixed = apply(_sum, *(part for part in parts if not part.varies))
+    return apply(_sum, fixed, *(part for part in parts if part.varies))
+
+
+def _cost(outputs: Sequence[Node]) -> tuple[int, int]:
+    """The elements that one evaluation touches, and the most that one result holds."""
+    work = footprint = 0
+    for node in varying(outputs):
+        inner = _cost(body.outputs)[0] if (body := body_of(node)) else 0
+        work += node.size + sum(child.size for child in node.inputs if not child.varies)
+        work += inner * getattr(node.function, "length", 1)
+        footprint = max(footprint, node.size)
+    return work, footprint
+
+
+def _may_lack_derivatives(outputs: Sequence[Node]) -> bool:
+    for node in varying(outputs):
+        if node.op in _OPAQUE or type(node.function).__name__ in ("While", "Switch"):
+            return True
+        if node.op == "custom_jvp_call":
+            where = node.params["call_jaxpr"].jaxpr.debug_info.func_src_info
+            if not any(library in where for library in (jax.__path__[0], "numpyro")):
+                return True
+        if node.op in ("igamma", "igammac", "regularized_incomplete_beta", "checkpoint", "remat"):
+            return True
+        if (body := body_of(node)) and _may_lack_derivatives(body.outputs):
+            return True
+    return False
+
+
+def _with_modes(density: Density) -> Density:
+    """Choose the first way of differentiating that JAX can trace."""
+    vector = jax.ShapeDtypeStruct((density.size,), np.float64)
+    key, failure = density.function.program, None
+    for first, second in [_known_modes[key]] if key in _known_modes else _MODES:
+        attempt = replace(density, traits=replace(density.traits, first=first, second=second))
+        try:
+            with jax.enable_x64():
+                jax.jit(lambda d, x: d.linearize(x)[2](x)).lower(attempt, vector)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            failure = failure or error
+        else:
+            _known_modes[key] = first, second
+            return attempt
+    raise ModelError(
+        f"JAX cannot differentiate the model, in forward or reverse mode: {failure}"
+    ) from failure
+
+
+def lower(trace: Trace, log_density: Node, smoothing: Node | None = None) -> Density:
+    """The density whose value, before the Jacobian, is this node of the trace's variables."""
+    outputs = one_sided([log_density, total([latent.log_det for latent in trace.latents])])
+    function = close(outputs, [*trace.variables, smoothing or variable(())])
+    work, footprint = _cost(outputs)
+    traits = Traits(tuple(node.shape for node in trace.variables), work=work, footprint=footprint)
+    density = Density(function, None, traits).configured(jacobian=True)
+    return _with_modes(density) if _may_lack_derivatives(outputs) else density

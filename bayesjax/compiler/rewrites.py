@@ -1,0 +1,2 @@
+def rewrite_term(term):
+    return term.elements, []

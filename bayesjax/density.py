@@ -1,0 +1,120 @@
+"""What every algorithm sees: a log density of a flat, unconstrained vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Along a direction one standard deviation long, this step balances rounding against truncation.
+_DIFFERENCE_STEP = 1e-5
+
+
+class Kind(IntEnum):
+    """How a coordinate maps to the declared scale."""
+
+    REAL = 0  # in the parameter's own units
+    LOG = 1  # the logarithm of a distance from a bound
+    LOGIT = 2  # between two bounds, so flat at both ends
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What compiled code may assume of a density."""
+
+    shapes: tuple[tuple[int, ...], ...]  # of the pieces of the flat vector
+    first: str = "reverse"  # how to get the gradient: "reverse" or "forward" mode
+    second: str = "forward"  # and its derivative: "forward", "reverse" or "differences"
+    work: int = 0  # array elements touched by one evaluation
+    footprint: int = 0  # elements of the largest intermediate array
+
+    @property
+    def large(self) -> bool:
+        """Whether arithmetic outweighs the overhead of calling one kernel for each operation."""
+        return self.work > 1_000_000
+
+    def batch(self, count: int) -> int:
+        """How many of `count` evaluations to vectorise, within about 32 MB for each array."""
+        return max(1, min(count, 2**22 // max(self.footprint, 1)))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Density:
+    """A log density as a pytree: the data are its leaves, and the code is static.
+
+    `function(*pieces, setting)` returns the log density of the declared parameters and the log
+    Jacobian of the map to them. `settings` holds the weight of that Jacobian, 0 or 1, and the
+    width by which a smoothed density rounds off its kinks. They are data, so that every objective
+    shares one compiled solver.
+    """
+
+    function: Any
+    settings: Any
+    traits: Traits = field(metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        return sum(int(np.prod(shape)) for shape in self.traits.shapes)
+
+    def configured(self, jacobian: bool, smoothing: float = 0.0) -> Density:
+        return replace(self, settings=np.array([jacobian, smoothing], float))
+
+    def __call__(self, position: Array) -> Array:
+        return _value(self, position)
+
+    def value_and_gradient(self, position: Array) -> tuple[Array, Array]:
+        return _value_and_gradient(self, position)
+
+    def curvature(self, position: Array, direction: Array) -> tuple[Array, Array, Array]:
+        """The value, the gradient and the Hessian times `direction`."""
+        if self.traits.second == "forward":
+            first, (_, product) = jax.jvp(self.value_and_gradient, (position,), (direction,))
+            return *first, product
+        value, gradient, multiply = self.linearize(position)
+        return value, gradient, multiply(direction)
+
+    def linearize(self, position: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """The value, the gradient, and a function that multiplies vectors by the Hessian."""
+        if self.traits.second == "forward":
+            (value, gradient), tangent = jax.linearize(self.value_and_gradient, position)
+            return value, gradient, lambda direction: tangent(direction)[1]
+        if self.traits.second == "reverse":
+            (value, gradient), pull = jax.vjp(self.value_and_gradient, position)
+            return value, gradient, lambda direction: pull((jnp.zeros_like(value), direction))[0]
+
+        def difference(direction: Array) -> Array:
+            shifts = jnp.stack([direction, -direction]) * _DIFFERENCE_STEP
+            ahead, behind = jax.lax.map(lambda s: self.value_and_gradient(position + s)[1], shifts)
+            return (ahead - behind) / (2 * _DIFFERENCE_STEP)
+
+        return *self.value_and_gradient(position), difference
+
+
+def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
+    """Cut a flat vector, of NumPy or JAX, into arrays of these shapes."""
+    sizes = [int(np.prod(shape)) for shape in shapes]
+    if isinstance(position, np.ndarray):
+        pieces = np.split(position, np.cumsum(sizes)[:-1])
+    else:
+        pieces = list(jax.lax.split(position, sizes))
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
+
+
+def _value(density: Density, position: Array) -> Array:
+    jacobian, smoothing = density.settings
+    value, log_det = density.function(*split(position, density.traits.shapes), smoothing)
+    return value + jnp.where(jacobian != 0, log_det, 0.0)
+
+
+def _value_and_gradient(density: Density, position: Array) -> tuple[Array, Array]:
+    if density.traits.first == "reverse":
+        return jax.value_and_grad(density)(position)
+    gradient, value = jax.jacfwd(lambda x: (density(x),) * 2, has_aux=True)(position)
+    return value, gradient

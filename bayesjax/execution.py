@@ -1,0 +1,183 @@
+"""Compiling and running: the cache of compiled code, threads, and the memory guard."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from bayesjax.errors import Error
+
+T = TypeVar("T")
+
+_CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
+_UNCHECKED_BYTES = 2**27  # smaller requests are not worth a system call
+
+_cache: OrderedDict[Any, Future[Any]] = OrderedDict()
+_cache_lock = threading.RLock()
+_clock = threading.local()
+
+
+def cores() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores(), f"bayesjax-{purpose}")
+
+
+def in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    """Map over threads, which run compiled code at the same time."""
+    items = list(items)
+    if len(items) == 1 or threading.current_thread().name.startswith("bayesjax-run"):
+        return [function(item) for item in items]
+    return list(_pool("run").map(function, items))
+
+
+def compile_seconds() -> float:
+    """The time that this thread has spent tracing and waiting for the compiler so far."""
+    return getattr(_clock, "seconds", 0.0)
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        _clock.seconds = compile_seconds() + time.perf_counter() - start
+
+
+class Compiled:
+    """`function`, compiled in the background for arguments shaped like `examples`.
+
+    Code is cached by the function, which must be hashable, and by the structure of the arguments.
+    Calls run in float64, whatever the user's settings, and return NumPy arrays.
+    """
+
+    def __init__(self, function: Callable[..., Any], *examples: Any, large: bool = False) -> None:
+        leaves, treedef = jax.tree.flatten(examples)
+        key = (function, treedef, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        with _compiling(), _cache_lock, jax.enable_x64():
+            if key not in _cache:
+                # A new function object, so that JAX's own caches die with the entry in ours.
+                lowered = jax.jit(functools.partial(function)).lower(*examples)
+                _cache[key] = _pool("compile").submit(lowered.compile, _options(large))
+                if len(_cache) > _CACHED_PROGRAMS:
+                    _cache.popitem(last=False)
+            _cache.move_to_end(key)
+            self._future = _cache[key]
+
+    def wait(self) -> Compiled:
+        """Block until the code is ready. Call it before handing the code to other threads."""
+        with _compiling():
+            self._future.result()
+        return self
+
+    def __call__(self, *arguments: Any) -> Any:
+        executable = (self if self._future.done() else self.wait())._future.result()
+        with jax.enable_x64():
+            return jax.tree.map(np.asarray, executable(*arguments))
+
+
+def in_batches(
+    function: Callable[..., Any], rows: Any, size: int, *shared: Any, large: bool = False
+) -> Any:
+    """`function(rows, *shared)` for any number of rows, from code compiled for `size` of them.
+
+    `rows` and the result are pytrees of arrays with one leading axis in common.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+
+    def batch(start: int) -> Any:
+        padded = np.minimum(np.arange(start, start + size), count - 1)
+        return jax.tree.map(lambda array: array[padded], rows)
+
+    compiled = Compiled(function, batch(0), *shared, large=large)
+    first = compiled(batch(0), *shared)
+    results = jax.tree.map(lambda array: np.empty((count, *array.shape[1:]), array.dtype), first)
+
+    def fill(start: int) -> None:
+        part = compiled(batch(start), *shared) if start else first
+        for target, array in zip(jax.tree.leaves(results), jax.tree.leaves(part)):
+            target[start : start + size] = array[: count - start]
+
+    in_parallel(fill, range(0, count, size))
+    return results
+
+
+def _options(large: bool) -> dict[str, Any]:
+    if jax.default_backend() != "cpu" or large:
+        return {}
+    # XLA compiles a whole loop nest into one function unless it calls a library, and on small
+    # arrays that is worth far more than the library's kernels.
+    return {"xla_cpu_experimental_ynn_fusion_type": ""}
+
+
+class _SerialBlas(contextlib.ContextDecorator):
+    """Holds BLAS to one thread while any fit runs. Its rounding depends on its thread count, which
+    would make draws depend on the number of cores, and its idle threads spin on the chains' cores.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    @functools.cached_property
+    def _controller(self) -> Any:
+        import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls)
+        from threadpoolctl import ThreadpoolController
+
+        return ThreadpoolController().select(user_api="blas")
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit = self._controller.limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.restore_original_limits()
+
+
+serial_blas = _SerialBlas()
+
+
+def require_memory(numbers: float, what: str, remedy: str) -> None:
+    """Refuse a job that needs more float64 numbers at once than the free memory holds."""
+    needed = 8 * numbers
+    if needed > _UNCHECKED_BYTES:
+        import psutil
+
+        free = psutil.virtual_memory().available
+        if needed > free:
+            raise Error(
+                f"{what} would need about {needed / 1e9:,.1f} GB of memory, and "
+                f"{free / 1e9:,.1f} GB is free. {remedy}"
+            )
+
+
+def enable_cache(path: str | os.PathLike[str] | None = None) -> None:
+    """Keep compiled code on disk, so that later processes skip compiling.
+
+    This turns on JAX's persistent compilation cache for the whole process. Call it before the
+    first fit. `path` defaults to `~/.cache/bayesjax`. The folder holds executable code, so
+    nobody else should be able to write to it.
+    """
+    folder = os.path.expanduser(os.fspath("~/.cache/bayesjax" if path is None else path))
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -1,0 +1,1 @@
+"""From a NumPyro model and its data to checked sites and terms."""

@@ -1,0 +1,320 @@
+"""A model's arguments as users hold them: pandas, polars, lists, masked arrays, any dtype.
+
+A model first receives private copies of its arguments in their own containers, so that code
+written for pandas means what it does in NumPyro. If it cannot digest them, it receives arrays.
+Either way numbers are widened to 64 bits before any arithmetic can lose digits or overflow.
+"""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesjax.errors import DataError
+from bayesjax.graph.nodes import is_frozen, is_key
+
+# Integers beyond this are measurements, not indices, and their squares overflow 64 bits.
+_LARGEST_INTEGER = 2**31
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A snapshot of the arguments of one call, which later changes to the originals leave alone."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    names: tuple[str, ...]  # of `args`
+
+    @classmethod
+    def snapshot(
+        cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Arguments:
+        signature = inspect.signature(function)
+        names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names += [f"argument {i}" for i in range(len(names), len(args))]
+        given = cls(args, kwargs, tuple(names[: len(args)]))
+        _check_indexes(given)
+        return given._map(_copy)
+
+    def as_arrays(self) -> Arguments:
+        return self._map(to_array)
+
+    def coded_like(self, training: Arguments) -> Arguments:
+        """These arguments, with each categorical column coded as it was in the training data."""
+        known = {name: leaf.dtype for name, leaf in training.columns() if _is_categorical(leaf)}
+
+        def recode(name: str, leaf: Any) -> Any:
+            if _is_pandas(leaf, "DataFrame"):
+                changed = {c: recode(f"{name}[{c!r}]", leaf[c]) for c in leaf.columns}
+                return type(leaf)(changed) if any(map(_is_categorical, changed.values())) else leaf
+            if name not in known or not hasattr(leaf, "isin"):
+                return leaf
+            if not _is_categorical(leaf) and leaf.dtype.kind in "iuf":
+                return leaf  # codes already
+            unseen = np.asarray(leaf)[~np.asarray(leaf.isin(known[name].categories) | leaf.isna())]
+            if unseen.size:
+                raise DataError(
+                    f"`{name}` has the category {unseen[0]!r}, which the training data did not. "
+                    "Drop those rows, or fit again with that category among the known ones."
+                )
+            return leaf.astype(object).astype(known[name])
+
+        return self._map(recode)
+
+    def leaves(self) -> Iterator[tuple[str, Any]]:
+        for name, value in [*zip(self.names, self.args), *self.kwargs.items()]:
+            for path, leaf in _flatten(value)[0]:
+                yield name + jax.tree_util.keystr(path), leaf
+
+    def columns(self) -> Iterator[tuple[str, Any]]:
+        """The leaves, with each data frame taken apart."""
+        for name, leaf in self.leaves():
+            if _is_frame(leaf):
+                yield from ((f"{name}[{column!r}]", leaf[column]) for column in leaf.columns)
+            else:
+                yield name, leaf
+
+    def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The numeric columns, for messages that name where a value came from."""
+        for name, leaf in self.columns():
+            try:
+                array = np.asarray(to_array(name, leaf))
+            except (DataError, TypeError):
+                continue
+            if array.dtype.kind in "biuf":
+                yield name, array
+
+    def _map(self, function: Callable[[str, Any], Any]) -> Arguments:
+        def convert(name: str, value: Any) -> Any:
+            # By hand, since JAX would sort a dictionary's keys, and models loop over them.
+            if type(value) is dict:
+                return {key: convert(f"{name}[{key!r}]", item) for key, item in value.items()}
+            if isinstance(value, list | tuple) and not _is_numbers(value):
+                if hasattr(value, "_fields"):
+                    return type(value)(*map(convert, (f"{name}.{f}" for f in value._fields), value))
+                return type(value)(convert(f"{name}[{i}]", item) for i, item in enumerate(value))
+            return function(name, value)
+
+        args = tuple(map(convert, self.names, self.args))
+        return replace(self, args=args, kwargs={k: convert(k, v) for k, v in self.kwargs.items()})
+
+
+def _flatten(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    def is_leaf(item: Any) -> bool:
+        return not isinstance(item, dict | list | tuple) or _is_numbers(item)
+
+    return jax.tree_util.tree_flatten_with_path(value, is_leaf)
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether this is a list of numbers, or a list of such lists of one length."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    if type(value[0]) in (list, tuple):
+        return all(_is_numbers(row) and len(row) == len(value[0]) for row in value)
+    kinds = set(map(type, value)) - {type(None)}
+    return bool(kinds) and all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds)
+
+
+def _is_pandas(value: Any, *kinds: str) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(value, tuple(getattr(pandas, k) for k in kinds))
+
+
+def _is_polars(value: Any) -> bool:
+    return type(value).__module__.partition(".")[0] == "polars"
+
+
+def _is_frame(value: Any) -> bool:
+    return _is_pandas(value, "DataFrame") or (_is_polars(value) and hasattr(value, "columns"))
+
+
+def _is_categorical(value: Any) -> bool:
+    return _is_pandas(getattr(value, "dtype", None), "CategoricalDtype")
+
+
+def _check_indexes(arguments: Arguments) -> None:
+    first: dict[int, tuple[str, Any]] = {}
+    for name, leaf in arguments.leaves():
+        if _is_pandas(leaf, "Series", "DataFrame"):
+            other, index = first.setdefault(len(leaf), (name, leaf.index))
+            if not index.equals(leaf.index):
+                row = int(np.argmax(index.to_numpy(object) != leaf.index.to_numpy(object)))
+                raise DataError(
+                    f"`{other}` and `{name}` have different pandas indexes: row {row} is labelled "
+                    f"{index[row]} in one and {leaf.index[row]} in the other. Align them with "
+                    f"`{name}.reindex({other}.index)`, or pass `.to_numpy()` to pair by position."
+                )
+
+
+def _widest(array: np.ndarray) -> Any:
+    if array.dtype.kind in "iu":
+        size = max(abs(int(array.min(initial=0))), int(array.max(initial=0)))
+        if size <= _LARGEST_INTEGER:
+            return np.int64
+        # Identifiers that floating point would confuse stay as they are.
+        distinct = size < 2**53 or np.unique(array.astype(float)).size == np.unique(array).size
+        return np.float64 if distinct else array.dtype
+    return np.float64 if jax.numpy.issubdtype(array.dtype, np.floating) else array.dtype
+
+
+def _private(array: np.ndarray) -> np.ndarray:
+    """A widened, read-only copy, aligned so that JAX can share it rather than copy it again."""
+    if array.dtype == object and _is_numbers(array.ravel().tolist()):
+        array = _from_list(array.tolist())
+    dtype = np.dtype(_widest(array))
+    if dtype.kind not in "biuf":
+        return array.copy()
+    if dtype == array.dtype and isinstance(array, np.memmap) and is_frozen(array):
+        return np.asarray(array)
+    store = np.empty(array.size * dtype.itemsize + 64, np.uint8)
+    start = -store.ctypes.data % 64
+    copy = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
+    copy[...] = array
+    store.flags.writeable = copy.flags.writeable = False
+    return copy
+
+
+def _from_list(value: Any) -> np.ndarray:
+    array = np.array(value)
+    return array.astype(float) if array.dtype == object else array  # None becomes NaN
+
+
+def _copy(name: str, value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        return _private(value.astype(float).filled(np.nan) if value.mask.any() else value.data)
+    if isinstance(value, np.ndarray):
+        return _private(value)
+    if isinstance(value, np.floating | np.integer):
+        return _private(np.asarray(value))[()]
+    if isinstance(value, jax.Array) and not is_key(value.dtype):
+        with jax.enable_x64():
+            return jax.device_put(_private(np.asarray(value)))
+    if _is_numbers(value):
+        array = _from_list(value)  # Lists of integers may be sizes, and tuples may be settings.
+        return _private(array) if type(value) is list and array.dtype.kind == "f" else value[:]
+    if _is_pandas(value, "Series"):
+        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "iuf"
+        return value.astype(_widest(value.to_numpy())).copy() if plain else value.copy()
+    if _is_pandas(value, "DataFrame"):
+        copy = value.copy()
+        for index in range(value.shape[1]):
+            copy.isetitem(index, _copy(name, value.iloc[:, index]))
+        return copy
+    if _is_polars(value) and hasattr(value, "to_numpy"):
+        if _is_frame(value):
+            return type(value)([_copy(name, column) for column in value.get_columns()])
+        return value.cast(float) if value.dtype.is_float() else value.clone()
+    return value.copy() if hasattr(value, "to_numpy") and hasattr(value, "copy") else value
+
+
+class Labelled(np.ndarray):
+    """A column's numbers, which still answer to the attributes of the column itself."""
+
+    _name: str
+    _source: Any
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute == "values":
+            return self.view(np.ndarray)
+        if attribute == "to_numpy":
+            return lambda dtype=None, **_: np.asarray(self, dtype)
+        if attribute.startswith("_") or "_source" not in vars(self):
+            raise AttributeError(f"A NumPy array has no attribute '{attribute}'")
+        return _forward(self._name, getattr(self._source, attribute))
+
+
+class Table(Labelled):
+    """A data frame's numbers, whose columns can still be picked by name."""
+
+    def __getitem__(self, key: Any) -> Any:
+        names = key if isinstance(key, list) and key else [key]
+        if "_source" in vars(self) and all(isinstance(name, str) for name in names):
+            return to_array(f"{self._name}[{key!r}]", self._source[key])
+        return np.asarray(self)[key]
+
+
+class _Proxy:
+    """A frame with columns that are not numbers, or an accessor such as `.cat` or `.loc`."""
+
+    def __init__(self, name: str, source: Any) -> None:
+        self._name, self._source = name, source
+
+    def __getattr__(self, attribute: str) -> Any:
+        return _forward(f"{self._name}.{attribute}", getattr(self._source, attribute))
+
+    def __getitem__(self, key: Any) -> Any:
+        return _forward(f"{self._name}[{key!r}]", self._source[key])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _forward(self._name, self._source(*args, **kwargs))
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+
+def _forward(name: str, value: Any) -> Any:
+    accessor = type(value).__name__.endswith(("Accessor", "Indexer", "Properties"))
+    if accessor or inspect.ismethod(value):
+        return _Proxy(name, value)
+    return to_array(name, value) if _is_frame(value) or hasattr(value, "to_frame") else value
+
+
+def _codes(name: str, labels: Any, codes: np.ndarray) -> np.ndarray:
+    if (codes < 0).any():
+        raise DataError(
+            f"`{name}` has a missing category in row {int(np.argmax(codes < 0))}. Drop the row, "
+            "or give missing values a category of their own."
+        )
+    if labels.dtype.kind in "iuf" and not np.array_equal(labels, np.arange(len(labels))):
+        raise DataError(
+            f"`{name}` is categorical with numbers for categories ({labels[0]}, ...), so it could "
+            "mean those numbers or their codes. Pass its `.cat.codes` or its `.astype(float)`."
+        )
+    return codes
+
+
+def _numbers(name: str, column: Any) -> np.ndarray:
+    if _is_categorical(column):
+        categorical = getattr(column, "array", column)
+        return _codes(name, categorical.categories, categorical.codes)
+    if _is_polars(column):
+        if type(column.dtype).__name__ == "Enum":
+            codes = column.to_physical().cast(int).fill_null(-1).to_numpy()
+            return _codes(name, column.dtype.categories.to_numpy(), codes)
+        return column.to_numpy()
+    dtype = getattr(column.dtype, "numpy_dtype", None)  # nullable and Arrow columns have one
+    if dtype is not None and dtype.kind in "biuf":
+        missing = column.isna().any()
+        return column.to_numpy(float, na_value=np.nan) if missing else column.to_numpy(dtype)
+    return np.asarray(column)
+
+
+def to_array(name: str, value: Any) -> Any:
+    """A writable NumPy array of the numbers in any container; anything else, unchanged."""
+    if _is_frame(value):
+        columns = [value[column] for column in value.columns]
+        if any(map(_is_categorical, columns)):
+            return _Proxy(name, value)
+        array, kind = np.column_stack([_numbers(name, column) for column in columns]), Table
+    elif _is_numbers(value):
+        return np.array(_private(_from_list(value)))
+    elif isinstance(value, np.ndarray):
+        return np.array(_copy(name, value))
+    elif hasattr(value, "to_numpy") and hasattr(value, "dtype"):
+        array, kind = _numbers(name, value), Labelled  # type: ignore[assignment]
+    else:
+        return np.asarray(value) if isinstance(value, range) else value
+    array = _private(array)
+    if array.dtype.kind not in "biuf":
+        return _Proxy(name, value) if kind is Table else value
+    labelled = np.array(array).view(kind)
+    labelled._name, labelled._source = name, value
+    return labelled

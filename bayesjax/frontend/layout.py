@@ -1,0 +1,147 @@
+"""The flat vector of a model's unconstrained coordinates, and the way to and from its sites."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesjax.density import Kind, split
+from bayesjax.errors import Error, suggestion
+from bayesjax.frontend.arguments import to_array
+from bayesjax.frontend.sites import Latent, Trace, element_name
+from bayesjax.graph.capture import apply
+from bayesjax.graph.evaluate import evaluate, value_of
+from bayesjax.graph.nodes import Node
+
+_LOCATED = {"Normal", "Cauchy", "Laplace", "StudentT", "LogNormal"}
+
+
+def _inverse(transform: Any, value: Any) -> Any:
+    return transform.inv(value)
+
+
+def _inverse_by_step(transform: Any, value: Any) -> Any:
+    return jax.vmap(_inverse)(transform, value)
+
+
+class Layout:
+    """Maps between positions and declared values, without compiling anything."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.shapes = tuple(node.shape for node in trace.variables)
+        self.kinds = _join([latent.kinds for latent in trace.latents]).astype(np.int8)
+        self.size = len(self.kinds)
+
+    @cached_property
+    def prior_box(self) -> tuple[np.ndarray, np.ndarray]:
+        """A centre and a width for each coordinate: those of its prior where the model states
+        them, and otherwise zero and NaN."""
+        centre, width = np.zeros(self.size), np.full(self.size, np.nan)
+        terms = {term.name: term for term in self.trace.terms}
+        pieces = zip(self.trace.latents, split(centre, self.shapes), split(width, self.shapes))
+        for latent, *targets in pieces:
+            term = terms[latent.name]
+            if term.family in _LOCATED and latent.position.shape == term.elements.shape:
+                for target, name in zip(targets, ["loc", "scale"]):
+                    if not term.parameters[name].varies:
+                        target[...] = value_of(term.parameters[name])
+        return np.nan_to_num(centre, posinf=0, neginf=0), width
+
+    def point(self, position: np.ndarray) -> dict[Node, Any]:
+        """The value of each variable. Discrete sites take their least value."""
+        point = dict(zip(self.trace.variables, split(position, self.shapes)))
+        for site in self.trace.discretes:
+            least = 0 if site.bounds is None else evaluate(site.bounds[:1], point)[0].max()
+            point[site.value] = np.full(site.value.shape, least, np.int64)
+        return point
+
+    def constrain(self, position: np.ndarray) -> dict[str, np.ndarray]:
+        """The continuous latent sites on the declared scale."""
+        values = evaluate([latent.value for latent in self.trace.latents], self.point(position))
+        return {site.name: np.array(value) for site, value in zip(self.trace.latents, values)}
+
+    def unconstrain(self, values: Mapping[str, Any], rest: np.ndarray | None) -> np.ndarray:
+        """The position of these values; `rest` supplies the other sites. A coordinate is infinite
+        on the edge of its support, and NaN beyond it."""
+        self._check_names(values, complete=rest is None)
+        position = np.zeros(self.size) if rest is None else rest.copy()
+        for latent, target in zip(self.trace.latents, split(position, self.shapes)):
+            if latent.name not in values:
+                continue
+            value = _shaped(latent, values[latent.name])
+            inverse = _inverse_by_step if latent.scanned else _inverse
+            node = apply(inverse, latent.transform, value)
+            # In a scan, each step's bounds may depend on the step before.
+            for _ in range(len(target) if latent.scanned and node.varies else 1):
+                target[...] = evaluate([node], self.point(position))[0].reshape(target.shape)
+            back = evaluate([latent.value], self.point(position))[0]
+            # An inverse may ignore part of a value, such as the last element of a simplex.
+            if np.isfinite(target).all() and not np.allclose(back, value, rtol=1e-5, atol=1e-6):
+                target[...] = np.nan
+        return position
+
+    def _check_names(self, values: Mapping[str, Any], complete: bool) -> None:
+        names = [latent.name for latent in self.trace.latents]
+        if not isinstance(values, Mapping):
+            raise Error(f"Pass a mapping from site names to values. The sites: {', '.join(names)}.")
+        for name in values:
+            if name not in self.trace.reported:
+                raise Error(f"The model has no latent site '{name}'. {suggestion(name, names)}")
+        if values and not set(values) & set(names):
+            raise Error(
+                f"'{next(iter(values))}' is not a continuous latent site, so it cannot be set. "
+                f"Choose from: {', '.join(names)}."
+            )
+        for name in names if complete else ():
+            if name not in values:
+                raise Error(f"A value for site '{name}' is missing.")
+
+    def coordinates_of(self, names: Any) -> np.ndarray:
+        """Which coordinates belong to these sites."""
+        flags = [np.full(s.position.size, s.name in names) for s in self.trace.latents]
+        return _join(flags).astype(bool)
+
+    def locate(self, coordinate: int) -> tuple[Latent, int]:
+        """The site of a coordinate, and its flat index there."""
+        for latent in self.trace.latents:
+            if coordinate < latent.position.size:
+                return latent, coordinate
+            coordinate -= latent.position.size
+        raise IndexError(coordinate)
+
+    def name(self, coordinate: int) -> str:
+        """Such as `beta[2]`; the site alone, where coordinates are not its elements."""
+        latent, index = self.locate(coordinate)
+        same = latent.position.shape == latent.value.shape
+        return element_name(latent.name, latent.value.shape if same else (), index)
+
+    def labels(self) -> list[str]:
+        """A label for each coordinate, which says whether it is transformed."""
+        return [
+            (
+                ""
+                if kind == Kind.REAL and site.position.shape == site.value.shape
+                else "unconstrained "
+            )
+            + element_name(site.name, site.position.shape, index)
+            for site in self.trace.latents
+            for index, kind in enumerate(site.kinds.flat)
+        ]
+
+
+def _join(arrays: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *(array.ravel() for array in arrays)])
+
+
+def _shaped(latent: Latent, value: Any) -> np.ndarray:
+    try:
+        return np.broadcast_to(np.asarray(to_array(latent.name, value), float), latent.value.shape)
+    except (TypeError, ValueError):
+        raise Error(
+            f"The value for site '{latent.name}' must be numbers of shape {latent.value.shape}."
+        ) from None

@@ -1,0 +1,118 @@
+"""Run a model forwards: from its prior, or from draws of its latent sites."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from bayesjax.errors import DataError, ModelError
+from bayesjax.frontend import checks, terms
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.indices import check_indices
+from bayesjax.frontend.running import Message, Recorder, run_model
+from bayesjax.frontend.sites import Role, Term
+from bayesjax.graph.capture import Declare
+from bayesjax.graph.nodes import Node, variable
+
+
+class Simulation(NamedTuple):
+    """`outputs`, as a function of two words of random bits and of the given sites' values."""
+
+    bits: Node
+    given: dict[str, Node]
+    outputs: dict[str, Node]
+
+
+class _Simulator(Recorder):
+    def __init__(self, declare: Declare, given: Mapping[str, Any], local: Collection[str]) -> None:
+        super().__init__(declare)
+        self.given, self.local = given, local
+        self.bits = variable((2,), np.uint32)
+        self.drawn: set[str] = set()
+
+    def choose(self, site: Message) -> Any:
+        name, fn = site["name"], site["fn"]
+        base, mask, _ = terms.unwrap(fn)
+        if type(base) is dist.Unit or site.get("_control_flow_done"):
+            return None
+        if site["value"] is not None and not site["is_observed"]:
+            return None
+        shape = fn.shape(site["kwargs"]["sample_shape"])
+        if name in self.given and name not in self.local:
+            fitted, steps = self.given[name], self.steps(site)
+            if np.squeeze(np.broadcast_to(0, fitted.shape)).shape != _squeezed(steps + shape):
+                raise DataError(
+                    f"Latent site '{name}' was fitted with shape {fitted.shape}, and these "
+                    f"arguments give it {steps + shape}. Its size must not change: pass the "
+                    "number of groups as an argument, rather than counting them in the data."
+                )
+            return self.read(site, variable(steps + shape, fitted.dtype))
+        if type(base) is dist.ImproperUniform or (mask is False and not site["is_observed"]):
+            raise ModelError(
+                f"Site '{name}' has an improper prior, which cannot be drawn from. Give it a "
+                "proper one."
+            )
+        if site["is_observed"]:
+            shape = _observed_shape(np.shape(site["value"]), shape, fn.event_dim)
+        key = jax.random.wrap_key_data(self.declare(self.bits), impl="threefry2x32")
+        key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        if self.steps(site):
+            key = jax.random.fold_in(key, site["infer"]["_scan_current_index"])
+        self.drawn.add(name)
+        try:
+            value = fn.expand(shape[: len(shape) - fn.event_dim]).sample(key)
+        except NotImplementedError:
+            raise ModelError(
+                f"Site '{name}' cannot be simulated: {type(base).__name__} has no `sample` method."
+            ) from None
+        # A loop may carry the value on, and must then keep its type.
+        keeps_type = site["is_observed"] and self.steps(site)
+        return value.astype(jax.numpy.result_type(site["value"])) if keeps_type else value
+
+    def results(self) -> Any:
+        values, described = {}, []
+        for name, site in self.sites.items():
+            if site["type"] == "deterministic" or name in self.drawn:
+                values[name] = site["value"]
+            if name in self.drawn:
+                base = terms.unwrap(site["fn"])[0]
+                conditions = terms.conditions({**site, "is_observed": False}, base, None)
+                described.append(Term(name, Role.PRIOR, site["value"], conditions=conditions))
+        return values, described
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _observed_shape(observed: Any, expected: Any, event_dim: int) -> tuple[int, ...]:
+    """Observations may be all that says how many rows there are, but cannot overrule the model."""
+    try:
+        shape = np.broadcast_shapes(observed, expected)
+    except ValueError:
+        return expected
+    return shape if np.prod(shape) == np.prod(observed) else expected
+
+
+def simulate(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    example: Mapping[str, np.ndarray],
+    redrawn: Collection[str] = (),
+) -> Simulation:
+    """Trace a model whose sites in `example`, but for those in `redrawn`, take given values of
+    those shapes. All other sites are drawn, observed ones included."""
+    simulator, (values, described) = run_model(
+        function, arguments, lambda declare: _Simulator(declare, example, redrawn)
+    )
+    outputs = {name: values[name] for name in simulator.sites if name in values}
+    check_indices(outputs, arguments)
+    given = simulator.variables
+    point = {node: example[name].reshape(node.shape) for name, node in given.items()}
+    checks.check_simulation(described, arguments, {**point, simulator.bits: np.zeros(2, np.uint32)})
+    return Simulation(simulator.bits, given, outputs)

@@ -1,0 +1,245 @@
+"""From a sample site to its term of the log density.
+
+Common families are recorded by name and parameters, which lets the compiler rewrite them and
+spares tracing their formulas at every binding. Any other distribution is traced as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import constraints
+
+from bayesjax.errors import DataError
+from bayesjax.frontend.sites import Condition, Role, Term
+from bayesjax.graph.capture import apply
+from bayesjax.graph.nodes import Node
+from bayesjax.graph.ranges import bounds
+
+# These compute with their parameters directly, so they survive being stacked by a scan.
+_DIRECT = (
+    dist.Normal, dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits,
+    dist.BinomialProbs, dist.Poisson, dist.Exponential, dist.Gamma, dist.Cauchy, dist.Laplace,
+)  # fmt: skip
+_COMPOSED = (
+    dist.HalfNormal,
+    dist.HalfCauchy,
+    dist.LogNormal,
+    dist.Beta,
+    dist.Uniform,
+    dist.StudentT,
+)
+FAMILIES = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
+
+
+def base_constraint(constraint: Any) -> Any:
+    """A constraint without the wrapper that groups its elements into events."""
+    return getattr(constraint, "base_constraint", constraint)
+
+
+def unwrap(fn: Any) -> tuple[Any, Any, int]:
+    """The distribution inside any expanding, masking and `to_event`; the mask along its batch
+    axes, which is None if there is none; and the number of those axes that became event axes."""
+    masks, event_dims = [], 0
+    while type(fn) in (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution):
+        if type(fn) is dist.Independent:
+            event_dims += fn.reinterpreted_batch_ndims
+        elif type(fn) is dist.MaskedDistribution and fn._mask is not True:
+            masks.append((fn._mask, event_dims))
+        fn = fn.base_dist
+    combined: Any = None
+    for mask, outside in masks:
+        if mask is False:
+            return fn, False, event_dims
+        mask = mask.reshape(mask.shape + (1,) * (event_dims - outside))
+        combined = mask if combined is None else jnp.logical_and(combined, mask)
+    return fn, combined, event_dims
+
+
+def _nested(fn: Any) -> Iterator[Any]:
+    for value in vars(fn).values():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, dist.Distribution):
+                yield item
+                yield from _nested(item)
+
+
+@contextlib.contextmanager
+def _validating(distributions: list[Any]) -> Iterator[None]:
+    """Make these give minus infinity outside their supports, which mixtures and transformed
+    distributions rely on their parts to do."""
+    limited = [d for d in distributions if base_constraint(d.support) is not constraints.real]
+    before = [d._validate_args for d in limited]
+    try:
+        for distribution in limited:
+            distribution._validate_args = True
+        yield
+    finally:
+        for distribution, flag in zip(limited, before):
+            distribution._validate_args = flag
+
+
+def _check_shapes(site: dict[str, Any]) -> None:
+    """Refuse to count one observation many times, unless a plate says that this is meant."""
+    observed, expected = np.shape(site["value"]), site["fn"].shape()
+    advice = "Give them the same shape: `ravel()` turns a column (n, 1) into a vector (n,)."
+    both = f"Site '{site['name']}' observes shape {observed}, and its distribution has {expected}"
+    try:
+        shape = np.broadcast_shapes(observed, expected)
+    except ValueError:
+        raise DataError(f"{both}. {advice}") from None
+    padded = (1,) * (len(shape) - len(observed)) + observed
+    planned = {len(shape) - site["fn"].event_dim + f.dim for f in site["cond_indep_stack"]}
+    repeated = [axis for axis, size in enumerate(shape) if size > padded[axis]]
+    batch_axes = {
+        axis for axis, n in enumerate(shape[: len(shape) - site["fn"].event_dim]) if n > 1
+    }
+    if np.prod(observed) > 1 and repeated and not planned >= batch_axes | {*repeated}:
+        raise DataError(
+            f"{both}, so {np.prod(observed)} observations would give {np.prod(shape)} terms. "
+            f"{advice} If the repetition is meant, broadcast the observations yourself."
+        )
+
+
+def _is_known(site: dict[str, Any], base: Any) -> bool:
+    return type(base) in _DIRECT or (type(base) in _COMPOSED and "_control_flow_done" not in site)
+
+
+def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
+    """What must hold of a site's observations, and of the parameters of its distribution."""
+    found: list[tuple[str | None, Any, Any, Any]] = []
+    plain = _is_known(site, base)
+    stacked = site.get("_control_flow_done", False) and not plain
+    inner = [] if plain or stacked or mask is not None else list(_nested(base))
+    for fn in [] if stacked else [base, *inner]:
+        for name, value in fn.get_args().items():
+            if value is not None and not constraints.is_dependent(fn.arg_constraints[name]):
+                found.append((name, fn, fn.arg_constraints[name], value))
+    if site["is_observed"] and not stacked:
+        found.append((None, base, base.support, site["value"]))
+    kept = []
+    for name, fn, constraint, value in found:
+        constraint = base_constraint(constraint)
+        aligned = fn is base and base.event_dim == constraint.event_dim
+        if constraint.event_dim <= np.ndim(value) and (aligned or mask is None):
+            kept.append(Condition(name, type(fn).__name__, constraint, value, mask, aligned))
+    return kept
+
+
+def _numeric(value: Any, support: Any, is_index: bool) -> Any:
+    dtype = jnp.int64 if support.is_discrete and is_index else jnp.float64
+    return jnp.asarray(value) if jnp.iscomplexobj(value) else jnp.asarray(value).astype(dtype)
+
+
+def describe(site: dict[str, Any], role: Role) -> Term:
+    """A site's term, with traced arrays where `finish` will find nodes."""
+    name, fn, value, scale = site["name"], site["fn"], site["value"], site["scale"]
+    base, mask, event_dims = unwrap(fn)
+    is_factor = type(base) is dist.Unit
+    if site["is_observed"] and not is_factor:
+        if np.dtype(getattr(value, "dtype", float)).kind in "OSUM":
+            raise DataError(f"Site '{name}' observes values that are not numbers. Pass codes.")
+        _check_shapes(site)
+    batch = np.shape(value)[: max(np.ndim(value) - base.event_dim, 0)]
+    shape = np.broadcast_shapes(batch, fn.shape()[: len(fn.shape()) - base.event_dim])
+    if scale is not None and np.ndim(scale):
+        scale = jnp.reshape(scale, np.shape(scale) + (1,) * event_dims)
+    zeros: Any = np.broadcast_to(0.0, shape)
+    term = Term(name, role, zeros, event_dims, is_factor, value=value)
+    if mask is False or (type(base) is dist.ImproperUniform and not site["is_observed"]):
+        return term if site["is_observed"] else replace(term, role=Role.IMPROPER)
+    required = [] if is_factor else conditions(site, base, mask)
+    term = replace(term, mask=mask, scale=scale, conditions=required)
+    if _is_known(site, base):
+        return replace(term, family=type(base).__name__, parameters=base.get_args())
+    stacked = "_control_flow_done" in site
+    is_index = jnp.result_type(value).kind != "f" or isinstance(
+        base.support, constraints.integer_interval
+    )
+    with _validating([*_nested(base), *([base] if stacked and not is_factor else [])]):
+        masked = base if mask is None else base.expand(shape).mask(mask)
+        log_prob = masked.log_prob(_numeric(value, base.support, is_index))
+    log_prob = jnp.broadcast_to(log_prob, shape).astype(float)
+    return replace(term, elements=log_prob if scale is None else scale * log_prob)
+
+
+jax.tree_util.register_dataclass(
+    Condition, ["constraint", "value", "mask"], ["parameter", "distribution", "aligned"]
+)
+jax.tree_util.register_dataclass(
+    Term,
+    ["elements", "parameters", "value", "mask", "scale", "conditions", "margins"],
+    ["name", "role", "event_dims", "is_factor", "family"],
+)
+
+
+@dataclass(frozen=True)
+class _Formula:
+    """The elements of a term of a known family."""
+
+    family: str
+    shape: tuple[int, ...]
+
+    def __call__(self, parameters: dict[str, Any], value: Any, mask: Any, scale: Any) -> Any:
+        floats = {name: array.astype(float) for name, array in parameters.items()}
+        fn = FAMILIES[self.family](**floats, validate_args=False)
+        fn = fn.expand(self.shape) if mask is None else fn.expand(self.shape).mask(mask)
+        log_prob = fn.log_prob(value.astype(float))
+        return log_prob if scale is None else scale * log_prob
+
+
+def _holds(constraint: Any, value: Any, mask: Any) -> Any:
+    holds = jnp.asarray(constraint(value.astype(int) if value.dtype == bool else value))
+    return holds if mask is None else holds | ~mask
+
+
+def holds(condition: Condition) -> Node:
+    """Where a condition is met or masked."""
+    return apply(_holds, condition.constraint, condition.value, condition.mask)
+
+
+def _margin(low: Any, high: Any, mask: Any) -> Any:
+    return high - low if mask is None else jnp.where(mask, high - low, 1.0)
+
+
+def _inside(elements: Any, holds: Any) -> Any:
+    return jnp.where(holds, elements, -jnp.inf)
+
+
+def _walls(condition: Condition) -> list[Node]:
+    """The margins of those bounds of a condition that the parameters could cross."""
+    constraint, value, margins = condition.constraint, condition.value, []
+    low, high = (getattr(constraint, side, None) for side in ("lower_bound", "upper_bound"))
+    if constraint is constraints.simplex:
+        low = 0.0
+    for pair in [(low, value), (value, high)] if constraint.event_dim == 0 or low == 0.0 else []:
+        if None not in pair and any(isinstance(side, Node) and side.varies for side in pair):
+            margin = apply(_margin, *pair, condition.mask if constraint.event_dim == 0 else None)
+            if bounds(margin)[0] < 0:
+                margins.append(margin)
+    return margins
+
+
+def finish(term: Term) -> Term:
+    """Complete a traced term: write out its formula, and make it minus infinity wherever the
+    parameters take an observation out of its support or make a distribution invalid."""
+    elements, margins = term.elements, []
+    if term.family is not None:
+        formula = _Formula(term.family, elements.shape)
+        elements = apply(formula, term.parameters, term.value, term.mask, term.scale)
+    for condition in term.conditions:
+        walls = _walls(condition)
+        if walls:
+            inside = holds(condition)
+            elements = apply(
+                _inside, elements, inside if condition.aligned else apply(jnp.all, inside)
+            )
+            margins += walls
+    return replace(term, elements=elements, margins=margins)

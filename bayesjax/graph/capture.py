@@ -1,0 +1,194 @@
+"""From Python functions to nodes, by way of jaxprs.
+
+Data stay concrete while a function is traced, and come out as constants. Variables are declared
+while it runs, so one pass finds both a model's parameters and its density.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from bayesjax.errors import ModelError
+from bayesjax.graph.nodes import Node, constant, variable
+from bayesjax.graph.program import Program, Scan, Switch, While, frontier
+
+Declare = Callable[[Node], jax.Array]
+
+_declare_p = core.Primitive("variable")
+_declare_p.def_abstract_eval(lambda _, node: jax.core.ShapedArray(node.shape, node.dtype))
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+_IDENTITIES = {"copy", "device_put", "stage"}
+# XLA turns these powers into products and roots, but only if the exponent is part of the code.
+_PLAIN_POWERS = {-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0}
+
+
+class Body(NamedTuple):
+    """The inside of a control-flow node: `operands` maps its variables to the outer nodes that
+    they stand for, whole or row by row. Loop-carried variables are not among them."""
+
+    outputs: list[Node]
+    operands: dict[Node, Node]
+
+
+def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
+    """Trace `function(declare)` and return its pytree with a node for each array.
+
+    `declare(node)` gives the traced array of a variable, even from inside a loop body. With
+    `eager`, JAX operations on data give concrete results, at the price of compiling each one.
+    """
+    leaves: list[Any] = []
+    structure: list[Any] = []
+
+    def traced(anchor: jax.Array) -> list[Any]:
+        with core.take_current_trace() as outermost:
+            pass
+
+        def declare(node: Node) -> jax.Array:
+            with core.set_current_trace(outermost):
+                return _declare_p.bind(anchor, node=node)
+
+        with jax.ensure_compile_time_eval() if eager else contextlib.nullcontext():
+            found, treedef = jax.tree.flatten(function(declare))
+        leaves.extend(found)
+        structure.append(treedef)
+        return [leaf for leaf in found if isinstance(leaf, jax.core.Tracer)]
+
+    with jax.enable_x64():
+        closed = jax.make_jaxpr(traced)(0.0)
+    results = iter(inline(closed, [variable(())], "constant"))
+    return structure[0].unflatten(
+        [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves]
+    )
+
+
+def _leaf(value: Any) -> Node:
+    return value if isinstance(value, Node) else constant(value)
+
+
+def apply(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Apply a JAX function to pytrees of nodes. It is traced once for each set of shapes, so it
+    must be hashable and close over nothing that changes."""
+    nodes, treedef = jax.tree.flatten(arguments)
+    nodes = [_leaf(node) for node in nodes]
+    closed, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
+    return results.unflatten(inline(closed, nodes, "literal"))
+
+
+@lru_cache(maxsize=2048)
+def _trace(function: Callable[..., Any], treedef: Any, types: tuple[Any, ...]) -> tuple[Any, Any]:
+    arguments = treedef.unflatten([jax.ShapeDtypeStruct(*pair) for pair in types])
+    with jax.enable_x64():
+        closed, shapes = jax.make_jaxpr(lambda args: function(*args), return_shape=True)(arguments)
+    return closed, jax.tree.structure(shapes)
+
+
+def inline(closed: Any, inputs: Sequence[Node], numbers: str, source: Any = None) -> list[Node]:
+    """The nodes of a jaxpr's results. Its scalars become nodes of the kind `numbers`: constants in
+    the user's code, where they may come from data, and literals in library code."""
+    jaxpr = closed.jaxpr
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, closed.consts), *inputs]))
+
+    def read(atom: Any) -> Node:
+        if isinstance(atom, core.Literal):
+            value = np.asarray(atom.val, atom.aval.dtype)
+            return constant(value, "constant" if value.ndim else numbers)
+        return known[atom]
+
+    for equation in jaxpr.eqns:
+        here = equation.source_info.traceback if numbers == "constant" else source
+        results = _convert(equation, [read(atom) for atom in equation.invars], numbers, here)
+        known.update(zip(equation.outvars, results))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> list[Node]:
+    op, params = equation.primitive.name, equation.params
+    types = [var.aval for var in equation.outvars]
+    if op == "variable":
+        return [params["node"]]
+    if op in _IDENTITIES or (op == "convert_element_type" and inputs[0].dtype == types[0].dtype):
+        return inputs
+    if op in _CALLS:
+        return inline(params[_CALLS[op]], inputs, "literal", source)
+    if op in ("custom_jvp_call", "custom_vjp_call") and not any(node.varies for node in inputs):
+        return inline(params["call_jaxpr"], inputs, "literal", source)
+    if op in ("new_ref", "swap", "addupdate"):
+        raise ModelError("The model uses a mutable JAX reference. Use `array.at[...]` instead.")
+    if op == "pow" and inputs[1].op == "constant" and not inputs[1].shape:
+        plain = float(inputs[1].value) in _PLAIN_POWERS
+        inputs[1] = constant(inputs[1].value, "literal") if plain else inputs[1]
+    if op in _CONTROL:
+        function, lifted, body = _CONTROL[op](equation, inputs, numbers, source)
+        node = Node("call", [*lifted, *inputs], None, function, None, _Source(source, body))
+    elif equation.primitive.multiple_results:
+        node = Node(op, inputs, None, equation.primitive, params, source)
+    else:
+        return [Node(op, inputs, types[0], equation.primitive, params, source)]
+    return [Node("pick", [node], t, None, {"index": i}, source) for i, t in enumerate(types)]
+
+
+class _Source(NamedTuple):
+    traceback: Any
+    body: Body
+
+    @property
+    def frames(self) -> Sequence[Any]:
+        return () if self.traceback is None else self.traceback.frames
+
+
+def body_of(node: Node) -> Body | None:
+    """The inside of a scan, a while loop or a conditional; None for any other node."""
+    return node.source.body if isinstance(node.source, _Source) else None
+
+
+def _variables(nodes: Sequence[Any]) -> list[Node]:
+    return [variable(node.shape, node.dtype) for node in nodes]
+
+
+def _scan(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
+    params = equation.params
+    closed = params["jaxpr"]
+    inner = _variables(closed.in_avals)
+    outputs = inline(closed, inner, numbers, source)
+    # Ranks tell the kinds of operand apart in every JAX version; the parameters do not.
+    carried = sum(a.ndim == b.aval.ndim for a, b in zip(outputs, equation.outvars))
+    fixed = sum(a.ndim == b.ndim for a, b in zip(inner, inputs)) - carried
+    lifted = frontier(outputs)
+    function = Scan(
+        Program(outputs, [*lifted, *inner]), len(lifted) + fixed, carried,
+        params["length"], params["reverse"], params["unroll"],
+    )  # fmt: skip
+    pairs = list(zip(inner, inputs))
+    return function, lifted, Body(outputs, dict(pairs[:fixed] + pairs[fixed + carried :]))
+
+
+def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
+    params, inner = equation.params, _variables(inputs)
+    split = params["cond_nconsts"]
+    fixed = split + params["body_nconsts"]
+    test = inline(params["cond_jaxpr"], inner[:split] + inner[fixed:], numbers, source)
+    outputs = inline(params["body_jaxpr"], inner[split:], numbers, source)
+    lifted = frontier([*test, *outputs])
+    everything = [*lifted, *inner]
+    function = While(Program(test, everything), Program(outputs, everything), len(lifted) + fixed)
+    return function, lifted, Body([*test, *outputs], dict(zip(inner[:fixed], inputs)))
+
+
+def _cond(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
+    inner = _variables(inputs)
+    branches = [inline(b, inner[1:], numbers, source) for b in equation.params["branches"]]
+    lifted = frontier([node for outputs in branches for node in outputs])
+    programs = tuple(Program(outputs, [*lifted, *inner]) for outputs in branches)
+    # A branch may never run, so nothing can be concluded about the data that it reads.
+    return Switch(programs, len(lifted)), lifted, Body([], {})
+
+
+_CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

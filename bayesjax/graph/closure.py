@@ -1,0 +1,55 @@
+"""Split a graph into code and data. Whatever depends on data alone is computed here, once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.nodes import Node, compact, is_key
+from bayesjax.graph.program import Program, frontier
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Closure:
+    """A function of the variables of a graph, as a pytree whose leaves are its data."""
+
+    scalars: Any
+    arrays: tuple[Any, ...]
+    program: Program = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+
+    def __call__(self, *variables: Any) -> list[Any]:
+        count = self.scalars.shape[0]
+        stored = [jax.lax.index_in_dim(self.scalars, i, keepdims=False) for i in range(count)]
+        stored += self.arrays
+        data = [
+            value if value.shape == shape else jnp.broadcast_to(value, shape)
+            for value, shape in zip(stored, self.shapes)
+        ]
+        return self.program(*data, *variables)
+
+
+def close(outputs: Sequence[Node], variables: Sequence[Node]) -> Closure:
+    """The outputs as a function of the variables, with the data on the device."""
+    nodes = frontier(outputs)
+    scalars, arrays = {}, {}
+    for node, value in zip(nodes, evaluate(nodes)):
+        value = value if is_key(node.dtype) else compact(value)
+        if node.dtype == np.float64 and value.size == 1:
+            scalars[node] = value.item()
+        else:
+            arrays[node] = value
+    data = [*scalars, *arrays]
+    with jax.enable_x64():
+        # New views, since JAX remembers 32-bit copies of arrays that it has seen by their identity.
+        fresh = [a if is_key(a.dtype) else a.view(np.ndarray) for a in arrays.values()]
+        packed, placed = jax.device_put((np.array(list(scalars.values()), float), tuple(fresh)))
+    program = Program(outputs, [*data, *variables])
+    return Closure(packed, placed, program, tuple(node.shape for node in data))

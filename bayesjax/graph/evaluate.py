@@ -1,0 +1,196 @@
+"""Evaluate nodes with NumPy.
+
+Every JAX operation outside `jit` compiles, which costs about 20 ms. Data-only computations, data
+checks and the diagnosis of failures run here instead; JAX performs only what has no rule below.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from bayesjax.graph.capture import inline
+from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
+from bayesjax.graph.program import run
+
+_CACHED_SIZE = 100_000  # larger intermediate results are recomputed rather than kept
+
+
+def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
+    return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
+
+
+def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    if left.dtype.kind in "iu":  # XLA rounds towards zero
+        return (left - np.fmod(left, right)) // right
+    return left / right
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "abs": np.abs, "add": np.add, "add_any": np.add, "and": np.bitwise_and, "atan": np.arctan,
+    "ceil": np.ceil, "cos": np.cos, "cosh": np.cosh, "digamma": special.digamma, "div": _divide,
+    "eq": np.equal, "erf": special.erf, "erfc": special.erfc, "exp": np.exp, "expm1": np.expm1,
+    "floor": np.floor, "ge": np.greater_equal, "gt": np.greater, "is_finite": np.isfinite,
+    "le": np.less_equal, "lgamma": special.gammaln, "log": np.log, "log1p": np.log1p,
+    "logistic": special.expit, "lt": np.less, "max": np.maximum, "min": np.minimum,
+    "mul": np.multiply, "ne": np.not_equal, "neg": np.negative, "not": np.invert,
+    "or": np.bitwise_or, "pow": np.power, "rem": np.fmod, "rsqrt": lambda x: 1 / np.sqrt(x),
+    "select_n": _select, "sign": np.sign, "sin": np.sin, "sinh": np.sinh, "sqrt": np.sqrt,
+    "square": np.square, "stop_gradient": np.asarray, "sub": np.subtract, "tan": np.tan,
+    "tanh": np.tanh, "xor": np.bitwise_xor, "convert_element_type": np.asarray,
+}  # fmt: skip
+_REDUCTIONS: dict[str, np.ufunc] = {
+    "reduce_and": np.bitwise_and, "reduce_max": np.maximum, "reduce_min": np.minimum,
+    "reduce_or": np.bitwise_or, "reduce_prod": np.multiply, "reduce_sum": np.add,
+}  # fmt: skip
+
+
+def _broadcast(node: Node, operand: np.ndarray) -> np.ndarray:
+    shape = [1] * node.ndim
+    for size, axis in zip(operand.shape, node.params["broadcast_dimensions"]):
+        shape[axis] = size
+    return np.broadcast_to(operand.reshape(shape), node.shape)
+
+
+def _reshape(node: Node, operand: np.ndarray) -> np.ndarray:
+    order = node.params.get("dimensions") if node.op == "reshape" else None
+    return (operand if order is None else operand.transpose(order)).reshape(node.shape)
+
+
+def _slice(node: Node, operand: np.ndarray) -> np.ndarray:
+    params = node.params
+    strides = params["strides"] or [1] * operand.ndim
+    return operand[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+
+
+def _dynamic_slice(node: Node, operand: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+    corner = np.clip(np.array(starts, int), 0, np.subtract(operand.shape, node.shape))
+    return operand[tuple(slice(start, start + size) for start, size in zip(corner, node.shape))]
+
+
+def _pad(node: Node, operand: np.ndarray, fill: np.ndarray) -> Any:
+    config = node.params["padding_config"]
+    if any(low < 0 or high < 0 or interior for low, high, interior in config):
+        return NotImplemented
+    return np.pad(operand, [(low, high) for low, high, _ in config], constant_values=fill)
+
+
+def _iota(node: Node) -> np.ndarray:
+    axis = node.params["dimension"]
+    shape = [size if i == axis else 1 for i, size in enumerate(node.shape)]
+    return np.broadcast_to(np.arange(node.shape[axis], dtype=node.dtype).reshape(shape), node.shape)
+
+
+def _gather(node: Node, operand: np.ndarray, indices: np.ndarray) -> Any:
+    numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
+    indexed = numbers.start_index_map
+    whole = [axis for axis in range(operand.ndim) if axis not in indexed]
+    if (
+        numbers.operand_batching_dims
+        or sorted(indexed) != sorted(numbers.collapsed_slice_dims)
+        or any(sizes[axis] != operand.shape[axis] for axis in whole)
+        or np.any((indices < 0) | (indices >= [operand.shape[axis] for axis in indexed]))
+    ):
+        return NotImplemented
+    taken = operand.transpose(*indexed, *whole)[tuple(np.moveaxis(indices, -1, 0))]
+    return np.moveaxis(taken, range(indices.ndim - 1, node.ndim), numbers.offset_dims)
+
+
+def _dot(node: Node, left: np.ndarray, right: np.ndarray) -> Any:
+    contracted, batch = node.params["dimension_numbers"]
+    if batch[0]:
+        return NotImplemented
+    return np.tensordot(*(np.asarray(side, node.dtype) for side in (left, right)), contracted)
+
+
+def _cumulative(function: np.ufunc, node: Node, operand: np.ndarray) -> Any:
+    if node.params["reverse"]:
+        return NotImplemented
+    return function.accumulate(operand, node.params["axis"])
+
+
+def _custom(node: Node, *inputs: np.ndarray) -> list[Any]:
+    inner = [variable(child.shape, child.dtype) for child in node.inputs]
+    return evaluate(inline(node.params["call_jaxpr"], inner, "literal"), dict(zip(inner, inputs)))
+
+
+# These only move elements about, so they serve for labels as well as for numbers.
+MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda node, *parts: np.concatenate(parts, node.params["dimension"]),
+    "reshape": _reshape,
+    "rev": lambda node, operand: np.flip(operand, node.params["dimensions"]),
+    "slice": _slice,
+    "squeeze": _reshape,
+    "stack": lambda node, *parts: np.stack(parts, node.params["axis"]),
+    "transpose": lambda node, operand: operand.transpose(node.params["permutation"]),
+}
+_OTHERS: dict[str, Callable[..., Any]] = {
+    **MOVES,
+    "cumprod": functools.partial(_cumulative, np.multiply),
+    "cumsum": functools.partial(_cumulative, np.add),
+    "custom_jvp_call": _custom,
+    "custom_vjp_call": _custom,
+    "dot_general": _dot,
+    "dynamic_slice": _dynamic_slice,
+    "gather": _gather,
+    "integer_pow": lambda node, operand: operand ** node.params["y"],
+    "iota": _iota,
+    "pad": _pad,
+    "pick": lambda node, results: results[node.params["index"]],
+}
+
+
+@functools.lru_cache(maxsize=32)
+def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(lambda *inputs: function(*inputs))
+
+
+def compute(node: Node, inputs: Sequence[Any]) -> Any:
+    """The result of one node's operation on these values."""
+    result: Any = NotImplemented
+    if not any(is_key(n.dtype) for n in (node, *node.inputs) if n.dtype is not None):
+        if node.op in ELEMENTWISE:  # Keeping broadcasts lazy keeps a shared scale one number.
+            small = np.asarray(ELEMENTWISE[node.op](*map(compact, inputs)), node.dtype)
+            return small if small.shape == node.shape else np.broadcast_to(small, node.shape)
+        if node.op in _REDUCTIONS and inputs[0].size:
+            result = _REDUCTIONS[node.op].reduce(inputs[0], node.params["axes"])
+        elif node.op in _OTHERS:
+            result = _OTHERS[node.op](node, *inputs)
+    if result is NotImplemented:
+        function = _jitted(node.function) if node.op == "call" else node.function
+        with jax.enable_x64(), jax.core.eval_context():
+            result = run(node.op, function, node.params, inputs)
+    return result if is_key(node.dtype) else np.asarray(result, node.dtype)
+
+
+def evaluate_all(outputs: Sequence[Node], given: Mapping[Node, Any]) -> dict[Node, Any]:
+    """The values of the outputs and of the nodes on the way to them."""
+    values = {node: np.asarray(v) if not is_key(node.dtype) else v for node, v in given.items()}
+    with np.errstate(all="ignore"):
+        for node in ancestors(outputs, lambda node: node.value is not None or node in values):
+            if node.value is not None:
+                values[node] = node.value
+            elif node not in values:
+                values[node] = compute(node, [values[child] for child in node.inputs])
+                if not node.varies and node.dtype is not None and node.size <= _CACHED_SIZE:
+                    node.value = values[node]
+    return values
+
+
+def evaluate(outputs: Sequence[Node], given: Mapping[Node, Any] | None = None) -> list[Any]:
+    """The values of the outputs, given those of the variables."""
+    values = evaluate_all(outputs, given or {})
+    return [values[node] for node in outputs]
+
+
+def value_of(node: Node) -> np.ndarray:
+    """The value of a node that depends on data alone."""
+    if node.value is None:
+        node.value = evaluate([node])[0]
+    return node.value

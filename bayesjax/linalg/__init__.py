@@ -1,0 +1,1 @@
+"""Linear algebra for whitening: factors of covariance matrices."""

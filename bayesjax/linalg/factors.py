@@ -1,0 +1,47 @@
+"""Factors `L` of a covariance `L L'`. They work on NumPy and JAX arrays alike, along the last axis."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Dense(NamedTuple):
+    """Any square matrix."""
+
+    matrix: Any
+
+    def apply(self, vector: Any) -> Any:
+        return vector @ self.matrix.T
+
+    def apply_transposed(self, vector: Any) -> Any:
+        return vector @ self.matrix
+
+    def solve(self, vectors: np.ndarray) -> np.ndarray:
+        scale = np.linalg.norm(self.matrix, axis=1)  # Pivoting needs rows of like size.
+        return np.linalg.solve(self.matrix / scale[:, None], (vectors / scale).T).T
+
+
+class LowRank(NamedTuple):
+    """`diag(scale) (I + U' diag(stretch - 1) U)`, where the rows of `U`, the `directions`, are
+    orthonormal or zero."""
+
+    scale: Any
+    directions: Any
+    stretch: Any
+
+    def _stretched(self, vector: Any, stretch: Any) -> Any:
+        return vector + ((stretch - 1) * (vector @ self.directions.T)) @ self.directions
+
+    def apply(self, vector: Any) -> Any:
+        return self.scale * self._stretched(vector, self.stretch)
+
+    def apply_transposed(self, vector: Any) -> Any:
+        return self._stretched(self.scale * vector, self.stretch)
+
+    def solve(self, vectors: np.ndarray) -> np.ndarray:
+        return self._stretched(vectors / self.scale, 1 / self.stretch)
+
+
+Factor = Dense | LowRank

@@ -1,0 +1,101 @@
+"""Estimate the metric of NUTS from draws and their gradients.
+
+The covariance `S` that brings the whitened target nearest to a standard normal in Fisher
+divergence solves `S Cov(g) S = Cov(x)` (Seyboldt, Carlson and Carpenter). For a Gaussian it is
+exact from any draws that span the space, so it needs far fewer than a sample covariance.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bayesjax.density import Density
+from bayesjax.linalg.factors import Dense, Factor, LowRank
+
+_RANK = 8  # directions that a large metric corrects, beyond its diagonal
+_SUBSPACE = 100  # draws that the search for those directions uses, at a cost cubic in their number
+
+
+def is_dense(density: Density) -> bool:
+    """Whether a dense metric costs little, in itself or beside the gradient."""
+    return density.size <= 64 or (density.size <= 1000 and density.size**2 <= density.traits.work)
+
+
+def from_scales(scales: np.ndarray, dense: bool) -> Factor:
+    if dense:
+        return Dense(np.diag(scales))
+    return LowRank(scales, np.zeros((_RANK, scales.size)), np.ones(_RANK))
+
+
+def from_factor(factor: np.ndarray, dense: bool) -> Factor:
+    """The metric nearest to the Gaussian whose covariance has this factor."""
+    if dense:
+        return Dense(factor)
+    inverse = np.linalg.inv(factor / np.linalg.norm(factor, axis=1)[:, None])
+    scales = np.linalg.norm(factor, axis=1) / np.sqrt(np.linalg.norm(inverse, axis=0))
+    scaled = factor / scales[:, None]
+    variances, vectors = np.linalg.eigh(scaled @ scaled.T)
+    return _truncated(scales, variances, vectors)
+
+
+def _truncated(scales: np.ndarray, variances: np.ndarray, vectors: np.ndarray) -> LowRank:
+    variances = np.maximum(variances, 1e-12)
+    chosen = np.argsort(-np.abs(np.log(variances)))[:_RANK]
+    return LowRank(scales, np.ascontiguousarray(vectors[:, chosen].T), np.sqrt(variances[chosen]))
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return (vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent) @ vectors.T
+
+
+def _fisher(
+    draws: np.ndarray, gradients: np.ndarray, prior: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues and eigenvectors of `S`, shrunk by `prior` draws of a standard normal."""
+    ridge = prior * np.eye(draws.shape[1])
+    root = np.linalg.cholesky(gradients.T @ gradients + ridge)
+    middle = _power(root.T @ (draws.T @ draws + ridge) @ root, 0.5)
+    inverse = np.linalg.inv(root)
+    return np.linalg.eigh(inverse.T @ middle @ inverse)
+
+
+def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """The diagonal solution, or NaN for a coordinate that never moved."""
+    with np.errstate(all="ignore"):
+        scales = np.sqrt(np.linalg.norm(draws, axis=0) / np.linalg.norm(gradients, axis=0))
+    return np.where((scales > 0) & np.isfinite(scales), scales, np.nan)
+
+
+def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> float:
+    """How far the whitened draws are from Gaussian with unit covariance: the Fisher divergence of
+    the worst coordinate, from 0 for a perfect fit to about 1 for none."""
+    whitened = metric.solve(draws - draws.mean(axis=0))
+    forces = metric.apply_transposed(gradients - gradients.mean(axis=0))
+    total = np.sum(whitened**2 + forces**2, axis=0)
+    return float(np.max(np.sum((whitened + forces) ** 2, axis=0) / np.maximum(total, 1e-300)))
+
+
+def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Factor, float]:
+    """A better metric, and the greatest factor by which it changes a standard deviation."""
+    draws, gradients = draws - draws.mean(axis=0), gradients - gradients.mean(axis=0)
+    if isinstance(metric, Dense):
+        whitened, forces = metric.solve(draws), metric.apply_transposed(gradients)
+        scales = np.nan_to_num(_scales(whitened, forces), nan=1.0)
+        whitened, forces = whitened / scales, forces * scales
+        # With few draws for the dimension, lean on the present metric in proportion to its misfit.
+        misfit = np.mean((whitened + forces) ** 2)
+        prior = 1e-6 * np.sum(forces**2) / len(scales) + 0.5 * misfit * len(scales)
+        variances, vectors = _fisher(whitened, forces, max(prior, 1e-12))
+        change = scales[:, None] * vectors * np.sqrt(np.maximum(variances, 1e-12))
+        stretch = np.linalg.svd(change, compute_uv=False)
+        return Dense(metric.matrix @ change @ vectors.T), max(stretch[0], 1 / stretch[-1])
+    scales = _scales(draws, gradients)
+    scales = np.where(np.isnan(scales), metric.scale, scales)
+    whitened, forces = draws / scales, gradients * scales
+    some = slice(None, None, -(-len(draws) // _SUBSPACE))
+    basis = np.linalg.qr(np.concatenate([whitened[some], forces[some], metric.directions]).T)[0]
+    prior = 0.5 * np.mean((whitened + forces) ** 2) * basis.shape[1]
+    variances, vectors = _fisher(whitened @ basis, forces @ basis, max(prior, 1e-6))
+    ratios = scales / metric.scale
+    return _truncated(scales, variances, basis @ vectors), max(ratios.max(), 1 / ratios.min())

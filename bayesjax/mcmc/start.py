@@ -1,0 +1,116 @@
+"""Where chains start, and with what metric: at the mode if it deserves that, and otherwise not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesjax.density import Kind
+from bayesjax.linalg.factors import Factor
+from bayesjax.mcmc import metric as metrics
+from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.kernel import Point
+from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+from bayesjax.optimize.search import Landscape
+
+_DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
+_PROBES = 8
+
+
+class Start(NamedTuple):
+    points: list[Point]
+    metric: Factor
+    at_mode: bool
+
+
+def _laplace_metric(chains: Chains, spread: np.ndarray, factor: np.ndarray | None) -> Factor:
+    """The metric of a Laplace approximation, or of its diagonal if that is all there is."""
+    if factor is None:
+        return metrics.from_scales(spread, chains.dense)
+    return metrics.from_factor(factor, chains.dense)
+
+
+def _is_typical(
+    rng: np.random.Generator, chains: Chains, mode: np.ndarray, height: float, factor: Factor
+) -> bool:
+    """Whether the density around a mode resembles its Laplace approximation at all.
+
+    In a funnel or on a spike, the log density at draws from the approximation misses the
+    predicted value by far more than the predicted drop itself.
+    """
+    misses = []
+    for noise in rng.standard_normal((_PROBES, mode.size)):
+        point = chains.evaluate(mode + factor.apply(noise))
+        misses.append(np.inf if point is None else height - point.log_density - 0.5 * noise @ noise)
+    return bool(np.median(np.abs(misses)) < 1 + 0.5 * mode.size**0.5)
+
+
+def _scatter(
+    rng: np.random.Generator, chains: Chains, centre: np.ndarray, metric: Factor, fixed: np.ndarray
+) -> list[Point] | None:
+    """Over-dispersed states around `centre`, each pulled in until its density is reasonable.
+    Coordinates that are `fixed` stay. None if the centre itself is unusable."""
+    middle, points = chains.evaluate(centre), []
+    for _ in range(chains.count):
+        offset = _DISPERSION * metric.apply(rng.standard_normal(centre.size)) * ~fixed
+        for shrink in [*0.5 ** np.arange(12), 0.0]:
+            point = chains.evaluate(centre + shrink * offset)
+            # A Gaussian would drop by about twice the dimension.
+            floor = -np.inf if middle is None else middle.log_density - 8 * centre.size - 20
+            if point is not None and point.log_density > floor:
+                points.append(point)
+                break
+        else:
+            return None
+    return points
+
+
+def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:
+    """Where the search ended, but with every scale back at its initial size or above.
+
+    The data pull a chain in quickly from a scale that is too large, whereas it can only diffuse
+    out of the neck of a funnel. The other coordinates keep what the search learnt of their units.
+    """
+    position, centre, kinds = outcome.position, landscape.centre, landscape.kinds
+    collapsed = (outcome.direction != 0) & (outcome.verdict is Verdict.COLLAPSE)
+    others = position[(kinds == Kind.LOG) & ~collapsed]
+    floor = np.maximum(centre, np.median(others)) if others.size else centre
+    reset = np.where(kinds == Kind.LOG, floor, centre)
+    return np.where(collapsed | ((kinds != Kind.REAL) & (position < centre)), reset, position)
+
+
+def _cautious_metric(chains: Chains, landscape: Landscape, local: Outcome) -> Factor:
+    """A diagonal metric from the curvature at a point, kept within the prior's width."""
+    cap = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=np.inf), 0.5)
+    spread = local.spread / local.inflation()
+    spread = np.where(np.isfinite(spread) & (spread > 0), spread, 1.0)
+    return metrics.from_scales(np.minimum(spread, cap), chains.dense)
+
+
+def choose_start(
+    rng: np.random.Generator,
+    chains: Chains,
+    landscape: Landscape,
+    solver: Solver,
+    outcome: Outcome,
+    place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+) -> Start | None:
+    """Start around the end of a search. `place` sets the user's initial values in a position, and
+    says which coordinates they are. None if no usable start is found."""
+    if outcome.verdict in (Verdict.MODE, Verdict.KINK):
+        metric = _laplace_metric(chains, outcome.spread, outcome.factor)
+        # A diagonal says too little of the shape to be tested, but a funnel gives no mode at all.
+        if outcome.factor is None or _is_typical(
+            rng, chains, outcome.position, outcome.log_density, metric
+        ):
+            centre, fixed = place(outcome.position)
+            if points := _scatter(rng, chains, centre, metric, fixed):
+                return Start(points, metric, at_mode=True)
+    for position in (_widened(landscape, outcome), outcome.position):
+        centre, fixed = place(position)
+        metric = _cautious_metric(chains, landscape, solver.inspect(centre))
+        if points := _scatter(rng, chains, centre, metric, fixed):
+            return Start(points, metric, at_mode=False)
+    return None

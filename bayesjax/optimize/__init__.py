@@ -1,0 +1,1 @@
+"""Mode finding on a density of a flat vector."""

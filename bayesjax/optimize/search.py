@@ -1,0 +1,172 @@
+"""The search for a mode: a usable start, kinks and walls, then further starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayesjax.density import Density, Kind
+from bayesjax.execution import in_parallel
+from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+
+_UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
+Locate = Callable[[np.ndarray, float], Verdict | None]
+
+_SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """A density, and what is known of it before any search.
+
+    `centre` and `width` describe the prior, with a NaN width where it says nothing. If the density
+    has kinks or walls, `smoothed(position)` gives a version without them, and a function that says
+    which of the two, if either, holds a mode found at some width of smoothing.
+    """
+
+    density: Density
+    kinds: np.ndarray
+    centre: np.ndarray
+    width: np.ndarray
+    concave: bool = False
+    smoothed: Callable[[np.ndarray], tuple[Density, Locate] | None] = lambda position: None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The answer of a search, and the distinct places where its other starts ended."""
+
+    best: Outcome
+    others: list[Outcome]
+    starts: int
+    first: Outcome
+
+
+def make_solver(landscape: Landscape, method: str, max_steps: int) -> Solver:
+    if method == "auto":
+        method = "newton" if landscape.density.size <= _SMALL or landscape.concave else "lbfgs"
+    return Solver(landscape.density, landscape.kinds, method, max_steps)
+
+
+def _alternatives(
+    rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The start, then points ever further from it, and a few much nearer."""
+    yield start
+    if fixed.all():
+        return
+    width = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
+    for radius in [0.1, 1e-3, 1e-9, *np.repeat([1.0, 2.0, 4.0, 8.0, 16.0], 8)]:
+        noise = np.where(fixed, 0.0, radius * np.minimum(width, 1.0) * rng.normal(size=start.size))
+        yield from (start + noise, start + np.abs(noise))
+    for size in 10.0 ** np.arange(2, 13):  # A real parameter may bound the data, in any units.
+        shift = np.where(landscape.kinds == Kind.REAL, size, np.log(size)) * ~fixed
+        signs = rng.choice([-1.0, 1.0], (6, start.size))
+        yield from (start + shift, start - shift, *(start + signs * shift))
+
+
+def _first(
+    rng: np.random.Generator,
+    landscape: Landscape,
+    solver: Solver,
+    start: np.ndarray,
+    fixed: np.ndarray,
+) -> Outcome:
+    failures: list[Outcome] = []
+    for position in _alternatives(rng, landscape, start, fixed):
+        outcome = solver.run(position)
+        if outcome.verdict not in _UNUSABLE:
+            return outcome
+        failures.append(outcome)
+        if sum(f.verdict is Verdict.BAD_DERIVATIVE for f in failures) > 4:
+            break
+    return next((f for f in reversed(failures) if f.verdict is Verdict.BAD_DERIVATIVE), failures[0])
+
+
+def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -> Outcome:
+    """Follow the mode of the smoothed density as the smoothing is taken away."""
+    if stalled.verdict is not Verdict.UNFINISHED:
+        return stalled
+    if (smoothed := landscape.smoothed(stalled.position)) is None:
+        return stalled
+    density, locate = smoothed
+    density = replace(density, settings=landscape.density.settings)
+    smooth = Solver(density, landscape.kinds, "newton", max(solver.max_steps, 200))
+    position, reached, history = stalled.position, None, list(stalled.history)
+    for width in 10.0 ** -np.arange(11):
+        outcome = smooth.run(position, density.configured(density.settings[0], width))
+        if not outcome.found:
+            break
+        position, reached = outcome.position, (width, outcome)
+        history += outcome.history
+    if reached is None or reached[0] > 1e-5:
+        return outcome if outcome.verdict is Verdict.SINGULAR and reached else stalled
+    exact = solver.inspect(position)
+    verdict = locate(position, reached[0])
+    if verdict is None:
+        return solver.run(position)
+    return replace(exact, verdict=verdict, history=history, out_of_steps=False)
+
+
+def _dispersed(rng: np.random.Generator, landscape: Landscape, first: Outcome) -> list[np.ndarray]:
+    """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, and
+    tens of standard errors from the first answer, which is all that a flat prior leaves."""
+    density, real = landscape.density, landscape.kinds == Kind.REAL
+    effort = density.size * density.traits.work
+    pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
+    near = first.verdict is Verdict.MODE
+    starts = []
+    for index in range(pairs):
+        noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
+        local = first.spread * 10.0 ** (1 + index // 2) if near else np.ones(density.size)
+        from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or not near)
+        centre = np.where(from_prior | (not near), landscape.centre, first.position)
+        width = np.where(from_prior, landscape.width, local)
+        width = np.where(real, width, np.minimum(width, 2.0))
+        starts += [centre + width * noise, centre - width * noise]
+    return starts
+
+
+def same_place(one: Outcome, other: Outcome, kinds: np.ndarray) -> bool:
+    """Whether two searches ended at one mode, to a hundredth of a standard deviation."""
+    if abs(one.log_density - other.log_density) > 1e-3:
+        return False
+    edge = (one.direction != 0) & (one.direction == other.direction) & (kinds != Kind.REAL)
+    return bool(np.all(edge | (np.abs(one.position - other.position) < 0.01 * one.spread)))
+
+
+def survey(
+    rng: np.random.Generator,
+    landscape: Landscape,
+    solver: Solver,
+    start: np.ndarray,
+    fixed: np.ndarray,
+) -> Survey:
+    """Search from `start` and, unless the density is known to have one mode, from further starts.
+
+    The highest mode wins, unless the user chose the start, whose coordinates `fixed` marks.
+    """
+    solver.wait()
+    first = _through_smoothing(landscape, solver, _first(rng, landscape, solver, start, fixed))
+    hopeless = first.verdict in _UNUSABLE or (not first.found and landscape.density.size > _SMALL)
+    if landscape.concave or hopeless:
+        return Survey(first, [], 1, first)
+    starts = _dispersed(rng, landscape, first)
+    ends = [first]
+    for outcome in in_parallel(solver.run, starts):
+        if outcome.log_density > max(end.log_density for end in ends) + 1e-3:
+            outcome = _through_smoothing(landscape, solver, outcome)
+        known = any(end.found and same_place(end, outcome, landscape.kinds) for end in ends)
+        if np.isfinite(outcome.log_density) and not known:
+            ends.append(outcome)
+    best = first
+    if not (first.found and fixed.any()):
+        # A failure that is no higher than a mode says nothing against it, but a ridge does.
+        ridge = first.verdict in (Verdict.SINGULAR, Verdict.RUNAWAY)
+        for outcome in ends[1:]:
+            floor = best.log_density + 1e-3 if best.found or ridge else -np.inf
+            if outcome.found and outcome.log_density > floor:
+                best = outcome
+    return Survey(best, [end for end in ends if end is not best], 1 + len(starts), first)

@@ -1,0 +1,72 @@
+"""Checks of the options that users pass, and the random streams that a seed stands for."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import secrets
+from collections.abc import Callable, Collection
+from enum import IntEnum
+from numbers import Integral
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from bayesjax.errors import Error, suggestion
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Stream(IntEnum):
+    """The independent uses of one seed."""
+
+    SEARCH = 0
+    DRAWS = 1
+    DISCRETE = 2
+    PREDICT = 3
+    RESAMPLE = 4
+
+
+def stream(seed: int, use: Stream) -> np.random.SeedSequence:
+    return np.random.SeedSequence(seed, spawn_key=(int(use),))
+
+
+def resolve_seed(seed: Any) -> int:
+    """The user's seed, or a fresh one for None."""
+    return secrets.randbits(32) if seed is None else require_count("seed", seed, least=0)
+
+
+def require_count(name: str, value: Any, least: int = 1, most: float = np.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
+        raise Error(f"`{name}` must be an integer {bounds}, not {value!r}.")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise Error(f"Unknown {name} {value!r}. {suggestion(value, choices)}")
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise Error(f"`{name}` must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def checked_names(function: Callable[P, T]) -> Callable[P, T]:
+    """Answer a misspelt option with the nearest real one."""
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        for name in kwargs:
+            require_choice(f"`{function.__name__}` option", name, known)
+        return function(*args, **kwargs)
+
+    return checked

@@ -1,0 +1,272 @@
+"""A model bound to its data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesjax.batched import at_draws, random_bits
+from bayesjax.compiler.compilation import Compilation
+from bayesjax.compiler.concavity import is_log_concave
+from bayesjax.density import Density
+from bayesjax.errors import Error, ModelError
+from bayesjax.execution import Compiled, require_memory, serial_blas
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.checks import check
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.sites import Role
+from bayesjax.frontend.tracing import bind
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.nodes import variable
+from bayesjax.optimize.newton import hessian_products
+from bayesjax.optimize.outcome import Verdict
+from bayesjax.optimize.search import Landscape
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A model function and its options. `start`, if given, is a pytree whose leaves are the
+    initial values of the latent sites, in order."""
+
+    function: Callable[..., Any]
+    optimize: bool = True
+    coords: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    factors: Mapping[str, str] = field(default_factory=dict)
+    start: Any = None
+
+
+def _value_and_gradient(density: Density, position: Any) -> Any:
+    return density.value_and_gradient(position)
+
+
+class Posterior:
+    """A model bound to a snapshot of its data. Call a `bj.model` to get one.
+
+    `params` are mappings from site names to values on the declared scale. A `position` is a flat
+    vector of the unconstrained coordinates that the algorithms work in, named by `coordinates`.
+    """
+
+    @serial_blas
+    def __init__(self, definition: Definition, arguments: Arguments) -> None:
+        self._definition, self._arguments = definition, arguments
+        trace = bind(definition.function, arguments, definition.factors)
+        self._layout = Layout(trace)
+        centre = self._layout.prior_box[0]
+        nearby = centre + 0.1 * np.sin(1.0 + np.arange(centre.size))
+        self._trace = check(trace, arguments, [*map(self._layout.point, (centre, nearby))])
+        self._compilation = Compilation(self._trace, definition.optimize)
+        self._dims = self._named_axes()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return _load, (cloudpickle.dumps((vars(self._definition), vars(self._arguments))),)
+
+    def __repr__(self) -> str:
+        sites = ", ".join(site.name for site in [*self._trace.latents, *self._trace.discretes])
+        return f"<Posterior of {self._name} over {sites or 'nothing'}>"
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._definition.function, "__name__", "the model")
+
+    @property
+    def coordinates(self) -> list[str]:
+        """A label for each entry of a position."""
+        return self._layout.labels()
+
+    def constrain(self, position: Any) -> dict[str, np.ndarray]:
+        """The params at a position."""
+        return self._layout.constrain(self._vector(position))
+
+    def unconstrain(self, params: Mapping[str, Any]) -> np.ndarray:
+        """The position of these params; NaN where a value is outside its support."""
+        return self._layout.unconstrain(self._by_site(params), None)
+
+    def log_density(self, params: Mapping[str, Any], *, jacobian: bool = False) -> float:
+        """The log prior plus the log likelihood, constants included and discrete sites summed out.
+
+        With `jacobian`, the density of the unconstrained coordinates instead.
+        """
+        position = self.unconstrain(params)
+        return -np.inf if np.isnan(position).any() else float(self._first(position, jacobian)[0])
+
+    def log_prior(self, params: Mapping[str, Any]) -> float:
+        """The prior's share of `log_density`. An improper prior counts as zero."""
+        return self._share(params, likelihood=False)
+
+    def log_likelihood(self, params: Mapping[str, Any]) -> float:
+        """The likelihood's share of `log_density`."""
+        return self._share(params, likelihood=True)
+
+    def gradient(self, position: Any, *, jacobian: bool = True) -> np.ndarray:
+        """The gradient of the log density with respect to the position."""
+        return np.array(self._first(self._vector(position), jacobian)[1])
+
+    def hessian_vector_product(
+        self, position: Any, vector: Any, *, jacobian: bool = True
+    ) -> np.ndarray:
+        """The Hessian times a vector, at the cost of a few gradients."""
+        return self._second(position, self._vector(vector)[None], jacobian)[0]
+
+    def hessian(self, position: Any, *, jacobian: bool = True) -> np.ndarray:
+        """The Hessian of the log density with respect to the position."""
+        size = self._layout.size
+        require_memory(4 * size**2, "The dense Hessian", "Use `hessian_vector_product`.")
+        return self._second(position, np.eye(size), jacobian)
+
+    def explain(self) -> str:
+        """What the compiler found in the model, and what it did with each term."""
+        compilation, traits = self._compilation, self._density.traits
+        lines = [f"{self._name}: {self._layout.size} unconstrained coordinates"]
+        latents = {latent.name: latent for latent in self._trace.latents}
+        for term in self._trace.terms:
+            family = f"{term.family} " if term.family else ""
+            lines.append(f"  {term.name}: {family}{term.role}, shape {term.elements.shape}")
+            if term.name in latents and latents[term.name].kinds.any():
+                lines.append(f"    transformed by {type(latents[term.name].transform).__name__}")
+            lines += [f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1]]
+        lines += compilation.summed.notes
+        if not compilation.optimize:
+            lines.append("Rewrites are off (optimize=False).")
+        if is_log_concave(self._trace):
+            lines.append("The density is log-concave, so one start finds its mode.")
+        lines.append(f"Gradient: {traits.first} mode. Second derivatives: {traits.second}.")
+        return "\n".join(lines)
+
+    @property
+    def _density(self) -> Density:
+        if not self._layout.size:
+            raise ModelError(
+                f"{self._name} has no continuous latent site, so there is nothing to fit. Declare "
+                "unknowns with `sample`, without `obs`."
+            )
+        return self._compilation.density
+
+    def _landscape(self, jacobian: bool) -> Landscape:
+        layout, verdicts = self._layout, {"wall": Verdict.WALL, "kink": Verdict.KINK}
+
+        def smoothed(position: np.ndarray) -> Any:
+            if (found := self._compilation.smoothed(layout.point(position))) is None:
+                return None
+            density, locate = found
+            return density, lambda at, width: verdicts.get(locate(layout.point(at), width) or "")
+
+        centre, width = layout.prior_box
+        if self._definition.start is not None:
+            centre = self.unconstrain(self._definition.start)
+        density = self._density.configured(jacobian)
+        return Landscape(density, layout.kinds, centre, width, self._concave, smoothed)
+
+    @cached_property
+    def _concave(self) -> bool:
+        return is_log_concave(self._trace)
+
+    def _by_site(self, params: Any) -> Any:
+        """Params by site name, if they come in the shape of the pytree of `from_log_density`."""
+        if self._definition.start is None:
+            return params
+        try:
+            leaves = jax.tree.structure(self._definition.start).flatten_up_to(params)
+        except (TypeError, ValueError):
+            return params
+        if any(isinstance(leaf, Mapping) for leaf in leaves):
+            return params
+        return {latent.name: leaf for latent, leaf in zip(self._trace.latents, leaves)}
+
+    def _vector(self, position: Any) -> np.ndarray:
+        if isinstance(position, Mapping) or np.shape(position) != (self._layout.size,):
+            raise Error(
+                f"Expected a flat vector of {self._layout.size} numbers. `unconstrain(params)` "
+                "gives the position of named values."
+            )
+        return np.array(position, float)
+
+    def _first(self, position: np.ndarray, jacobian: bool) -> Any:
+        arguments = (self._density.configured(jacobian), position)
+        return Compiled(_value_and_gradient, *arguments, large=self._density.traits.large)(
+            *arguments
+        )
+
+    def _second(self, position: Any, rows: np.ndarray, jacobian: bool) -> np.ndarray:
+        arguments = (self._density.configured(jacobian), self._vector(position), rows)
+        large = self._density.traits.large
+        return np.array(Compiled(hessian_products, *arguments, large=large)(*arguments)[2])
+
+    def _require_roles(self, purpose: str) -> None:
+        for term in self._trace.terms:
+            if term.role is Role.UNLABELLED:
+                raise ModelError(
+                    f"{purpose} depends on whether the factor '{term.name}' is part of the prior or "
+                    f"of the likelihood. Say which: bj.model(fn, factors={{'{term.name}': 'prior'}})."
+                )
+
+    def _share(self, params: Mapping[str, Any], likelihood: bool) -> float:
+        self._require_roles("Splitting the density")
+        position, summed = self.unconstrain(params), self._compilation.summed
+        if np.isnan(position).any():
+            return -np.inf
+        parts = [t.elements for t in summed.terms if (t.role is Role.LIKELIHOOD) == likelihood]
+        parts += summed.parts if likelihood else []
+        return float(sum(map(np.sum, evaluate(parts, self._layout.point(position)))))
+
+    def _variables_at(self, positions: np.ndarray) -> dict[Any, np.ndarray]:
+        sizes = [node.size for node in self._trace.variables]
+        pieces = np.split(positions, np.cumsum(sizes)[:-1], axis=-1)
+        return {
+            node: piece.reshape(positions.shape[:2] + node.shape)
+            for node, piece in zip(self._trace.variables, pieces)
+        }
+
+    def _require_room(self, draws: int) -> None:
+        """Refuse, before any work, a fit whose draws could not be stored."""
+        sites = self._trace.reported
+        largest = max(sites, key=lambda name: sites[name].size)
+        require_memory(
+            draws * (2 * self._layout.size + sum(node.size for node in sites.values())),
+            f"Storing {draws:,} draws, mostly of '{largest}',",
+            "Ask for fewer draws, or if that site is deterministic, compute it afterwards.",
+        )
+
+    def _report(self, positions: np.ndarray, seed: np.random.SeedSequence) -> dict[str, np.ndarray]:
+        """The latent and deterministic sites at positions shaped (chain, draw, coordinate)."""
+        given, bits = self._variables_at(positions), variable((2,), np.uint32)
+        if self._trace.discretes:
+            given[bits] = random_bits(seed, positions.shape[:2])
+        draws = at_draws(self._compilation.reported(bits), given, "Ask for fewer draws.")
+        # Copies, so that changing a fit's draws cannot change what it computes later.
+        return {
+            name: a.copy() if np.may_share_memory(a, positions) else a for name, a in draws.items()
+        }
+
+    def _named_axes(self) -> dict[str, list[str | None]]:
+        """The dimension along each axis of each site: the user's `dims`, or else its plates."""
+        coords, dims = self._definition.coords, {k: list(v) for k, v in self._trace.plates.items()}
+        shapes = {term.name: term.value.shape for term in self._trace.terms if term.value}
+        shapes.update({name: node.shape for name, node in self._trace.reported.items()})
+        for site, names in self._definition.dims.items():
+            if site not in shapes or len(names) != len(shapes[site]):
+                found = f"has shape {shapes[site]}" if site in shapes else "is not in the model"
+                raise ModelError(f"`dims` names the axes {list(names)} of '{site}', which {found}.")
+            dims[site] = list(names)
+        for site, axes in dims.items():
+            for name, size in zip(axes, shapes[site]):
+                if name in coords and len(coords[name]) != size:
+                    raise ModelError(
+                        f"`coords` has {len(coords[name])} labels for '{name}', but site '{site}' "
+                        f"has {size} elements along it."
+                    )
+        return dims
+
+
+def _load(stored: bytes) -> Posterior:
+    import pickle
+
+    definition, arguments = pickle.loads(stored)
+    return Posterior(Definition(**definition), Arguments(**arguments))

@@ -1,0 +1,78 @@
+"""Simulate a posterior's model, from its prior or from draws."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bayesjax.batched import at_draws, random_bits
+from bayesjax.errors import Error, ModelError, suggestion
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.simulation import simulate
+from bayesjax.frontend.sites import Role
+from bayesjax.posterior import Posterior
+
+T = TypeVar("T")
+Draws = dict[str, np.ndarray]
+
+
+def select(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
+    """The entries that the user's `sites` option names."""
+    names = values if sites is None else [sites] if isinstance(sites, str) else sites
+    for name in names:
+        if name not in values:
+            raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
+    return {name: values[name] for name in names}
+
+
+def from_prior(posterior: Posterior, count: int, seed: np.random.SeedSequence) -> Draws:
+    """Every site, drawn from the prior for the posterior's own arguments."""
+    posterior._require_roles("The prior")
+    for term in posterior._trace.terms:
+        if term.is_factor and term.role is Role.PRIOR:
+            raise ModelError(
+                f"The factor '{term.name}' is part of the prior, which therefore cannot be drawn "
+                "from directly. Write it as the distribution of a `sample` site."
+            )
+    simulation = simulate(posterior._definition.function, posterior._arguments, {})
+    bits = {simulation.bits: random_bits(seed, (1, count))}
+    return at_draws(simulation.outputs, bits, "Ask for fewer draws.")
+
+
+def _belongs_to_rows(posterior: Posterior, name: str) -> bool:
+    """Whether a site has a value for each observation, and so says nothing of new ones."""
+    trace = posterior._trace
+    shape, plates = trace.reported[name].shape, set(trace.plates[name]) - {None}
+    return bool(shape) and any(
+        term.elements.shape[: len(shape)] == shape or plates & set(trace.plates[term.name])
+        for term in trace.terms
+        if term.role is Role.LIKELIHOOD
+    )
+
+
+def from_draws(
+    posterior: Posterior,
+    draws: Mapping[str, np.ndarray],
+    call: tuple[tuple[Any, ...], Mapping[str, Any]],
+    seed: np.random.SeedSequence,
+    sites: Collection[str] | None,
+) -> Draws:
+    """The observed and deterministic sites, for the arguments in `call` or the training data."""
+    trace, function, arguments = (
+        posterior._trace,
+        posterior._definition.function,
+        posterior._arguments,
+    )
+    redrawn = []
+    if any(call):
+        arguments = Arguments.snapshot(function, *call).coded_like(arguments)
+        redrawn = [site.name for site in trace.discretes if _belongs_to_rows(posterior, site.name)]
+    example = {site.name: draws[site.name][0, 0] for site in [*trace.latents, *trace.discretes]}
+    simulation = simulate(function, arguments, example, redrawn)
+    outputs = select(simulation.outputs, sites)
+    given = {node: draws[name] for name, node in simulation.given.items()}
+    given[simulation.bits] = random_bits(seed, draws[trace.latents[0].name].shape[:2])
+    remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
+    return at_draws(outputs, given, remedy)

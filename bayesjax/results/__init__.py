@@ -1,0 +1,1 @@
+"""What users get back: modes, fits, diagnostics and tables."""

@@ -1,0 +1,118 @@
+"""MAP and Laplace measured against NUTS."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesjax.results.fit import Fit
+from bayesjax.results.mode import Mode
+from bayesjax.results.summary import html_table, text_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# In posterior standard deviations. An error of 0.2 in a mean costs a 90% interval under one point
+# of coverage. The ends of intervals carry about three times the Monte Carlo error of a mean.
+_ESTIMATE, _INTERVAL = 0.2, 0.35
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """The result of `compare`.
+
+    Attributes:
+        results: The `Mode` or `Fit` of each method that gave one: "map", "laplace", "nuts".
+        failures: The message of each method that did not.
+        seconds: For each method, its time spent compiling and running.
+        sites: The continuous latent sites, which are what is compared.
+    """
+
+    results: Mapping[str, Any]
+    failures: Mapping[str, str]
+    seconds: Mapping[str, tuple[float, float]]
+    sites: list[str]
+
+    @property
+    def estimates(self) -> pd.DataFrame:
+        """A row for each element and method: the estimate (mode or mean), its sd or standard
+        error, a 90% interval, and how far the estimate and the worse end of the interval are from
+        those of NUTS, in posterior standard deviations."""
+        import pandas as pd
+
+        tables = {method: self._table(result) for method, result in self.results.items()}
+        truth = tables["nuts"]
+        for method in set(tables) - {"nuts"}:
+            error = (tables[method] - truth).div(truth["sd"].where(truth["sd"] > 1e-14), axis=0)
+            tables[method]["estimate_error"] = error["estimate"]
+            tables[method]["interval_error"] = error[["5%", "95%"]].abs().max(axis=1)
+        joined = pd.concat(tables, names=["method", "parameter"]).swaplevel()
+        return joined.iloc[np.arange(len(joined)).reshape(len(tables), -1).T.ravel()]
+
+    def _table(self, result: Mode | Fit) -> pd.DataFrame:
+        if isinstance(result, Fit):
+            table = result.summary(sites=self.sites).rename(columns={"mean": "estimate"})
+            return table[["estimate", "sd", "5%", "95%"]].copy()
+        table = result.summary(sites=self.sites).rename(columns={"std_error": "sd"})
+        half = 1.6448536269514722 * table["sd"]  # the 95% point of a standard normal
+        return table.assign(**{"5%": table["estimate"] - half, "95%": table["estimate"] + half})
+
+    @property
+    def methods(self) -> pd.DataFrame:
+        """A row for each method: its times in seconds, its worst errors, and whether they are
+        small enough for it to stand in for NUTS."""
+        import pandas as pd
+
+        table = pd.DataFrame(self.seconds, index=["compile_s", "run_s"]).T
+        errors = self.estimates.reindex(columns=["estimate_error", "interval_error"])
+        table = table.join(errors.abs().groupby("method").max())
+        close = (table["estimate_error"] < _ESTIMATE) & (table["interval_error"] < _INTERVAL)
+        sound = np.array([m in self.results and not self.results[m].warnings for m in table.index])
+        return table.assign(good_enough=(close | (table.index == "nuts")) & sound)
+
+    @property
+    def verdict(self) -> str:
+        """Whether the cheap answers were good enough, in words."""
+        methods, estimates = self.methods, self.estimates
+        if self.results["nuts"].warnings:
+            return "NUTS failed its checks, so nothing can be judged against it. " + " ".join(
+                self.results["nuts"].warnings
+            )
+        sentences = []
+        for method, name in [("map", "MAP"), ("laplace", "Laplace")]:
+            if method in self.failures:
+                sentences.append(f"{name} gave no answer. {self.failures[method]}")
+            elif methods.loc[method, "good_enough"]:
+                sentences.append(f"{name} is good enough: it agrees with NUTS.")
+            else:
+                errors = estimates.xs(method, level="method")[
+                    ["estimate_error", "interval_error"]
+                ].abs()
+                worst = (errors / [_ESTIMATE, _INTERVAL]).max(axis=1).idxmax()
+                estimate, interval = errors.loc[[worst]].iloc[0]
+                ends = (
+                    "" if np.isnan(interval) else f", and an end of its interval by {interval:.2f}"
+                )
+                sentences.append(
+                    f"{name} is not good enough: its estimate of {worst} is off by {estimate:.2f} "
+                    f"posterior standard deviations{ends}."
+                )
+                sentences += self.results[method].warnings
+        return "\n".join(sentences)
+
+    def _display(self, render: Any) -> list[str]:
+        estimates = self.estimates
+        estimates.index = [f"{parameter}  {method}" for parameter, method in estimates.index]
+        return [
+            render(estimates.astype(object).where(estimates.notna(), ""), "Estimates"),
+            render(self.methods.astype(object).fillna(""), "Methods", self.verdict.splitlines()),
+        ]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(self._display(text_table))
+
+    def _repr_html_(self) -> str:
+        return "".join(self._display(html_table))

@@ -1,0 +1,111 @@
+"""The checks of a Markov chain fit, and their findings in plain words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesjax.frontend.sites import element_name
+from bayesjax.results.convergence import MIN_DRAWS, convergence, ebfmi
+
+# The limits of Vehtari et al. (2021) and Betancourt (2016).
+_RHAT, _ESS, _EBFMI = 1.01, 400, 0.3
+_CUT_SHORT = 0.1  # a smaller share of trajectories at the depth limit costs little
+_BLOCK = 2**22  # values that are gathered for checking at once
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """How a NUTS run went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
+    an array of its shape. `start` says where the chains began, and why."""
+
+    r_hat: dict[str, np.ndarray]
+    ess_bulk: dict[str, np.ndarray]
+    ess_tail: dict[str, np.ndarray]
+    divergences: int
+    max_depth_hits: int
+    ebfmi: np.ndarray
+    start: str
+    warmup: int
+    step_size: float
+    target_accept: float
+    gradient_evaluations: int
+    interrupted: bool
+
+    @property
+    def max_r_hat(self) -> float:
+        return _extreme(self.r_hat, largest=True)[0]
+
+    @property
+    def min_ess(self) -> float:
+        """The least bulk or tail effective sample size."""
+        return min(_extreme(ess, largest=False)[0] for ess in (self.ess_bulk, self.ess_tail))
+
+
+def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> tuple[float, str]:
+    """The worst value and its element. Elements that are constant by construction have NaN."""
+    sign, found = (1 if largest else -1), []
+    for name, array in values.items():
+        if not np.isnan(array).all():
+            index = int(np.nanargmax(sign * array))
+            found.append((sign * float(array.flat[index]), element_name(name, array.shape, index)))
+    worst, label = max(found, default=(np.nan, ""))
+    return sign * worst, label
+
+
+def measure(draws: Mapping[str, np.ndarray], energy: np.ndarray) -> dict[str, object]:
+    """The fields of `Diagnostics` that come from the draws."""
+    flat = [array.reshape(*energy.shape, -1) for array in draws.values()]
+    together = sum(array.size for array in flat) <= _BLOCK
+    parts = [convergence(block) for block in ([np.dstack(flat)] if together else flat)]
+    ends = np.cumsum([array.shape[2] for array in flat])[:-1]
+    fields: dict[str, object] = {"ebfmi": ebfmi(energy)}
+    for key, columns in zip(["r_hat", "ess_bulk", "ess_tail"], zip(*parts)):
+        pieces = zip(draws.items(), np.split(np.concatenate(columns), ends))
+        fields[key] = {name: piece.reshape(array.shape[2:]) for (name, array), piece in pieces}
+    return fields
+
+
+def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:
+    """A sentence for each check that failed."""
+    total, sentences = chains * draws, []
+    if found.interrupted:
+        sentences.append(f"Sampling was interrupted; the fit holds {draws} draws of each chain.")
+    if found.divergences:
+        sentences.append(
+            f"{found.divergences} of {total} transitions diverged at a target acceptance of "
+            f"{found.target_accept}, so the chains may be missing a narrow part of the posterior. "
+            "If a scale has effects drawn around it, write them non-centred (`mu + tau * z`); if "
+            "the data bound a parameter, declare that bound in its prior."
+        )
+    r_hat, worst = _extreme(found.r_hat, largest=True)
+    if np.isnan(r_hat):
+        few = "There are too few draws to check the chains. Ask for more."
+        sentences.append(few if draws < MIN_DRAWS else "The chains never moved. Check the model.")
+    elif r_hat > _RHAT:
+        sentences.append(
+            f"The chains disagree about '{worst}' (R-hat {r_hat:.3f}, above {_RHAT}). Run more "
+            "draws; if it persists, look for several modes or an unidentified parameter."
+        )
+    (size, worst), part = min(
+        (_extreme(found.ess_bulk, largest=False), "centre"),
+        (_extreme(found.ess_tail, largest=False), "tails"),
+    )
+    if size < _ESS:
+        sentences.append(
+            f"The draws of '{worst}' are worth only {size:.0f} independent ones in its {part}, and "
+            f"reliable summaries need {_ESS}. Run about {1.5 * _ESS / size:.0f} times as many."
+        )
+    if found.max_depth_hits > _CUT_SHORT * total:
+        sentences.append(
+            f"{found.max_depth_hits} of {total} trajectories were cut short at the maximum tree "
+            "depth, so the chains move slowly. Raise `max_depth`, or reparameterise."
+        )
+    if np.any(found.ebfmi < _EBFMI):
+        sentences.append(
+            f"The chains explore the tails poorly (E-BFMI {np.nanmin(found.ebfmi):.2f}, below "
+            f"{_EBFMI}). Funnels and very heavy tails cause this: reparameterise, or tighten priors."
+        )
+    return sentences

@@ -1,0 +1,192 @@
+"""The result of every method that gives draws."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesjax import prediction
+from bayesjax.approximate import importance
+from bayesjax.batched import at_draws
+from bayesjax.errors import Error, warn
+from bayesjax.execution import serial_blas
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.evaluate import value_of
+from bayesjax.options import Stream, require_count, resolve_seed, stream
+from bayesjax.results import export
+from bayesjax.results.diagnostics import Diagnostics
+from bayesjax.results.mode import Labels, Mode
+from bayesjax.results.storage import Source, Stored
+from bayesjax.results.summary import html_table, summarise, text_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Draws = dict[str, np.ndarray]
+
+_SHOWN = 200  # elements of a site, past which a display leaves it out rather than summarise it
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Stored):
+    """Draws from a posterior, or from an approximation to it.
+
+    Attributes:
+        draws: Each latent and deterministic site, on the declared scale, as (chain, draw, ...).
+        method: "nuts", "laplace" or "corrected laplace".
+        seed: The seed that reproduces the fit.
+        warnings: What the checks found wrong; empty for a healthy fit.
+        mode: The mode of the unconstrained density that the method used, if any.
+        diagnostics: For NUTS, the results of its checks.
+        sample_stats: For NUTS, statistics of each transition under ArviZ's names.
+        pareto_k: For Laplace, the tail index of the importance ratios; above 0.7 is bad.
+    """
+
+    draws: Draws
+    method: str
+    seed: int
+    warnings: list[str]
+    _positions: np.ndarray
+    _labels: Labels
+    _source: Source
+    mode: Mode | None = None
+    diagnostics: Diagnostics | None = None
+    sample_stats: Draws = field(default_factory=dict)
+    pareto_k: float | None = None
+    _log_ratios: np.ndarray | None = None  # of the first draws, or of all
+
+    def _laplace_mode(self, what: str) -> Mode:
+        if self.method != "laplace" or self.mode is None:
+            raise Error(f"{what} belongs to a Laplace fit, and this is a fit by {self.method}.")
+        return self.mode
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """For Laplace, the inverse of minus the Hessian, in the order of `posterior.coordinates`."""
+        factor = self._laplace_mode("`covariance`")._factor
+        assert factor is not None
+        return factor @ factor.T
+
+    @property
+    def standard_errors(self) -> Draws:
+        """For Laplace, standard errors on the declared scale, by the delta method."""
+        return self._laplace_mode("`standard_errors`").standard_errors
+
+    @serial_blas
+    def corrected(self) -> Fit:
+        """For Laplace, the draws resampled by Pareto-smoothed importance weights.
+
+        This removes the error of the Gaussian if `pareto_k` is below 0.7, and warns otherwise.
+        """
+        mode = self._laplace_mode("`corrected()`")
+        assert self._log_ratios is not None and mode._factor is not None
+        ratios, rest = self._log_ratios, self._positions[0, len(self._log_ratios) :]
+        if len(rest):
+            density = self._source.get()._density
+            ratios = np.append(
+                ratios, importance.log_ratios(density, mode.position, mode._factor, rest)
+            )
+        weights = importance.weigh(ratios)
+        chosen = importance.resample(
+            np.random.default_rng(stream(self.seed, Stream.RESAMPLE)), weights
+        )
+        warnings = list(mode.warnings)
+        if not weights.reliable:
+            warnings.append(
+                f"The importance correction cannot be trusted (Pareto k {weights.pareto_k:.2f}, "
+                f"{weights.effective_size:.0f} effective draws). Run `bj.nuts(posterior)` instead."
+            )
+            warn(warnings[-1])
+        return replace(
+            self, draws={name: array[:, chosen] for name, array in self.draws.items()},
+            method="corrected laplace", warnings=warnings, pareto_k=weights.pareto_k,
+            _positions=self._positions[:, chosen], _log_ratios=None,
+        )  # fmt: skip
+
+    def summary(
+        self, *, prob: float = 0.9, interval: str = "eti", sites: Collection[str] | None = None
+    ) -> pd.DataFrame:
+        """A row for each element of `sites`, by default all: mean, sd, median and a credible
+        interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). NUTS adds the
+        Monte Carlo error of the mean, effective sample sizes and R-hat."""
+        draws = prediction.select(self.draws, sites)
+        mcmc = self.diagnostics is not None
+        return summarise(draws, prob=prob, interval=interval, labels=self._labels, mcmc=mcmc)
+
+    def predict(self, /, *args: Any, **kwargs: Any) -> Draws:
+        """Call the model with these arguments at each draw, drawing observed sites afresh.
+
+        An omitted argument has the function's default. With no arguments at all, this replicates
+        the training data. Returns the observed and deterministic sites as (chain, draw, ...).
+        `predictor` takes options.
+        """
+        return self.predictor()(*args, **kwargs)
+
+    def predictor(
+        self,
+        *,
+        seed: int | None = None,
+        draws: int | None = None,
+        sites: Collection[str] | None = None,
+    ) -> Callable[..., Draws]:
+        """A `predict` with its own `seed` (by default the fit's), that uses only `draws` evenly
+        spaced draws of each chain, or returns only `sites`."""
+        random = stream(self.seed if seed is None else resolve_seed(seed), Stream.PREDICT)
+        values = self.draws
+        if draws is not None:
+            available = self._positions.shape[1]
+            kept = np.linspace(0, available - 1, min(require_count("draws", draws), available))
+            values = {name: array[:, kept.astype(int)] for name, array in values.items()}
+
+        @serial_blas
+        def predict(*args: Any, **kwargs: Any) -> Draws:
+            return prediction.from_draws(self._source.get(), values, (args, kwargs), random, sites)
+
+        return predict
+
+    def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
+        """The fit as the installed ArviZ wants it, with named dimensions, sample statistics and
+        observed data; the pointwise log likelihood; and, if asked, replicated data."""
+        posterior = self._source.get()
+        observed = {
+            term.name: value_of(term.value)
+            for term in posterior._trace.terms
+            if term.role is Role.LIKELIHOOD and not term.is_factor
+            if term.value is not None and not term.value.varies
+        }
+        groups = {
+            "posterior": self.draws,
+            "sample_stats": self.sample_stats,
+            "observed_data": observed,
+        }
+        if log_likelihood:
+            groups["log_likelihood"] = at_draws(
+                posterior._compilation.pointwise(),
+                posterior._variables_at(self._positions),
+                "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
+            )
+        if posterior_predictive:
+            groups["posterior_predictive"] = self.predictor(sites=list(observed))()
+        attrs = {"inference_library": "bayesjax", "method": self.method, "seed": str(self.seed)}
+        return export.to_arviz(groups, posterior._dims, posterior._definition.coords, attrs)
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        chains, length, _ = self._positions.shape
+        notes = list(self.warnings)
+        if found := self.diagnostics:
+            title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
+        else:
+            title = f"{self.method.title()}: {length} draws, Pareto k {self.pareto_k:.2f}"
+        large = [name for name, array in self.draws.items() if array[0, 0].size > _SHOWN]
+        if large:
+            notes.insert(0, f"Not shown, but in summary(): {', '.join(large)}.")
+        return self.summary(sites=[name for name in self.draws if name not in large]), title, notes
+
+    def __repr__(self) -> str:
+        return text_table(*self._display())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._display())

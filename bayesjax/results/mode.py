@@ -1,0 +1,182 @@
+"""The result of a search for the mode."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.density import split
+from bayesjax.errors import ConvergenceError
+from bayesjax.execution import Compiled, require_memory, serial_blas
+from bayesjax.graph.closure import Closure, close
+from bayesjax.optimize.outcome import Solver, Verdict
+from bayesjax.posterior import Posterior
+from bayesjax.prediction import select
+from bayesjax.results.storage import Source, Stored
+from bayesjax.results.summary import element_labels, html_table, text_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Labels = dict[str, list[Any]]
+
+
+def axis_labels(posterior: Posterior) -> Labels:
+    """For each site, the labels along each of its axes, or None."""
+    coords = posterior._definition.coords
+    return {site: [coords.get(dim or "") for dim in dims] for site, dims in posterior._dims.items()}
+
+
+def require_dense(size: int) -> None:
+    require_memory(
+        12 * size**2,  # the matrices that one Newton step holds
+        f"A dense Hessian of {size:,} coordinates",
+        "`find_map` and `nuts` need none; take uncertainties from `nuts`.",
+    )
+
+
+def _variances(function: Closure, pieces: list[Any], columns: Any) -> list[Any]:
+    """The delta method: the sum of squared derivatives along the columns of a factor."""
+    shapes = tuple(piece.shape for piece in pieces)
+
+    def add(sums: list[Any], column: Any) -> tuple[list[Any], None]:
+        tangents = jax.jvp(function, pieces, split(column, shapes))[1]
+        return [total + tangent**2 for total, tangent in zip(sums, tangents)], None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, function(*pieces)), columns)[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mode(Stored):
+    """A mode of the posterior.
+
+    Attributes:
+        params: The latent and deterministic sites at the mode, on the declared scale.
+        log_density: The value of the objective there.
+        jacobian: Whether the objective was the density of the unconstrained coordinates.
+        position: The mode in those coordinates.
+        kind: "interior", or "boundary", "kink" or "wall" for a mode with no standard errors.
+        method: The solvers that ran.
+        starts: How many starts were tried.
+        other_modes: The `params` and `log_density` of each other mode that they found.
+        warnings: What the checks found wrong.
+    """
+
+    params: dict[str, np.ndarray]
+    log_density: float
+    jacobian: bool
+    position: np.ndarray
+    kind: str
+    method: str
+    seed: int
+    starts: int
+    other_modes: list[dict[str, Any]]
+    warnings: list[str]
+    _history: list[tuple[str, np.ndarray]]
+    _factor: np.ndarray | None
+    _on_boundary: np.ndarray
+    _labels: Labels
+    _source: Source = field(kw_only=True)
+
+    @property
+    def iterations(self) -> int:
+        """The number of iterations from the start that reached this mode."""
+        return sum(len(rows) for _, rows in self._history)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each iteration: the solver, the log density before the step, the estimated
+        `distance` to the mode in standard deviations, and the step length."""
+        import pandas as pd
+
+        rows = np.concatenate([rows for _, rows in self._history])
+        solvers = [name for name, rows in self._history for _ in rows]
+        columns = {
+            "log_density": rows[:, 0],
+            "distance": rows[:, 1] ** 0.5,
+            "step_length": rows[:, 2],
+        }
+        return pd.DataFrame({"solver": solvers, **columns}).rename_axis("iteration")
+
+    @cached_property
+    @serial_blas
+    def standard_errors(self) -> dict[str, np.ndarray]:
+        """Standard errors of `params` from the exact Hessian of the objective, by the delta
+        method. They are NaN for a value on a boundary, and everywhere at a kink or a wall."""
+        errors = {name: np.full(value.shape, np.nan) for name, value in self.params.items()}
+        if self.kind in ("kink", "wall"):
+            return errors
+        posterior = self._source.get()
+        sites = posterior._compilation.reported(None)
+        sites = {name: node for name, node in sites.items() if node.dtype == np.float64}
+        columns = np.where(self._on_boundary, 0.0, self._dense_factor(posterior).T)
+        function = close(list(sites.values()), posterior._trace.variables)
+        arguments = (function, split(self.position, posterior._layout.shapes), columns)
+        for name, variance in zip(sites, Compiled(_variances, *arguments)(*arguments)):
+            error = np.sqrt(variance)
+            # What is left of the error of a value on the boundary is rounding.
+            pinned = self._on_boundary.any() & (error <= 1e-13 * error.max(initial=0))
+            errors[name] = np.where(pinned, np.nan, error)
+        return errors
+
+    def _dense_factor(self, posterior: Posterior) -> np.ndarray:
+        if self._factor is not None:
+            return self._factor
+        require_dense(self.position.size)
+        density = posterior._density.configured(self.jacobian)
+        start = np.where(self._on_boundary, np.clip(self.position, -30, 30), self.position)
+        outcome = Solver(density, posterior._layout.kinds, "dense", 20).run(start)
+        if outcome.verdict not in (Verdict.MODE, Verdict.BOUNDARY) or outcome.factor is None:
+            name = posterior._layout.name(int(np.argmax(outcome.direction != 0)))
+            raise ConvergenceError(
+                f"The Hessian is singular along '{name}', so there are no standard errors. Give "
+                "it a tighter prior.",
+                self.params,
+            )
+        return outcome.factor
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._factor is not None:
+            self.standard_errors  # noqa: B018  (stored, so that they open without the model)
+        return super().__getstate__()
+
+    def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
+        """A row for each element of `sites`, by default all: its estimate and standard error."""
+        params, errors = select(self.params, sites), select(self.standard_errors, sites)
+        return self._table({"estimate": params, "std_error": errors})
+
+    def _table(self, columns: dict[str, dict[str, np.ndarray]]) -> pd.DataFrame:
+        import pandas as pd
+
+        index = [
+            label
+            for name, value in columns["estimate"].items()
+            for label in element_labels(name, value.shape, self._labels.get(name))
+        ]
+        flat = {k: np.concatenate([np.ravel(a) for a in v.values()]) for k, v in columns.items()}
+        return pd.DataFrame(flat, index=index, dtype=float)
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        scale = "unconstrained density" if self.jacobian else "declared parameters"
+        title = (
+            f"Mode of the {scale}: log density {self.log_density:.6g}, "
+            f"{self.iterations} iterations of {self.method}"
+        )
+        cheap = self._factor is not None
+        return (
+            self.summary() if cheap else self._table({"estimate": self.params}),
+            title,
+            self.warnings,
+        )
+
+    def __repr__(self) -> str:
+        return text_table(*self._display())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._display())
