@@ -20,16 +20,10 @@ from functools import cached_property
 from pathlib import Path
 
 from benchmarks import accuracy, nuts_report
-from benchmarks.problems import CASES, load_case, suite_folder
+from benchmarks.problems import CASES, load_case, suite_parser
 from benchmarks.tables import number, progress
 from benchmarks.twins.check import check_twin, probe
-from benchmarks.worker import LONG_FIT, Capped, Failed, Reply, Worker
-
-# Below this many seconds a process's first call carries noticeable one-off costs (starting
-# threads, lazy imports), so it does not double as a repeat fit.
-SHORT_FIT = 3.0
-# bayesjax and a case's uncapped peers are stopped only at this multiple of the cap.
-PATIENCE = 10
+from benchmarks.worker import PATIENCE, Capped, Failed, Reply, Worker
 
 
 @dataclass(frozen=True)
@@ -77,19 +71,19 @@ class Contest:
     def _record(self, name: str) -> dict:
         patient = name.startswith("bayesjax") or name in self.case.uncapped
         limit = self.arguments.cap * (PATIENCE if patient else 1)
-        record = {"fits": []}
+        record = {"fits": [], "compile_seconds": 0.0}
         try:
             if name == "bayesjax-cached":
                 with tempfile.TemporaryDirectory() as cache:
-                    for _ in ("fill", "reuse"):
-                        self._first_fit(name, record, limit, cache=cache)
+                    self._first_fit(name, {}, limit, cache=cache)  # Fills the cache.
+                    self._first_fit(name, record, limit, cache=cache)
             else:
                 first = self._first_fit(name, record, limit)
                 self._repeat_fits(name, record, limit, first)
         except Capped:
             record["capped_at"] = limit
         except Failed as failure:
-            record["error"] = str(failure)
+            record["error"] = failure.headline
         return record
 
     def _stop(self) -> None:
@@ -98,7 +92,10 @@ class Contest:
 
     def _start(self, sampler: Sampler, **setup: object) -> None:
         """Leave a worker ready to sample: a new one, unless it holds this sampler's twin."""
-        if sampler.module == self.twin_module and self.worker.alive:
+        if sampler.module == self.twin_module:
+            if not self.worker.alive:  # The other variant was capped.
+                self.worker.load(self.problem)
+                self.worker.call("compile")
             return
         self._stop()
         self.twin_module = None
@@ -120,7 +117,7 @@ class Contest:
 
     def _repeat_fits(self, name: str, record: dict, limit: float, first: Reply) -> None:
         fits = record["fits"]
-        if first.seconds > (LONG_FIT if first.compilations else SHORT_FIT):
+        if first.counts_as_repeat:
             fits.append(record["first"])
         budget = math.inf if name == "bayesjax" else self.arguments.cap
         for seed in range(len(fits), self.arguments.seeds):
@@ -153,15 +150,9 @@ def _describe(record: dict) -> str:
 
 
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.nuts",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = suite_parser("nuts", __doc__)
     peers = [name for name in SAMPLERS if nuts_report.is_peer(name)]
     families = list(dict.fromkeys(SAMPLERS[name].module for name in peers))
-    parser.add_argument("suite", type=suite_folder, help="folder with the suite's models.py")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--peers", nargs="*", choices=families, default=families)
     choice.add_argument(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.engines import CHAINS, DRAWS
 from benchmarks.problems import CASES
-from benchmarks.tables import geometric_mean, number, table, verdict
+from benchmarks.tables import TARGET_HEADER, geometric_mean, least, number, table, target_row
 
 Records = dict[str, dict]  # By engine.
 Results = dict[str, Records]  # By case.
@@ -113,10 +113,6 @@ def _ratios(results: Results, measure: Measure, ours: str, family: str = "") -> 
     return [compare(records, measure, ours, family).ratio for records in results.values()]
 
 
-def _least(ratios: list[float]) -> float:
-    return min(ratios) if ratios and not any(map(math.isnan, ratios)) else math.nan
-
-
 def _comparison_table(results: Results, measure: Measure, other: str) -> str:
     """Ratios for bayesjax, and for one `other` of our engines."""
     columns = [("bayesjax", ""), ("bayesjax", "numpyro"), (other, "")]
@@ -146,8 +142,8 @@ def targets(results: Results) -> list[tuple[str, float, float]]:
     def mean(measure: Measure, family: str = "") -> float:
         return geometric_mean(_ratios(results, measure, "bayesjax", family))
 
-    worst_rate = _least(_ratios(results, RATE, "bayesjax"))
-    worst_cached = _least(_ratios(small, FIRST, "bayesjax-cached"))
+    worst_rate = least(_ratios(results, RATE, "bayesjax"))
+    worst_cached = least(_ratios(small, FIRST, "bayesjax-cached"))
     return [
         ("ESS per second against NumPyro, geometric mean", 2.5, mean(RATE, "numpyro")),
         ("First fit against NumPyro, geometric mean", 2.5, mean(FIRST, "numpyro")),
@@ -162,7 +158,7 @@ def _remarks(results: Results) -> list[list[str]]:
     rows = []
     for case, records in results.items():
         for name, record in records.items():
-            remarks = [record["error"].partition("\n")[0]] if "error" in record else []
+            remarks = [record["error"]] if "error" in record else []
             if "capped_at" in record:
                 remarks.append(f"stopped after {record['capped_at']:g} s")
             for fit in record["fits"]:
@@ -179,21 +175,11 @@ def _remarks(results: Results) -> list[list[str]]:
 
 
 def report(results: Results) -> str:
-    goals = [
-        [
-            name,
-            f"{goal}x",
-            number(ratio),
-            "no figure" if math.isnan(ratio) else verdict(ratio >= goal),
-        ]
-        for name, goal, ratio in targets(results)
-    ]
+    goals = [target_row(*target) for target in targets(results)]
     sections = [
         _comparison_table(results, RATE, "bayesjax-plain"),
         _comparison_table(results, FIRST, "bayesjax-cached"),
-        table(
-            f"Targets, on {len(results)} of {len(CASES)} cases", ["", "Target", "Ratio", ""], goals
-        ),
+        table(f"Targets, on {len(results)} of {len(CASES)} cases", TARGET_HEADER, goals),
         LEGEND,
         _engine_table(results, RATE.title, ess_rate, skip="bayesjax-cached"),
         _engine_table(results, FIRST.title, first_fit),

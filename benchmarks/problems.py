@@ -74,8 +74,19 @@ def load_case(suite: Path, name: str) -> tuple[Problem, dict]:
     return Problem(name, data, suite), reference
 
 
-def suite_folder(argument: str) -> Path:
-    """The type of the command-line argument that names the suite."""
+def suite_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """A command line that starts with the suite's folder and a choice of its cases."""
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.{command}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", type=_suite_folder, help="folder with the suite's models.py")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    return parser
+
+
+def _suite_folder(argument: str) -> Path:
     folder = Path(argument).resolve()
     if not (folder / "models.py").is_file():
         raise argparse.ArgumentTypeError(f"{folder} has no models.py")

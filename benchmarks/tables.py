@@ -4,6 +4,8 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 
+TARGET_HEADER = ("Ratio", "Target", "Measured", "Verdict")
+
 
 def number(value: float) -> str:
     """Three significant digits, without an exponent for large values."""
@@ -20,8 +22,15 @@ def geometric_mean(values: Sequence[float]) -> float:
     return math.exp(sum(map(math.log, values)) / len(values))
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
+def least(values: Sequence[float]) -> float:
+    """NaN if there are no values or one is missing."""
+    return min(values) if values and not any(map(math.isnan, values)) else math.nan
+
+
+def target_row(name: str, goal: float, ratio: float, at_most: bool = False) -> list[str]:
+    met = ratio <= goal if at_most else ratio >= goal
+    verdict = "no figure" if math.isnan(ratio) else "met" if met else "**missed**"
+    return [name, f"{'at most' if at_most else 'at least'} {goal}x", number(ratio), verdict]
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -23,12 +23,24 @@ import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# Below this many seconds, starting threads and lazy imports are a noticeable part of a first call.
+SHORT_FIT = 3.0
 # A fit this long is not repeated just to leave out a second or two of compiling.
-LONG_FIT = 30.0
+LONG_FIT = 20.0
+# Engines whose figure is indispensable are stopped only at this multiple of the cap.
+PATIENCE = 10
 
 
 class Failed(Exception):
     """The engine raised or died. The message starts with the name of its exception."""
+
+    @property
+    def kind(self) -> str:
+        return str(self).partition(":")[0]
+
+    @property
+    def headline(self) -> str:
+        return str(self).partition("\n")[0]
 
 
 class Capped(Failed):
@@ -43,12 +55,21 @@ class Reply(NamedTuple):
     resident: float  # Bytes, now.
     peak: float  # Bytes, since the process began.
 
+    @property
+    def counts_as_repeat(self) -> bool:
+        """Whether a first call was so long that its one-off costs are not worth another call."""
+        return self.seconds > (LONG_FIT if self.compilations else SHORT_FIT)
+
 
 class Worker:
     """A process that hosts `benchmarks.engines.<module>`, with no compilation cache."""
 
     def __init__(self, module: str, python: str | None = None):
+        self._module, self._python = module, python or sys.executable
         self._scratch = tempfile.TemporaryDirectory(prefix="benchmark-")
+        self._spawn()
+
+    def _spawn(self) -> None:
         scratch = self._scratch.name
         environment = os.environ | {
             "TMPDIR": scratch,
@@ -56,9 +77,8 @@ class Worker:
             "PYTENSOR_FLAGS": f"base_compiledir={scratch}",
         }
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        self._module = module
         self._process = subprocess.Popen(
-            [python or sys.executable, "-m", "benchmarks.worker"],
+            [self._python, "-m", "benchmarks.worker"],
             cwd=Path(__file__).parent.parent,
             env=environment,
             stdin=subprocess.PIPE,
@@ -67,27 +87,37 @@ class Worker:
         )
 
     def load(self, problem: Any, **options: Any) -> Reply:
-        """Build the engine, replacing any earlier one. The first call's time is the imports'."""
+        """Build the engine, replacing any earlier one. The first call's time is the imports'.
+
+        A stopped worker starts again, and finds what its engine had compiled to disk.
+        """
+        if not self.alive:
+            self._spawn()
         return self.call("load", self._module, problem, **options)
 
-    def call(self, method: str, *args: Any, limit: float | None = None, **kwargs: Any) -> Reply:
+    def baseline(self, toy: Any, method: str, /, **kwargs: Any) -> float:
+        """Resident bytes after a fit of a toy problem has loaded the compilers and libraries."""
+        self.load(toy)
+        return self.call(method, 0, **kwargs).resident
+
+    def call(self, method: str, /, *args: Any, limit: float | None = None, **kwargs: Any) -> Reply:
         """Time one method of the engine, for at most `limit` seconds."""
         if not self.alive:
             raise Failed("Stopped: an earlier call ended the worker")
         try:
             _send((method, args, kwargs), self._process.stdin)
             if not select.select([self._process.stdout], [], [], limit)[0]:
-                self.close()
+                self._kill()
                 raise Capped(f"Capped: not done in {limit:g} s")
             answer = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
-            self.close()
+            self._kill()
             raise Failed(f"Crash: exit status {self._process.returncode}") from None
         if isinstance(answer, str):
             raise Failed(answer)
         return Reply(*answer)
 
-    def call_compiled(self, method: str, *args: Any, **kwargs: Any) -> Reply:
+    def call_compiled(self, method: str, /, *args: Any, **kwargs: Any) -> Reply:
         """Like `call`, but made again if JAX had to compile something, unless it is slow."""
         reply = self.call(method, *args, **kwargs)
         if reply.compilations and reply.seconds < LONG_FIT:
@@ -98,14 +128,17 @@ class Worker:
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    def close(self) -> None:
+    def _kill(self) -> None:
         if self.alive:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
             self._process.stdout.close()
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.close()
-            self._scratch.cleanup()
+
+    def close(self) -> None:
+        self._kill()
+        self._scratch.cleanup()
 
     def __enter__(self) -> "Worker":
         return self

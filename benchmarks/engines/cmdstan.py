@@ -30,7 +30,8 @@ logging.getLogger("cmdstanpy").disabled = True
 class Engine:
     def __init__(self, problem):
         self.data = _stan_data(problem.data)
-        self.source = shutil.copy(TWINS / f"{problem.name}.stan", tempfile.mkdtemp())
+        # The copy keeps its date, so that a restarted worker finds the executable up to date.
+        self.source = shutil.copy2(TWINS / f"{problem.name}.stan", tempfile.gettempdir())
         options = [f"{key}={value}" for key, value in MAKE_OPTIONS.items()]
         command = ["make", "build", *options]
         subprocess.run(command, cwd=cmdstanpy.cmdstan_path(), check=True, capture_output=True)
@@ -49,14 +50,31 @@ class Engine:
             metric=metric,
             show_progress=False,
         )
-        return {
-            name: values.reshape(CHAINS, DRAWS, *values.shape[1:])
-            for name, values in fit.stan_variables().items()
-        }
+        return _draws(fit)
+
+    def mode(self, seed, **options):
+        return self._optimise(seed, jacobian=False, **options).stan_variables()
+
+    def laplace(self, seed, **options):
+        mode = self._optimise(seed, jacobian=True, **options)
+        return _draws(self.model.laplace_sample(self.data, mode, CHAINS * DRAWS, seed=seed))
+
+    def _optimise(self, seed, **options):
+        # The driver judges convergence. With fewer digits a simplex would not sum to one.
+        return self.model.optimize(
+            self.data, seed=seed, sig_figs=17, require_converged=False, **options
+        )
 
     def log_densities(self, points):
         tables = [self.model.log_prob(p, self.data, jacobian=False, sig_figs=17) for p in points]
         return np.array([table["lp__"].iloc[0] for table in tables])
+
+
+def _draws(fit):
+    return {
+        name: values.reshape(CHAINS, DRAWS, *values.shape[1:])
+        for name, values in fit.stan_variables().items()
+    }
 
 
 def _stan_data(arguments):

@@ -35,6 +35,9 @@ class Engine:
         return {name: values.to_numpy() for name, values in trace.posterior.data_vars.items()}
 
     def log_densities(self, points):
+        # PyMC copies only models without starting values; nutpie has already taken them.
+        for variable in self.model.free_RVs:
+            self.model.set_initval(variable, None)
         # Interpreted, since compiling would take longer than these few evaluations.
         log_density = remove_value_transforms(self.model).compile_logp(mode="FAST_COMPILE")
         return np.array([log_density(point) for point in points])

@@ -12,20 +12,25 @@ from benchmarks.worker import Failed, Worker
 POINTS = 4
 
 
-def probe(problem: Problem) -> tuple[list[dict], np.ndarray]:
-    """Random points of the support, on the declared scale, and bayesjax's log density at each."""
-    model = problem.model()
+def random_points(problem: Problem, count: int) -> list[dict]:
+    """Points of the support on the declared scale, uniform on (-2, 2) when unconstrained."""
 
     @jax.jit
     def draw(key):
-        started = handlers.substitute(handlers.seed(model, key), substitute_fn=init_to_uniform)
+        seeded = handlers.seed(problem.model(), key)
+        started = handlers.substitute(seeded, substitute_fn=init_to_uniform)
         sites = handlers.trace(started).get_trace(**problem.data).values()
         latent = [site for site in sites if site["type"] == "sample" and not site["is_observed"]]
         return {site["name"]: site["value"] for site in latent}
 
     with jax.enable_x64():
-        points = [jax.device_get(draw(jax.random.key(seed))) for seed in range(POINTS)]
-    posterior = bj.model(model)(**problem.data)
+        return [jax.device_get(draw(jax.random.key(seed))) for seed in range(count)]
+
+
+def probe(problem: Problem) -> tuple[list[dict], np.ndarray]:
+    """Random points, and bayesjax's log density at each."""
+    points = random_points(problem, POINTS)
+    posterior = bj.model(problem.model())(**problem.data)
     return points, np.array([float(posterior.log_density(point)) for point in points])
 
 
