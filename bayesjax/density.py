@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,15 @@ class Kind(IntEnum):
     LOGIT = 2  # between two bounds, so flat at both ends
 
 
+class Settings(NamedTuple):
+    """Variants of a density. They are data, so that all share one compiled solver."""
+
+    jacobian: float = 1  # whether it is the density of the unconstrained coordinates
+    smoothing: float = 0  # the width over which a smoothed density rounds off its kinks
+    thinning: float = 1  # estimate the value and gradient from one block of rows in this many
+    hessian_thinning: float = 1
+
+
 @dataclass(frozen=True)
 class Traits:
     """What compiled code may assume of a density."""
@@ -33,11 +42,12 @@ class Traits:
     second: str = "forward"  # and its derivative: "forward", "reverse" or "differences"
     work: int = 0  # array elements touched by one evaluation
     footprint: int = 0  # elements of the largest intermediate array
+    thins: bool = False  # whether it heeds the settings for thinning
 
     @property
     def large(self) -> bool:
         """Whether arithmetic outweighs the overhead of calling one kernel for each operation."""
-        return self.work > 1_000_000
+        return self.thins or self.work > 1_000_000
 
     def batch(self, count: int) -> int:
         """How many of `count` evaluations to vectorise, within about 32 MB for each array."""
@@ -49,10 +59,8 @@ class Traits:
 class Density:
     """A log density as a pytree: the data are its leaves, and the code is static.
 
-    `function(*pieces, setting)` returns the log density of the declared parameters and the log
-    Jacobian of the map to them. `settings` holds the weight of that Jacobian, 0 or 1, and the
-    width by which a smoothed density rounds off its kinks. They are data, so that every objective
-    shares one compiled solver.
+    `function(*pieces, smoothing, thinning)` returns the log density of the declared parameters and
+    the log Jacobian of the map to them.
     """
 
     function: Any
@@ -63,8 +71,10 @@ class Density:
     def size(self) -> int:
         return sum(int(np.prod(shape)) for shape in self.traits.shapes)
 
-    def configured(self, jacobian: bool, smoothing: float = 0.0) -> Density:
-        return replace(self, settings=np.array([jacobian, smoothing], float))
+    def configured(self, **changes: float) -> Density:
+        """The same density with other `Settings`."""
+        settings = Settings(*self.settings)._replace(**changes)
+        return replace(self, settings=np.array(settings, float))
 
     def __call__(self, position: Array) -> Array:
         return _value(self, position)
@@ -108,8 +118,8 @@ def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 
 
 def _value(density: Density, position: Array) -> Array:
-    jacobian, smoothing = density.settings
-    value, log_det = density.function(*split(position, density.traits.shapes), smoothing)
+    jacobian, smoothing, thinning = density.settings[0], density.settings[1], density.settings[2:]
+    value, log_det = density.function(*split(position, density.traits.shapes), smoothing, thinning)
     return value + jnp.where(jacobian != 0, log_det, 0.0)
 
 

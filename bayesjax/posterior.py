@@ -161,7 +161,7 @@ class Posterior:
         centre, width = layout.prior_box
         if self._definition.start is not None:
             centre = self.unconstrain(self._definition.start)
-        density = self._density.configured(jacobian)
+        density = self._density.configured(jacobian=jacobian)
         return Landscape(density, layout.kinds, centre, width, self._concave, smoothed)
 
     @cached_property
@@ -189,13 +189,13 @@ class Posterior:
         return np.array(position, float)
 
     def _first(self, position: np.ndarray, jacobian: bool) -> Any:
-        arguments = (self._density.configured(jacobian), position)
+        arguments = (self._density.configured(jacobian=jacobian), position)
         return Compiled(_value_and_gradient, *arguments, large=self._density.traits.large)(
             *arguments
         )
 
     def _second(self, position: Any, rows: np.ndarray, jacobian: bool) -> np.ndarray:
-        arguments = (self._density.configured(jacobian), self._vector(position), rows)
+        arguments = (self._density.configured(jacobian=jacobian), self._vector(position), rows)
         large = self._density.traits.large
         return np.array(Compiled(hessian_products, *arguments, large=large)(*arguments)[2])
 

@@ -120,7 +120,7 @@ def quiet_map(
 ) -> Mode:  # fmt: skip
     """`find_map`, with its warnings left in the result."""
     landscape = posterior._landscape(jacobian)
-    solver = make_solver(landscape, method, max_steps)
+    solver = make_solver(landscape, method, max_steps, exact=False)
     return make_mode(posterior, search(posterior, landscape, solver, init, seed), jacobian, seed)
 
 

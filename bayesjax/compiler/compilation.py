@@ -11,20 +11,20 @@ import numpy as np
 
 from bayesjax.compiler import kinks
 from bayesjax.compiler.discrete import SummedOut, sum_out
-from bayesjax.compiler.lowering import lower, total
+from bayesjax.compiler.lowering import Knobs, lower, total
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.density import Density
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
-from bayesjax.graph.nodes import Node, substitute, variable
+from bayesjax.graph.nodes import Node, substitute
 
 Point = Mapping[Node, Any]
 
 
 class Compilation:
     def __init__(self, trace: Trace, optimize: bool) -> None:
-        self.trace, self.optimize = trace, optimize
+        self.trace, self.optimize, self._knobs = trace, optimize, Knobs.new()
 
     @cached_property
     def summed(self) -> SummedOut:
@@ -34,14 +34,16 @@ class Compilation:
     def rewritten(self) -> dict[str, tuple[Node, list[str]]]:
         """For each term, a node with the same sum, and notes on what was done to it."""
         return {
-            term.name: rewrite_term(term) if self.optimize else (term.elements, [])
+            term.name: rewrite_term(term, self._knobs.thinning)
+            if self.optimize
+            else (term.elements, [])
             for term in self.summed.terms
         }
 
     @cached_property
     def density(self) -> Density:
         parts = [node for node, _ in self.rewritten.values()]
-        return lower(self.trace, total([*parts, *self.summed.parts]))
+        return lower(self.trace, total([*parts, *self.summed.parts]), self._knobs)
 
     @cached_property
     def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:
@@ -56,8 +58,8 @@ class Compilation:
         whole, gaps, margins = self._rough
         if not gaps and not margins:
             return None
-        sizes, width = kinks.typical_gaps(gaps, point), variable(())
-        density = lower(self.trace, kinks.smoothed(whole, sizes, margins, width), width)
+        sizes, width = kinks.typical_gaps(gaps, point), self._knobs.smoothing
+        density = lower(self.trace, kinks.smoothed(whole, sizes, margins, width), self._knobs)
 
         def locate(point: Point, width: float) -> str | None:
             # The mode stays about one width from what holds it, and of order 1 from the rest.

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.graph.capture import apply
+from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, compact, rewrite, varying
 
@@ -52,9 +52,8 @@ def _gap(node: Node) -> Node | None:
     """The quantity that is zero at a node's kink, if it has one."""
     if node.dtype is None or not node.varies:
         return None
-    if node.op == "pick" and node.inputs[0].op == "custom_jvp_call":
-        name = node.inputs[0].params["call_jaxpr"].jaxpr.debug_info.func_name
-        return node.inputs[0].inputs[0] if name == "relu" else None
+    if node.op == "pick" and custom_name(node.inputs[0]) == "relu":
+        return node.inputs[0].inputs[0]
     if node.op == "abs" and node.inputs[0].dtype == np.float64:
         return node.inputs[0]
     if (

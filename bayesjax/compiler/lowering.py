@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import jax
@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.kinks import one_sided
-from bayesjax.density import Density, Traits
+from bayesjax.density import Density, Settings, Traits
 from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Trace
-from bayesjax.graph.capture import apply, body_of
+from bayesjax.graph.capture import apply, body_of, custom_name
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
 from bayesjax.graph.program import Program
@@ -27,6 +27,17 @@ _MODES = [
     ("reverse", "differences"), ("forward", "differences"),
 ]  # fmt: skip
 _known_modes: WeakKeyDictionary[Program, tuple[str, str]] = WeakKeyDictionary()
+
+
+class Knobs(NamedTuple):
+    """The variables through which a graph reads the `Settings` of its density."""
+
+    smoothing: Node
+    thinning: Node
+
+    @classmethod
+    def new(cls) -> Knobs:
+        return cls(variable(()), variable((2,)))
 
 
 def _sum(*parts: Any) -> Any:
@@ -46,7 +57,8 @@ def _cost(outputs: Sequence[Node]) -> tuple[int, int]:
         inner = _cost(body.outputs)[0] if (body := body_of(node)) else 0
         work += node.size + sum(child.size for child in node.inputs if not child.varies)
         work += inner * getattr(node.function, "length", 1)
-        footprint = max(footprint, node.size)
+        own_work, own_footprint = getattr(node.function, "cost", (0, 0))
+        work, footprint = work + own_work, max(footprint, node.size, own_footprint)
     return work, footprint
 
 
@@ -54,10 +66,8 @@ def _may_lack_derivatives(outputs: Sequence[Node]) -> bool:
     for node in varying(outputs):
         if node.op in _OPAQUE or type(node.function).__name__ in ("While", "Switch"):
             return True
-        if node.op == "custom_jvp_call":
-            where = node.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-            if not any(library in where for library in (jax.__path__[0], "numpyro")):
-                return True
+        if node.op == "custom_jvp_call" and not custom_name(node):
+            return True
         if node.op in ("igamma", "igammac", "regularized_incomplete_beta", "checkpoint", "remat"):
             return True
         if (body := body_of(node)) and _may_lack_derivatives(body.outputs):
@@ -84,11 +94,15 @@ def _with_modes(density: Density) -> Density:
     ) from failure
 
 
-def lower(trace: Trace, log_density: Node, smoothing: Node | None = None) -> Density:
+def lower(trace: Trace, log_density: Node, knobs: Knobs) -> Density:
     """The density whose value, before the Jacobian, is this node of the trace's variables."""
     outputs = one_sided([log_density, total([latent.log_det for latent in trace.latents])])
-    function = close(outputs, [*trace.variables, smoothing or variable(())])
+    function = close(outputs, [*trace.variables, *knobs])
     work, footprint = _cost(outputs)
-    traits = Traits(tuple(node.shape for node in trace.variables), work=work, footprint=footprint)
-    density = Density(function, None, traits).configured(jacobian=True)
+    shapes, thins = (
+        tuple(node.shape for node in trace.variables),
+        knobs.thinning in varying(outputs),
+    )
+    traits = Traits(shapes, work=work, footprint=footprint, thins=thins)
+    density = Density(function, np.array(Settings(), float), traits)
     return _with_modes(density) if _may_lack_derivatives(outputs) else density

@@ -1,2 +1,271 @@
-def rewrite_term(term):
-    return term.elements, []
+"""Rewrite a likelihood into a faster one with the same sum, constants included, or decline.
+
+A known family is first reduced to the few numbers that each row contributes. Rows with equal
+predictors then add theirs up, and an affine predictor is compressed or laid out afresh.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import xlog1py, xlogy
+from numpyro.distributions.util import clamp_probs
+from scipy.special import gammaln
+
+from bayesjax.compiler import kernels
+from bayesjax.compiler.affine import affine_form
+from bayesjax.compiler.design import Design, compressed, design, laid_out
+from bayesjax.compiler.merging import FEWEST_ROWS, Declined, Merged, merge
+from bayesjax.frontend.sites import Role, Term
+from bayesjax.graph.capture import apply, broadcast
+from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.nodes import Node, call, compact, owned
+
+_STREAMED = 2**19  # elements of a matrix, 4 MB, past which it no longer stays in the cache
+_WIDEST = 500  # columns for which a Hessian by `X' W X` is cheap enough to form for any product
+
+
+class _Rewrite:
+    """The rewriting of one term, and the notes for `explain`."""
+
+    def __init__(self, term: Term, thinning: Node) -> None:
+        self.term, self.thinning, self.shape = term, thinning, term.elements.shape
+        self.notes: list[str] = []
+
+    def attempt(self, name: str, step: Callable[[], Any]) -> Any:
+        try:
+            return step()
+        except Declined as reason:
+            self.notes.append(f"no {name}: {reason}")
+            return None
+
+    def data(self, node: Node | None, filler: float) -> np.ndarray:
+        """A value for each element, with `filler` where it is masked or absent."""
+        values = filler if node is None else compact(value_of(node)).astype(float, copy=False)
+        if self.term.mask is not None:
+            values = np.where(value_of(self.term.mask), values, filler)
+        return np.broadcast_to(values, self.shape)
+
+    def weights(self) -> np.ndarray:
+        return self.data(self.term.scale or owned(np.ones(())), 0.0)
+
+    def merged(self, nodes: Sequence[Node]) -> Merged | None:
+        """Merge the rows in which these nodes agree."""
+        merged = self.attempt("merging", lambda: merge([broadcast(n, self.shape) for n in nodes]))
+        if merged:
+            self.notes.append(f"{merged}, as sufficient statistics")
+        return merged
+
+    def design(self, predictor: Node) -> Design | None:
+        if predictor.ndim != 1 or predictor.size < 2:
+            return None
+        return self.attempt("affine predictor", lambda: design(affine_form(predictor)))
+
+    def laid_out(self, predictor: Node, parts: Design | None) -> Node:
+        if parts and predictor.size >= FEWEST_ROWS:
+            if done := self.attempt("new layout", lambda: laid_out(parts)):
+                predictor = done[0]
+                self.notes.append(done[1])
+        return predictor
+
+    def normal(self) -> Node:
+        mean, scale = self.term.parameters["loc"], self.term.parameters["scale"]
+        counts, response = self.weights(), self.data(self.term.value, 0.0)
+        scale, factor = _split_factor(scale) if scale.varies else (owned(np.ones(())), scale)
+        known = compact(np.abs(self.data(factor, 1.0)))
+        weights = np.broadcast_to(compact(counts) / known**2, self.shape)
+        constant = -np.sum(counts * np.log(np.sqrt(2 * np.pi) * known))
+        scatter, mean = np.zeros(()), broadcast(mean, self.shape)
+        if merged := self.merged([mean] if scale.size == 1 else [mean, scale]):
+            mean, scale = merged.outputs[0], scale if scale.size == 1 else merged.outputs[1]
+            totals = merged.sums(weights)
+            centres = merged.sums(weights * response) / np.where(totals > 0, totals, 1.0)
+            scatter = merged.sums(weights * (response - merged.at_rows(centres)) ** 2)
+            counts, weights, response = merged.sums(counts), totals, centres
+        parts = self.design(mean) if mean.varies else None
+        if scale.size > 1:
+            self.notes.append("no QR: the scale differs by row")
+            arrays = map(owned, (response, weights, scatter, counts))
+            return apply(_normal_by_row, self.laid_out(mean, parts), scale, *arrays, constant)
+        if parts and (qr := self.attempt("QR", lambda: compressed(parts, weights, response))):
+            self.notes.append("compressed by QR: the cost no longer depends on the rows")
+            squares, scatter = qr[0], scatter.sum() + qr[1]
+        else:
+            squares = apply(_squares, self.laid_out(mean, parts), owned(response), owned(weights))
+        return apply(_normal, squares, np.sum(scatter), scale, counts.sum(), constant)
+
+    def binomial(self) -> Node:
+        parameters, weights = self.term.parameters, self.weights()
+        total = parameters.get("total_count")
+        if total is not None and total.varies:
+            raise Declined("the number of trials depends on parameters")
+        trials, heads = self.data(total, 1.0), self.data(self.term.value, 0.0)
+        constant = np.float64(0)
+        if total is not None:
+            ways = gammaln(trials + 1) - gammaln(heads + 1) - gammaln(trials - heads + 1)
+            constant = np.sum(weights * ways)
+        statistics = (weights * heads, weights * (trials - heads))
+        if "probs" in parameters and parameters["probs"].op != "logistic":
+            return self.counts(_binomial, parameters["probs"], statistics, constant)
+        logits = parameters.get("logits") or parameters["probs"].inputs[0]
+        single = total is None and self.term.mask is None and self.term.scale is None
+        return self.linked(kernels.binomial, logits, statistics, constant, single)
+
+    def poisson(self) -> Node:
+        rate, factor = _split_factor(self.term.parameters["rate"])
+        weights, events = self.weights(), self.data(self.term.value, 0.0)
+        exposure = self.data(factor, 1.0)
+        constant = np.sum(weights * (events * np.log(compact(exposure)) - _log_factorial(events)))
+        statistics = (weights * events, weights * exposure)
+        if rate.op != "exp":
+            return self.counts(_poisson, rate, statistics, constant)
+        return self.linked(kernels.poisson, rate.inputs[0], statistics, constant)
+
+    def counts(self, formula: Any, mean: Node, statistics: Any, constant: Any) -> Node:
+        """A count whose mean has no link that we know."""
+        if not (merged := self.merged([mean])):
+            return self.term.elements
+        return apply(
+            formula, merged.outputs[0], *map(owned, map(merged.sums, statistics)), constant
+        )
+
+    def linked(
+        self, kernel: Any, predictor: Node, statistics: Any, constant: Any, single: bool = False
+    ) -> Node:
+        """A count with its canonical link. `single` says that each row is one unweighted trial."""
+        predictor = broadcast(predictor, self.shape)
+        if merged := self.merged([predictor]):
+            predictor, statistics, single = (
+                merged.outputs[0],
+                [*map(merged.sums, statistics)],
+                False,
+            )
+        parts = self.design(predictor)
+        if (
+            parts
+            and not parts.lookups
+            and predictor.size * parts.width > _STREAMED
+            and parts.width <= _WIDEST
+        ):
+            self.notes.append("streamed in blocks of rows, with the Hessian as X'WX")
+            value = _streamed(kernel, parts, statistics, self.thinning)
+        else:
+            if single:
+                kernel, statistics = (
+                    kernels.bernoulli,
+                    (statistics[0] - statistics[1], np.zeros(())),
+                )
+            fused = kernels.Fused(kernel, predictor.size)
+            value = call(fused, self.laid_out(predictor, parts), *map(owned, statistics))
+        self.notes.append("value and gradient fused")
+        return apply(jnp.add, value, constant)
+
+    def weighted(self) -> Node:
+        """Any family: rows that agree in everything become one row with a weight."""
+        if not (merged := self.attempt("merging", lambda: merge([self.term.elements]))):
+            return self.term.elements
+        self.notes.append(f"{merged}, with weights")
+        return apply(_weighted, merged.outputs[0], owned(merged.sums(np.ones(self.shape[0]))))
+
+
+def _log_factorial(counts: np.ndarray) -> np.ndarray:
+    largest = counts.max(initial=0)
+    return (
+        gammaln(np.arange(largest + 1) + 1)[counts.astype(int)]
+        if largest < counts.size
+        else gammaln(counts + 1)
+    )
+
+
+def _split_factor(node: Node) -> tuple[Node, Node | None]:
+    """A node as a smaller or simpler one, times a positive factor from the data if it has one."""
+    while node.op == "broadcast_in_dim" and node.inputs[0].size == 1:
+        node = node.inputs[0]
+    if node.op in ("mul", "div") and sum(child.varies for child in node.inputs) == 1:
+        inner, factor = sorted(node.inputs, key=lambda child: not child.varies)
+        values = compact(value_of(factor))
+        if np.all((values > 0) & (values < np.inf)) and (
+            node.op == "mul" or inner is node.inputs[0]
+        ):
+            return inner, factor if node.op == "mul" else owned(1 / values)
+    return node, None
+
+
+def _streamed(kernel: Any, parts: Design, statistics: Any, thinning: Node) -> Node:
+    # A column that never changes is all mean. A few thousand rows centre the others well enough.
+    sample = slice(None, None, max(1, len(parts.offset) // 4096))
+    means = parts.dense(sample).mean(axis=0)
+    moving = np.repeat(
+        [bool(m.strides[0]) for m in parts.matrices], [m.shape[1] for m in parts.matrices]
+    )
+    coefficients = apply(_centred, parts.coefficients, means, np.flatnonzero(moving))
+    matrices = [matrix for matrix in parts.matrices if matrix.strides[0]]
+    blocked = kernels.Blocked(kernel, len(parts.offset), int(moving.sum()))
+    data = [means[moving], parts.offset, *statistics, *matrices]
+    return call(blocked, coefficients, thinning, *map(owned, data))
+
+
+def _centred(coefficients: Any, means: Any, moving: Any) -> Any:
+    return jnp.append(coefficients[moving], means @ coefficients)
+
+
+def _squares(mean: Any, response: Any, weights: Any) -> Any:
+    return jnp.sum(weights * (mean - response) ** 2)
+
+
+def _normal(squares: Any, scatter: Any, scale: Any, count: Any, constant: Any) -> Any:
+    value = constant - 0.5 * (squares + scatter) / scale**2 - count * jnp.log(scale)
+    return jnp.where(scale > 0, value, -jnp.inf)
+
+
+def _normal_by_row(
+    mean: Any, scale: Any, response: Any, weights: Any, scatter: Any, counts: Any, constant: Any
+) -> Any:
+    return (
+        jnp.sum(_normal(weights * (mean - response) ** 2, scatter, scale, counts, 0.0)) + constant
+    )
+
+
+def _binomial(probs: Any, successes: Any, failures: Any, constant: Any) -> Any:
+    probs = clamp_probs(probs)  # as NumPyro does
+    return jnp.sum(xlogy(successes, probs) + xlog1py(failures, -probs)) + constant
+
+
+def _poisson(rate: Any, events: Any, exposure: Any, constant: Any) -> Any:
+    return jnp.sum(xlogy(events, rate) - exposure * rate) + constant
+
+
+def _weighted(elements: Any, weights: Any) -> Any:
+    return jnp.sum(weights * elements.reshape(len(weights), -1).sum(axis=1))
+
+
+_BY_FAMILY = {
+    "Normal": _Rewrite.normal, "Poisson": _Rewrite.poisson,
+    "BernoulliLogits": _Rewrite.binomial, "BernoulliProbs": _Rewrite.binomial,
+    "BinomialLogits": _Rewrite.binomial, "BinomialProbs": _Rewrite.binomial,
+}  # fmt: skip
+
+
+def rewrite_term(term: Term, thinning: Node) -> tuple[Node, list[str]]:
+    """A node with the same sum as the term's elements, and notes on what was done and what not."""
+    if (
+        term.role in (Role.PRIOR, Role.IMPROPER)
+        or not term.elements.varies
+        or not term.elements.size
+    ):
+        return term.elements, []
+    rewrite = _Rewrite(term, thinning)
+
+    def by_family() -> Node:
+        if term.family not in _BY_FAMILY:
+            raise Declined("the family has none that we know")
+        if any(node is not None and node.varies for node in (term.value, term.mask, term.scale)):
+            raise Declined("its observations or their weights depend on parameters")
+        if term.margins and (term.family != "Normal" or term.mask is not None):
+            raise Declined("the parameters could make the distribution invalid")
+        return _BY_FAMILY[term.family](rewrite)
+
+    return rewrite.attempt("sufficient statistics", by_family) or rewrite.weighted(), rewrite.notes

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from jax.extend import core
 
 from bayesjax.errors import ModelError
-from bayesjax.graph.nodes import Node, constant, variable
+from bayesjax.graph.nodes import Node, constant, is_user_file, variable
 from bayesjax.graph.program import Program, Scan, Switch, While, frontier
 
 Declare = Callable[[Node], jax.Array]
@@ -80,6 +81,26 @@ def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     nodes = [_leaf(node) for node in nodes]
     closed, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
     return results.unflatten(inline(closed, nodes, "literal"))
+
+
+@dataclass(frozen=True)
+class _Broadcast:
+    shape: tuple[int, ...]
+
+    def __call__(self, array: Any) -> Any:
+        return jax.numpy.broadcast_to(array, self.shape)
+
+
+def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
+    return node if node.shape == shape else apply(_Broadcast(shape), node)
+
+
+def custom_name(node: Node) -> str:
+    """The name of the library function with a custom derivative that a node calls, if it does."""
+    if node.op != "custom_jvp_call":
+        return ""
+    name, _, where = node.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
+    return "" if is_user_file(where) else name
 
 
 @lru_cache(maxsize=2048)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bayesjax.graph.capture import custom_name
 from bayesjax.graph.evaluate import ELEMENTWISE, MOVES, value_of
 from bayesjax.graph.nodes import Node, ancestors, compact
 
@@ -57,8 +58,7 @@ def _propagate(node: Node, inputs: list[Range]) -> Range:
     if op == "mul":
         return _product(*inputs)
     if op == "custom_jvp_call":
-        name = node.params["call_jaxpr"].jaxpr.debug_info.func_name
-        return (max(lows), np.inf) if name in ("logaddexp", "_logaddexp") else _ANY
+        return (max(lows), np.inf) if custom_name(node).endswith("logaddexp") else _ANY
     even = op == "integer_pow" and node.params["y"] % 2 == 0
     signs = lows[:1] if op == "pow" else lows
     return (0.0, np.inf) if even or op in ("abs", "sqrt", "square") or min(signs) >= 0 else _ANY

@@ -61,7 +61,8 @@ class Proposal(NamedTuple):
 
 class Search(NamedTuple):
     """The state of a search, and its result. `growth` is the factor by which the spread of each
-    coordinate has grown since the search came near its end. The columns of `history` are the log
+    coordinate has grown since the search came near its end, and `first_spread` what it was at the
+    start. The columns of `history` are the log
     density, the decrement and the step length."""
 
     position: Array
@@ -74,6 +75,7 @@ class Search(NamedTuple):
     idle: Array
     spread: Array
     growth: Array
+    first_spread: Array
     memory: Any
     history: Array
 
@@ -159,13 +161,14 @@ def ascend(
         return Search(
             jnp.where(length > 0, search.position + length * proposal.step, search.position),
             reached, proposal.gradient, status, search.steps + 1, decrement, length, idle,
-            proposal.spread, growth, proposal.memory,
+            proposal.spread, growth, jnp.where(search.steps == 0, proposal.spread, search.first_spread),
+            proposal.memory,
             lax.dynamic_update_index_in_dim(search.history, row, search.steps, 0),
         )  # fmt: skip
 
     zero, ones, count = np.float64(0), np.ones(position.shape), np.int32(0)
     start = Search(
-        position, zero, ones, count, count, zero + np.inf, zero, count, ones, ones, memory,
+        position, zero, ones, count, count, zero + np.inf, zero, count, ones, ones, ones, memory,
         jnp.zeros((HISTORY, 3)),
     )  # fmt: skip
     return lax.while_loop(lambda search: search.status == np.int32(Status.RUNNING), iterate, start)

@@ -145,8 +145,7 @@ def lbfgs(density: Density, position: Array, limits: Limits) -> Search:
 
         def restart() -> tuple[Array, Any]:
             rounds = jnp.where(search.steps == 0, 8, 2)
-            hessian = lambda vector: density.curvature(search.position, vector)[2]  # noqa: E731
-            return equilibrate(hessian, scale, rounds), fresh
+            return equilibrate(density.linearize(search.position)[2], scale, rounds), fresh
 
         # Curvature changes fastest at the start, so rescale after 0, 16, 32, 64, ... steps.
         due = (search.steps & (search.steps - 1) == 0) & (search.steps % 16 == 0)

@@ -17,10 +17,14 @@ from bayesjax.optimize.ascent import HISTORY, Limits, Search, Status
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 
+History = list[tuple[str, np.ndarray]]  # for each solver that ran, its iterations
+
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
 _REACH = np.array([np.inf, 10.0, 3.0])
 _LEVEL = 1e-6  # log densities that are closer than this are taken as equal
+_GROWN = 30.0  # a factor by which a spread does not change near a proper mode
+_PROBED = 64  # suspicious coordinates that are tried; the rest share the fate of the last
 _FAR = 12.0  # a scale that has changed by more than e**12 on a failed search has run away
 
 
@@ -51,7 +55,7 @@ class Outcome:
     spread: np.ndarray
     direction: np.ndarray
     factor: np.ndarray | None = None
-    history: list[tuple[str, np.ndarray]] = field(default_factory=list)
+    history: History = field(default_factory=list)
     out_of_steps: bool = False
     definite: bool = True  # whether the Hessian is that of a maximum, as it stands
 
@@ -87,11 +91,14 @@ class Solver:
     """A compiled search: `method`, then Newton's method to confirm its answer. Compiling starts
     at once, in the background."""
 
-    def __init__(self, density: Density, kinds: np.ndarray, method: str, max_steps: int) -> None:
+    def __init__(
+        self, density: Density, kinds: np.ndarray, method: str, max_steps: int, exact: bool = True
+    ) -> None:
         stages: dict[str, Callable[..., Search]] = {"lbfgs": lbfgs} if method == "lbfgs" else {}
         dense = method == "dense" or density.size <= DENSE_LIMIT
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
+        self.exact = exact  # whether a mode must come with its exact Hessian
         self._limits = Limits(np.int32(max_steps), _REACH[kinds])
         example = (density, np.zeros(density.size), self._limits)
         self._stages = {
@@ -112,6 +119,10 @@ class Solver:
     def run(self, start: np.ndarray, density: Density | None = None) -> Outcome:
         """Search from `start`, on the solver's density or on another of the same structure."""
         density, history, position = density or self.density, [], start
+        if density.traits.thins and list(self._stages) == ["newton"]:
+            position, history, estimate = self._thinned(density, start)
+            if estimate is not None and not self.exact:
+                return estimate
         for name, stage in self._stages.items():
             # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
             steps = np.int32(min(self.max_steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
@@ -123,10 +134,34 @@ class Solver:
         outcome = replace(_unjudged(search, name), history=history)
         return self._judge(density, outcome, search, start)
 
+    def _thinned(
+        self, density: Density, start: np.ndarray
+    ) -> tuple[np.ndarray, History, Outcome | None]:
+        """On many rows: find the mode of a share of them, then go on with the true gradient and
+        the Hessian of that share. Returns where that leads, and the mode if it is one."""
+        # With 200 rows for each coordinate, such a step gains about one digit.
+        stride = min(density.traits.work // (200 * density.size**2), 32)
+        position, history = start, []
+        for thinning in [stride, 1] if stride > 1 else []:
+            variant = density.configured(thinning=thinning, hessian_thinning=stride)
+            steps = np.int32(min(self.max_steps, 20))
+            search = self._stages["newton"](
+                variant, position, self._limits._replace(max_steps=steps)
+            )
+            if search.status != Status.CONVERGED:
+                break
+            history.append(("newton", search.history[: int(search.steps)].copy()))
+            position = search.position
+            if thinning == 1:
+                outcome = self._judge(density, _unjudged(search, "newton"), search, start)
+                if outcome.verdict is Verdict.MODE:
+                    return position, history, replace(outcome, factor=None, history=history)
+        return position, history, None
+
     def _collapsing(self, search: Search, start: np.ndarray) -> np.ndarray:
         """The direction of the constrained coordinates that a failed search drove far out."""
         travel = np.where(self.kinds != Kind.REAL, search.position - start, 0.0)
-        if search.decrement < 1e-3:
+        if search.decrement < 1e-3 or search.status == Status.CONVERGED:
             return 0 * travel
         far = np.abs(travel) >= max(_FAR, 0.5 * np.abs(travel).max())
         return np.where(far, np.sign(travel), 0.0)
@@ -134,15 +169,25 @@ class Solver:
     def _judge(
         self, density: Density, outcome: Outcome, search: Search, start: np.ndarray
     ) -> Outcome:
-        if search.status == Status.CONVERGED:
-            return _confirmed(density, outcome)
         if outcome.verdict is Verdict.BAD_VALUE:
             return outcome
         if (collapsing := self._collapsing(search, start)).any():
             return replace(outcome, verdict=Verdict.COLLAPSE, direction=collapsing)
-        if search.status == Status.FLAT:
-            return _flat(density, outcome, search.growth, self.kinds)
-        return outcome
+        if search.status not in (Status.CONVERGED, Status.FLAT):
+            return outcome
+        freedom = _freedom(density, outcome, search)
+        if freedom.any():
+            return _flat(density, outcome, freedom, self.kinds)
+        if search.status == Status.FLAT and search.growth.min() < 1 / _GROWN:  # a cusp
+            return replace(
+                outcome, verdict=Verdict.KINK, direction=1.0 * (search.growth < 1 / _GROWN)
+            )
+        verdict = Verdict.MODE if outcome.definite else Verdict.SINGULAR
+        return replace(
+            outcome,
+            verdict=verdict,
+            direction=0 * outcome.direction if outcome.definite else outcome.direction,
+        )
 
 
 def _unjudged(search: Search, solver: str) -> Outcome:
@@ -173,27 +218,37 @@ def _along(outcome: Outcome, coordinate: int) -> np.ndarray:
         )
 
 
-def _confirmed(density: Density, outcome: Outcome) -> Outcome:
-    """On a curved ridge, rounding leaves a tiny curvature that looks steady. Walk along it."""
-    inflation = outcome.inflation()
-    if inflation.max() > 1e5:  # Such a curvature gives about 1e8.
-        line = _along(outcome, int(inflation.argmax()))
-        values = log_densities(density, outcome.position + np.outer([-0.1, 0.1], line))
-        drop = outcome.log_density - values.mean()  # 0.005, by the Hessian
-        if not 5e-5 < drop < 0.5:
-            open_ = _main(inflation, 1e-3) != 0
-            return replace(outcome, verdict=Verdict.SINGULAR, direction=line * open_)
-    return replace(outcome, verdict=Verdict.MODE, direction=0 * outcome.direction)
+def _freedom(density: Density, outcome: Outcome, search: Search) -> np.ndarray:
+    """Positive for the coordinates whose curvature is not to be believed, the more so the worse.
+
+    Rounding can leave a curvature that looks steady where the gradient has underflowed, or along a
+    curved ridge. So wherever a spread has grown suspiciously, walk a tenth of it each way, and see
+    whether the density falls as the Hessian says.
+    """
+    with np.errstate(all="ignore"):
+        # Both kinds of rounding inflate a spread about 1e8-fold.
+        usual = np.fmin(search.first_spread, 1 + np.abs(outcome.position))
+        suspicion = np.fmax(search.spread / usual, outcome.inflation()) / 1e5
+        suspicion = np.nan_to_num(np.fmax(suspicion, search.growth / _GROWN), nan=1e300)
+    count = np.sum(suspicion > 1)
+    suspects = np.argsort(-suspicion)[
+        : count if search.status == Status.CONVERGED else max(count, _PROBED)
+    ]
+    if not suspects.size:
+        return np.zeros_like(suspicion)
+    lines = np.array([_along(outcome, index) for index in suspects[:_PROBED]])
+    values = log_densities(density, outcome.position + 0.1 * np.vstack([lines, -lines]))
+    drops = outcome.log_density - values.reshape(2, -1)  # 0.005 by the Hessian
+    sound = np.all((drops > 5e-5) & (drops < 0.5), axis=0)
+    cleared = np.append(sound, np.full(len(suspects) - len(sound), sound[-1]))
+    return np.where(np.isin(np.arange(len(suspicion)), suspects[~cleared]), suspicion, 0.0)
 
 
-def _flat(density: Density, outcome: Outcome, growth: np.ndarray, kinds: np.ndarray) -> Outcome:
+def _flat(density: Density, outcome: Outcome, freedom: np.ndarray, kinds: np.ndarray) -> Outcome:
     """Tell a boundary from a runaway from a ridge, by going out and back along the coordinates
     whose curvature has gone."""
-    position, level = outcome.position, outcome.log_density - _LEVEL
-    inflation = outcome.inflation()
-    freedom = np.maximum(np.nan_to_num(growth, nan=1e300), inflation / 1e9)
-    open_ = freedom >= min(30.0, freedom.max())
-    loosest = int(np.argmax(np.where(open_, inflation if inflation.max() > 1e5 else freedom, 0)))
+    position, level, open_ = outcome.position, outcome.log_density - _LEVEL, freedom > 0
+    loosest = int(np.argmax(freedom))
     line = _along(outcome, loosest) * open_
     line = line / line[loosest] if line[loosest] else open_.astype(float)
     outward = np.where(open_, position, 0.0)

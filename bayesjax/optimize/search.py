@@ -44,10 +44,11 @@ class Survey:
     first: Outcome
 
 
-def make_solver(landscape: Landscape, method: str, max_steps: int) -> Solver:
+def make_solver(landscape: Landscape, method: str, max_steps: int, exact: bool = True) -> Solver:
     if method == "auto":
-        method = "newton" if landscape.density.size <= _SMALL or landscape.concave else "lbfgs"
-    return Solver(landscape.density, landscape.kinds, method, max_steps)
+        cheap = landscape.density.size <= _SMALL or landscape.density.traits.thins
+        method = "newton" if cheap or landscape.concave else "lbfgs"
+    return Solver(landscape.density, landscape.kinds, method, max_steps, exact)
 
 
 def _alternatives(
@@ -96,7 +97,7 @@ def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -
     smooth = Solver(density, landscape.kinds, "newton", max(solver.max_steps, 200))
     position, reached, history = stalled.position, None, list(stalled.history)
     for width in 10.0 ** -np.arange(11):
-        outcome = smooth.run(position, density.configured(density.settings[0], width))
+        outcome = smooth.run(position, density.configured(smoothing=width))
         if not outcome.found:
             break
         position, reached = outcome.position, (width, outcome)

@@ -129,7 +129,7 @@ class Mode(Stored):
         if self._factor is not None:
             return self._factor
         require_dense(self.position.size)
-        density = posterior._density.configured(self.jacobian)
+        density = posterior._density.configured(jacobian=self.jacobian)
         start = np.where(self._on_boundary, np.clip(self.position, -30, 30), self.position)
         outcome = Solver(density, posterior._layout.kinds, "dense", 20).run(start)
         if outcome.verdict not in (Verdict.MODE, Verdict.BOUNDARY) or outcome.factor is None:

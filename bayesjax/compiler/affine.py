@@ -1,0 +1,207 @@
+"""Recognise a vector that is affine in a few parameter-dependent arrays, however it is spelt.
+
+Those arrays, the sources, are whatever is smaller than the vector; they may depend on the
+parameters in any way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.compiler.merging import Declined
+from bayesjax.graph.capture import apply
+from bayesjax.graph.evaluate import MOVES, compute, value_of
+from bayesjax.graph.nodes import Node, ancestors, compact
+
+_MOST_LOOKUPS = 64  # beyond this, the user's own array operations are faster than lookups
+_ONE, _ZERO = np.ones(()), np.zeros(())
+
+
+class Lookup(NamedTuple):
+    """`weight * source.ravel()[index]`."""
+
+    source: Node
+    index: np.ndarray
+    weight: np.ndarray
+
+
+class Product(NamedTuple):
+    """`matrix @ source.ravel()`, with a row for each element."""
+
+    source: Node
+    matrix: np.ndarray
+
+
+class Affine(NamedTuple):
+    """The sum of its parts. Indices, weights and the offset have the shape of the node."""
+
+    lookups: list[Lookup]
+    products: list[Product]
+    offset: np.ndarray
+
+
+def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    for one, other in ((left, right), (right, left)):
+        if compact(one).size == 1 and one.flat[0] == 1:
+            return other
+    return np.broadcast_to(compact(left) * compact(right), left.shape)
+
+
+def _moved(form: Affine, move: Callable[[np.ndarray], np.ndarray], keeps_order: bool) -> Affine:
+    if form.products and not keeps_order:
+        raise Declined("a matrix product is rearranged")
+    lookups = [Lookup(source, move(index), move(weight)) for source, index, weight in form.lookups]
+    return Affine(lookups, form.products, move(form.offset))
+
+
+def _spread(form: Affine, node: Node) -> Affine:
+    same = form.offset.size == node.size
+    return _moved(form, lambda array: np.broadcast_to(array, node.shape), same)
+
+
+def _scaled(form: Affine, factor: np.ndarray) -> Affine:
+    factor = np.broadcast_to(factor, form.offset.shape)
+    lookups = [part._replace(weight=_times(part.weight, factor)) for part in form.lookups]
+    if compact(factor).size == 1:  # Scaling the source spares a copy of the matrix.
+        number = np.float64(factor.flat[0])
+        products = [Product(apply(jnp.multiply, s, number), matrix) for s, matrix in form.products]
+    else:
+        products = [Product(s, matrix * factor.reshape(-1, 1)) for s, matrix in form.products]
+    return Affine(lookups, products, _times(form.offset, factor))
+
+
+def _is_zero(array: np.ndarray) -> bool:
+    return compact(array).size == 1 and array.flat[0] == 0
+
+
+def _scalar(form: Affine) -> Node | None:
+    """The node whose one number every element of a form is, if there is such a node."""
+    if len(form.lookups) != 1 or form.products or not _is_zero(form.offset):
+        return None
+    source, _, weight = form.lookups[0]
+    plain = source.size == 1 and compact(weight).size == 1 and weight.flat[0] == 1
+    return apply(jnp.squeeze, source) if plain else None
+
+
+def _scaled_by_node(form: Affine, scalar: Node) -> Affine:
+    lookups = [
+        part._replace(source=apply(jnp.multiply, part.source, scalar)) for part in form.lookups
+    ]
+    products = [Product(apply(jnp.multiply, s, scalar), matrix) for s, matrix in form.products]
+    if not _is_zero(form.offset):
+        lookups.append(Lookup(scalar, np.broadcast_to(0, form.offset.shape), form.offset))
+    return Affine(lookups, products, np.broadcast_to(_ZERO, form.offset.shape))
+
+
+def _product(node: Node, left: Affine, right: Affine) -> Affine:
+    if not node.inputs[1].varies:
+        return _scaled(left, right.offset if node.op == "mul" else 1 / compact(right.offset))
+    if (scalar := _scalar(right)) is not None:
+        return _scaled_by_node(left, scalar if node.op == "mul" else apply(jnp.reciprocal, scalar))
+    if node.op == "mul" and not node.inputs[0].varies:
+        return _scaled(right, left.offset)
+    if node.op == "mul" and (scalar := _scalar(left)) is not None:
+        return _scaled_by_node(right, scalar)
+    raise Declined("it multiplies parameters that vary by row")
+
+
+def _summed(form: Affine, axis: int) -> Affine:
+    """The sum along one axis of a matrix."""
+    if form.products or form.offset.ndim != 2:
+        raise Declined("it sums a product")
+    form = _moved(form, lambda array: np.moveaxis(array, axis, 1), True)
+    lookups, products = [], []
+    for source, index, weight in form.lookups:
+        if not index.strides[0] and np.array_equal(index[0], np.arange(source.size)):
+            products.append(Product(source, weight))
+        else:
+            lookups += [Lookup(source, *columns) for columns in zip(index.T, weight.T)]
+    zero = np.broadcast_to(_ZERO, form.offset.shape[:1])
+    return Affine(lookups, products, zero if _is_zero(form.offset) else form.offset.sum(axis=1))
+
+
+def _dot(node: Node, forms: dict[Node, Affine]) -> Affine:
+    contracted, batch = node.params["dimension_numbers"]
+    side = int(node.inputs[0].varies)  # of the data
+    data, other = node.inputs[side], node.inputs[1 - side]
+    if not data.varies and data.ndim == 2 and len(contracted[side]) == 1:
+        matrix = np.moveaxis(value_of(data), contracted[side][0], 1)
+        if not batch[side] and other.size == matrix.shape[1]:
+            return Affine([], [Product(other, matrix)], np.broadcast_to(_ZERO, node.shape))
+        if batch[side] and other.ndim == 2:  # a coefficient vector for each row
+            axis = contracted[1 - side][0]
+            return _summed(_scaled(forms[other], np.moveaxis(matrix, 1, axis)), axis)
+    raise Declined("it multiplies matrices of parameters")
+
+
+def _form(node: Node, forms: dict[Node, Affine]) -> Affine:
+    op, first = node.op, node.inputs[0] if node.inputs else node
+    if op in ("add", "add_any", "sub", "mul", "div"):
+        left, right = (_spread(forms[child], node) for child in node.inputs)
+        if op in ("mul", "div"):
+            return _product(node, left, right)
+        right = _scaled(right, -_ONE) if op == "sub" else right
+        offset = np.broadcast_to(compact(left.offset) + compact(right.offset), node.shape)
+        return Affine(left.lookups + right.lookups, left.products + right.products, offset)
+    if op == "neg":
+        return _scaled(forms[first], -_ONE)
+    if (op in MOVES and len(node.inputs) == 1) or (op == "gather" and not node.inputs[1].varies):
+        indices = [value_of(child) for child in node.inputs[1:]]
+
+        def move(array: np.ndarray) -> np.ndarray:
+            if compact(array).size == 1:
+                return np.broadcast_to(array.flat[0], node.shape)
+            return compute(node, [array.astype(float), *indices]).astype(array.dtype, copy=False)
+
+        reshapes = op in ("reshape", "squeeze", "broadcast_in_dim", "transpose")
+        vector = first.size == node.size and max(node.shape) == node.size == max(first.shape)
+        if op == "broadcast_in_dim":  # lazily
+            return _moved(forms[first], lambda array: MOVES[op](node, array), vector)
+        return _moved(forms[first], move, reshapes and vector)
+    if op == "reduce_sum" and len(node.params["axes"]) == 1:
+        return _summed(forms[first], node.params["axes"][0])
+    if op == "dot_general":
+        return _dot(node, forms)
+    if op == "select_n" and not first.varies and first.dtype == bool:
+        chosen = np.broadcast_to(value_of(first), node.shape)
+        other, picked = (_spread(forms[child], node) for child in node.inputs[1:])
+        other, picked = _scaled(other, 1.0 - chosen), _scaled(picked, 1.0 * chosen)
+        lookups, products = other.lookups + picked.lookups, other.products + picked.products
+        return Affine(lookups, products, other.offset + picked.offset)
+    raise Declined(
+        "each row has a parameter of its own" if op == "variable" else f"it applies `{op}` to rows"
+    )
+
+
+def affine_form(output: Node) -> Affine:
+    """The parts of a vector. Raises `Declined` if it is not affine in smaller arrays."""
+    forms: dict[Node, Affine] = {}
+
+    def is_source(node: Node) -> bool:
+        return node.dtype is not None and (not node.varies or node.size < output.size)
+
+    with np.errstate(all="ignore"):
+        for node in ancestors([output], is_source):
+            if node.dtype is None:
+                raise Declined("it comes from a loop or a special function")
+            if not node.varies:
+                forms[node] = Affine([], [], value_of(node))
+            elif node.dtype != np.float64:
+                raise Declined("it is not in double precision throughout")
+            elif is_source(node):
+                index = np.arange(node.size).reshape(node.shape)
+                one, zero = (np.broadcast_to(number, node.shape) for number in (_ONE, _ZERO))
+                forms[node] = Affine([Lookup(node, index, one)], [], zero)
+            else:
+                forms[node] = _form(node, forms)
+                if len(forms[node].lookups) > _MOST_LOOKUPS:
+                    raise Declined("it has too many parts")
+    form = forms[output]
+    arrays: list[Any] = [form.offset, *(part.weight for part in form.lookups)]
+    if not all(np.isfinite(compact(array)).all() for array in arrays):
+        raise Declined("its data are not all finite")
+    return form

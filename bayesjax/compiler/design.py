@@ -1,0 +1,158 @@
+"""What to do with an affine predictor: compress it by QR, or lay it out for speed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.linalg import lapack
+
+from bayesjax.compiler.affine import Affine, Lookup
+from bayesjax.compiler.merging import Declined
+from bayesjax.execution import in_parallel
+from bayesjax.graph.capture import apply
+from bayesjax.graph.nodes import Node, call, compact, owned
+
+_LOOKUP_COST = 8  # columns of a matrix that cost as much as one lookup and its gradient
+_NARROW = 24  # columns, below which a matrix is faster stored with its rows along the last axis
+_QR_FLOPS = 1e11  # a few seconds
+_QR_ROWS = 2**15  # for each thread at a time
+
+
+class Design(NamedTuple):
+    """A predictor as `hstack(matrices) @ coefficients + lookups + offset`."""
+
+    coefficients: Node
+    matrices: list[np.ndarray]
+    lookups: list[Lookup]
+    offset: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return self.coefficients.size
+
+    def dense(self, rows: slice = slice(None)) -> np.ndarray:
+        return np.hstack([np.zeros((len(self.offset[rows]), 0)), *(m[rows] for m in self.matrices)])
+
+
+def _joined(sources: Sequence[Any]) -> Any:
+    return jnp.concatenate([jnp.zeros(0), *(source.ravel() for source in sources)])
+
+
+def _take(source: Any, index: Any) -> Any:
+    return source.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _plus_taken(fine: Any, coarse: Any, index: Any) -> Any:
+    return fine.ravel() + _take(coarse, index)
+
+
+def _is_plain(lookup: Lookup) -> bool:
+    return compact(lookup.weight).size == 1 and lookup.weight.flat[0] == 1
+
+
+def _folded(lookups: list[Lookup]) -> list[Lookup]:
+    """Add each effect into any finer one that is nested in it, so that rows look up only that."""
+    kept: list[Lookup] = []
+    for coarse in sorted(lookups, key=lambda lookup: -lookup.source.size):
+        for position, fine in enumerate(kept if _is_plain(coarse) else []):
+            parents = np.zeros(fine.source.size, np.int32)
+            parents[fine.index] = coarse.index
+            if _is_plain(fine) and np.array_equal(parents[fine.index], coarse.index):
+                source = apply(_plus_taken, fine.source, coarse.source, parents)
+                kept[position] = fine._replace(source=source)
+                break
+        else:
+            kept.append(coarse)
+    return kept
+
+
+def design(form: Affine) -> Design:
+    """Sort the parts of a vector into columns of a matrix and lookups."""
+    matrices: dict[Node, np.ndarray] = {}
+    scalars = [(s, weight[:, None]) for s, _, weight in form.lookups if s.size == 1]
+    for source, matrix in [*form.products, *scalars]:
+        matrices[source] = matrices[source] + matrix if source in matrices else matrix
+    lookups = _folded([lookup for lookup in form.lookups if lookup.source.size > 1])
+    blocks = [np.asarray(matrix, float) for matrix in matrices.values()]
+    return Design(apply(_joined, list(matrices)), blocks, lookups, form.offset)
+
+
+def _predictor(coefficients: Any, matrix: Any, lookups: Any, offset: Any) -> Any:
+    total = coefficients @ matrix if matrix is not None else 0.0
+    for source, index, weight in lookups:
+        total += _take(source, index) if weight is None else _take(source, index) * weight
+    return total if offset is None else total + offset
+
+
+def _wide_predictor(coefficients: Any, matrix: Any, lookups: Any, offset: Any) -> Any:
+    return matrix @ coefficients + _predictor(coefficients, None, lookups, offset)
+
+
+def laid_out(parts: Design) -> tuple[Node, str]:
+    """The predictor, computed in the fastest way that we know, and a note of it."""
+    lookups = [
+        (
+            part.source,
+            owned(part.index.astype(np.int32)),
+            None if _is_plain(part) else owned(part.weight),
+        )
+        for part in parts.lookups
+    ]
+    offset = owned(parts.offset) if compact(parts.offset).any() else None
+    note = f"predictor: {parts.width} columns and {len(lookups)} group lookups"
+    if parts.width >= _NARROW:
+        if len(parts.offset) * parts.width > 2**24:
+            raise Declined("its matrix is too large to copy")
+        return apply(
+            _wide_predictor, parts.coefficients, owned(parts.dense()), lookups, offset
+        ), note
+    matrix = owned(np.ascontiguousarray(parts.dense().T)) if parts.width else None
+    return apply(
+        _predictor, parts.coefficients, matrix, lookups, offset
+    ), f"{note}, stored by column"
+
+
+def _triangle(matrix: np.ndarray) -> np.ndarray:
+    """The R of a QR decomposition, square even if there are too few rows."""
+    width = matrix.shape[1]
+    padded = np.zeros((max(len(matrix), width), width), order="F")
+    padded[: len(matrix)] = matrix
+    return np.triu(lapack.dgeqrt(min(width, 32), padded, overwrite_a=True)[0][:width])
+
+
+def _squared_norm(coefficients: Any, triangle: Any, response: Any) -> Any:
+    return jnp.sum((triangle @ coefficients - response) ** 2)
+
+
+def compressed(parts: Design, weights: np.ndarray, response: np.ndarray) -> tuple[Node, float]:
+    """`sum(weights * (predictor - response)**2)`, as a node and a constant to add to it.
+
+    This factors `[X y]` itself. The Gram matrix would square its condition number.
+    """
+    rows, sources = len(response), [lookup.source for lookup in parts.lookups]
+    width = parts.width + sum(source.size for source in sources)
+    direct = rows * (parts.width + _LOOKUP_COST * len(sources))
+    if width > 16 and 1.5 * width**2 > direct:
+        raise Declined(f"its {width:,} coefficients are too many for its {rows:,} rows")
+    if rows * width**2 > _QR_FLOPS or (sources and rows * width**2 > 2000 * direct):
+        raise Declined("the decomposition would take longer than it saves")
+
+    def factor(start: int) -> np.ndarray:
+        triangle, step = np.zeros((0, width + 1)), max(4 * width, 2**16 // width)
+        for first in range(start, min(start + _QR_ROWS, rows), step):
+            block = slice(first, min(first + step, start + _QR_ROWS))
+            columns = [parts.dense(block)]
+            for source, index, weight in parts.lookups:
+                columns.append((index[block, None] == np.arange(source.size)) * weight[block, None])
+            columns.append((response[block] - parts.offset[block])[:, None])
+            weighted = np.hstack(columns) * np.sqrt(weights[block])[:, None]
+            triangle = _triangle(np.vstack([triangle, weighted]))
+        return triangle
+
+    triangle = _triangle(np.vstack(in_parallel(factor, range(0, rows, _QR_ROWS))))
+    coefficients = apply(_joined, [parts.coefficients, *sources])
+    matrix, projected = owned(triangle[:-1, :-1].copy()), owned(triangle[:-1, -1].copy())
+    return call(_squared_norm, coefficients, matrix, projected), float(triangle[-1, -1] ** 2)

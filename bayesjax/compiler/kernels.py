@@ -1,0 +1,178 @@
+"""Fused forms of the logistic and Poisson likelihoods, which share work between the value and its
+gradient, and a version that streams a large matrix through the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# From a predictor and two arrays of data, to the log likelihood and its gradient in the predictor.
+Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
+
+_FACTORS = 16  # numbers between 1 and 2 that are multiplied before one logarithm is taken
+_CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache
+_GRAM_ROWS = 2048  # in a block of the Hessian, which is bound by arithmetic rather than by memory
+
+
+def _times(count: Array, logarithm: Array) -> Array:
+    """Zero for a count of zero, even of an impossible event."""
+    return jnp.where(count == 0, 0.0, count * logarithm)
+
+
+def _halves(logit: Array) -> tuple[Array, Array]:
+    positive = logit >= 0
+    return positive, jnp.exp(jnp.where(positive, -logit, logit))
+
+
+def binomial(logit: Array, successes: Array, failures: Array) -> tuple[Array, Array]:
+    """Accurate in both tails: the gradient never comes from subtracting a probability from 1."""
+    positive, odds = _halves(logit)
+    against, with_ = (
+        jnp.where(positive, failures, -successes),
+        jnp.where(positive, successes, -failures),
+    )
+    value = -jnp.sum(_times(against, logit) + (successes + failures) * jnp.log(1 + odds))
+    return value, (with_ * odds - against) / (1 + odds)
+
+
+def bernoulli(logit: Array, signs: Array, _: Array) -> tuple[Array, Array]:
+    """One trial in each row, with `signs` of 1 for a success and -1 for a failure."""
+    margin = signs * logit
+    positive, odds = _halves(margin)
+    terms = (1 + odds).ravel()
+    whole = terms.size - terms.size % _FACTORS
+    products = jnp.prod(terms[:whole].reshape(_FACTORS, -1), axis=0)
+    logs = jnp.sum(jnp.log(products)) + jnp.log(jnp.prod(terms[whole:]))
+    value = jnp.sum(jnp.where(positive, 0.0, margin)) - logs
+    return value, signs * jnp.where(positive, odds, 1.0) / (1 + odds)
+
+
+def poisson(log_rate: Array, counts: Array, exposure: Array) -> tuple[Array, Array]:
+    expected = exposure * jnp.exp(log_rate)
+    return jnp.sum(_times(counts, log_rate) - expected), counts - expected
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(kernel: Kernel, predictor: Array, first: Array, second: Array) -> Array:
+    return kernel(predictor, first, second)[0]
+
+
+@_fused.defjvp
+def _fused_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, gradient = kernel(*primals)
+    return value, jnp.sum(gradient * tangents[0])
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The kernel's value, as a function that JAX differentiates by the kernel's gradient."""
+
+    kernel: Kernel
+    rows: int
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return 8 * self.rows, self.rows
+
+    def __call__(self, predictor: Array, first: Array, second: Array) -> Array:
+        return _fused(self.kernel, predictor, first, second)
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A kernel of `(X - means) @ coefficients[:-1] + coefficients[-1] + offset`, a block of rows
+    at a time. Its Hessian is `X' W X`, in one pass; centring keeps that product accurate.
+
+    `thinning` holds two strides, for the value with its gradient and for the Hessian. A stride
+    above 1 reads only that share of the blocks, for a cheap estimate.
+    """
+
+    kernel: Kernel
+    rows: int
+    width: int
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return self.rows * (self.width + 8), self.width**2
+
+    def __call__(self, coefficients: Array, *data: Array) -> Array:
+        return _blocked(self, coefficients, data)
+
+    def over_blocks(
+        self, size: int, stride: Array, data: Any, total: Any, part: Callable[..., Any]
+    ) -> Any:
+        """Add `part(matrix, offset, first, second)` of each block to `total`."""
+        _, means, offset, first, second, *matrices = data
+        size = min(size, self.rows)
+        blocks = -(-self.rows // size)
+        stride = jnp.clip(stride.astype(int), 1, blocks)
+        count = -(-blocks // stride)
+
+        def add(index: Array, total: Any) -> Any:
+            wanted = index * stride * size
+            start = jnp.minimum(wanted, self.rows - size)  # The last block overlaps the one before.
+            cut = partial(
+                lax.dynamic_slice_in_dim,
+                start_index=start,
+                slice_size=size,
+                allow_negative_indices=False,
+            )
+            new = (start + jnp.arange(size) >= wanted) * (blocks / count)
+            matrix = jnp.hstack(list(map(cut, matrices))) - means
+            return jax.tree.map(
+                jnp.add, total, part(matrix, cut(offset), new * cut(first), new * cut(second))
+            )
+
+        return lax.fori_loop(0, count, add, total)
+
+    def first_order(self, coefficients: Array, data: Any) -> tuple[Array, Array]:
+        def part(matrix: Array, offset: Array, first: Array, second: Array) -> Any:
+            predictor = matrix @ coefficients[:-1] + (coefficients[-1] + offset)
+            value, gradient = self.kernel(predictor, first, second)
+            return value, gradient @ matrix, jnp.sum(gradient)
+
+        size = max(8, _CACHED // self.width // 8 * 8)
+        zeros = (np.float64(0), jnp.zeros(self.width), np.float64(0))
+        value, gradient, shift = self.over_blocks(size, data[0][0], data, zeros, part)
+        return value, jnp.append(gradient, shift)
+
+    def hessian(self, coefficients: Array, data: Any) -> Array:
+        def part(matrix: Array, offset: Array, first: Array, second: Array) -> Array:
+            predictor = matrix @ coefficients[:-1] + (coefficients[-1] + offset)
+            ones = jnp.ones_like(predictor)
+            weights = jax.jvp(lambda p: self.kernel(p, first, second)[1], (predictor,), (ones,))[1]
+            scaled = jnp.column_stack([matrix, ones]) * jnp.sqrt(jnp.abs(weights))[:, None]
+            return -scaled.T @ scaled
+
+        return self.over_blocks(
+            _GRAM_ROWS, data[0][1], data, jnp.zeros((self.width + 1,) * 2), part
+        )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _blocked(term: Blocked, coefficients: Array, data: Any) -> Array:
+    return term.first_order(coefficients, data)[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _blocked_gradient(term: Blocked, coefficients: Array, data: Any) -> tuple[Array, Array]:
+    return term.first_order(coefficients, data)
+
+
+@_blocked.defjvp
+def _blocked_jvp(term: Blocked, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, gradient = _blocked_gradient(term, *primals)
+    return value, gradient @ tangents[0]
+
+
+@_blocked_gradient.defjvp
+def _blocked_gradient_jvp(term: Blocked, primals: Any, tangents: Any) -> Any:
+    value, gradient = _blocked_gradient(term, *primals)
+    return (value, gradient), (gradient @ tangents[0], term.hessian(*primals) @ tangents[0])
