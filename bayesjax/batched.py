@@ -13,7 +13,7 @@ from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node, varying
 
 _BATCH_ELEMENTS = 2**19  # in the largest array of a batch: 4 MB
-_MOST_ROWS = 500
+_MOST_ROWS = 4000
 
 
 def _vectorised(rows: list[Any], function: Closure) -> list[Any]:
@@ -34,7 +34,9 @@ def at_draws(
         needed = count * sum(node.size for node in nodes)
         require_memory(needed, f"Storing {count:,} draws of '{largest}'", remedy)
         footprint = max(node.size for node in [*nodes, *varying(nodes)])
-        size = int(np.clip(_BATCH_ELEMENTS // max(footprint, 1), 1, _MOST_ROWS))
+        size = int(
+            np.clip(_BATCH_ELEMENTS // max(footprint, 1), 1, _MOST_ROWS if count > 500 else 500)
+        )
         rows = [array.reshape(count, *node.shape) for node, array in draws.items()]
         arrays = in_batches(_vectorised, rows, size, close(nodes, list(draws)), large=True)
         results = {name: a.reshape(shape + a.shape[1:]) for name, a in zip(computed, arrays)}

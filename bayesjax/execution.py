@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import threading
 import time
 from collections import OrderedDict
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from bayesjax.errors import Error
 
@@ -21,6 +23,11 @@ T = TypeVar("T")
 
 _CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
 _UNCHECKED_BYTES = 2**27  # smaller requests are not worth a system call
+
+_NEEDS_TELLING = jax.__version_info__ < (0, 11)
+_LIBRARY_CALLS = re.compile(
+    r"custom_call|hlo\.(sort|fft|convolution|rng|top_k|cholesky|triangular)"
+)
 
 _cache: OrderedDict[Any, Future[Any]] = OrderedDict()
 _cache_lock = threading.RLock()
@@ -37,10 +44,11 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), f"bayesjax-{purpose}")
 
 
-def in_parallel(function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """Map over threads, which run compiled code at the same time."""
+def in_parallel(function: Callable[[Any], T], items: Iterable[Any], worth: bool = True) -> list[T]:
+    """Map over threads, which run compiled code at the same time, if the calls are long enough to
+    be `worth` the tenth of a millisecond that handing them over costs."""
     items = list(items)
-    if len(items) == 1 or threading.current_thread().name.startswith("bayesjax-run"):
+    if not worth or len(items) == 1 or threading.current_thread().name.startswith("bayesjax-run"):
         return [function(item) for item in items]
     return list(_pool("run").map(function, items))
 
@@ -63,16 +71,28 @@ class Compiled:
     """`function`, compiled in the background for arguments shaped like `examples`.
 
     Code is cached by the function, which must be hashable, and by the structure of the arguments.
-    Calls run in float64, whatever the user's settings, and return NumPy arrays.
+    Calls run in float64, whatever the user's settings, and return NumPy arrays. `large` is for
+    big arrays, which gain from library kernels; `whole`, for a hot loop with one array as its result.
     """
 
-    def __init__(self, function: Callable[..., Any], *examples: Any, large: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *examples: Any, large: bool = False, whole: bool = False
+    ) -> None:
         leaves, treedef = jax.tree.flatten(examples)
         key = (function, treedef, *((leaf.shape, leaf.dtype) for leaf in leaves))
         with _compiling(), _cache_lock, jax.enable_x64():
             if key not in _cache:
-                # A new function object, so that JAX's own caches die with the entry in ours.
-                lowered = jax.jit(functools.partial(function)).lower(*examples)
+                # A new function, so that JAX's own caches die with the entry in ours.
+                def flat(*leaves: Any) -> Any:
+                    return (function(*treedef.unflatten(leaves)),)
+
+                flat.__name__ = function.__name__
+                told = whole and _NEEDS_TELLING and not large and jax.default_backend() == "cpu"
+                lowered = (
+                    _as_one_function(jax.jit(flat), leaves)
+                    if told
+                    else jax.jit(flat).lower(*leaves)
+                )
                 _cache[key] = _pool("compile").submit(lowered.compile, _options(large))
                 if len(_cache) > _CACHED_PROGRAMS:
                     _cache.popitem(last=False)
@@ -88,7 +108,8 @@ class Compiled:
     def __call__(self, *arguments: Any) -> Any:
         executable = (self if self._future.done() else self.wait())._future.result()
         with jax.enable_x64():
-            return jax.tree.map(np.asarray, executable(*arguments))
+            leaves, treedef = jax.tree.flatten(executable(*jax.tree.leaves(arguments))[0])
+        return treedef.unflatten(map(np.asarray, leaves))
 
 
 def in_batches(
@@ -101,11 +122,14 @@ def in_batches(
     count = len(jax.tree.leaves(rows)[0])
 
     def batch(start: int) -> Any:
+        if start + size <= count:
+            return jax.tree.map(lambda array: array[start : start + size], rows)
         padded = np.minimum(np.arange(start, start + size), count - 1)
         return jax.tree.map(lambda array: array[padded], rows)
 
-    compiled = Compiled(function, batch(0), *shared, large=large)
-    first = compiled(batch(0), *shared)
+    example = batch(0)
+    compiled = Compiled(function, example, *shared, large=large)
+    first = compiled(example, *shared)
     results = jax.tree.map(lambda array: np.empty((count, *array.shape[1:]), array.dtype), first)
 
     def fill(start: int) -> None:
@@ -117,12 +141,32 @@ def in_batches(
     return results
 
 
+def _as_one_function(function: Any, leaves: list[Any]) -> Any:
+    """XLA runs a loop on small arrays some 20 times faster if it compiles all of it into one
+    function. JAX 0.12 does that by itself. JAX 0.10 must be told, and can then call no library."""
+    lowered = function.lower(*leaves)
+    if _LIBRARY_CALLS.search(lowered.as_text()):
+        return lowered
+
+    def reading_all(*leaves: Any) -> Any:
+        # XLA aborts the process if it finds that such a function ignores one of its arguments.
+        numbers = [leaf for leaf in leaves if isinstance(leaf.dtype, np.dtype)]
+        return *function(*leaves), sum(leaf.ravel()[:1].astype(bool).sum() for leaf in numbers)
+
+    def marked(*leaves: Any) -> Any:
+        (first, *rest), treedef = jax.tree.flatten(jax.jit(reading_all)(*leaves))
+        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+        return treedef.unflatten([first, *rest])
+
+    return jax.jit(marked).lower(*leaves)
+
+
 def _options(large: bool) -> dict[str, Any]:
     if jax.default_backend() != "cpu" or large:
         return {}
-    # XLA compiles a whole loop nest into one function unless it calls a library, and on small
-    # arrays that is worth far more than the library's kernels.
-    return {"xla_cpu_experimental_ynn_fusion_type": ""}
+    # A call to the library of kernels would keep a loop from becoming one function.
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    return options | {"xla_cpu_use_fusion_emitters": False} if _NEEDS_TELLING else options
 
 
 class _SerialBlas(contextlib.ContextDecorator):

@@ -59,7 +59,7 @@ class Posterior:
         self._layout = Layout(trace)
         centre = self._layout.prior_box[0]
         nearby = centre + 0.1 * np.sin(1.0 + np.arange(centre.size))
-        self._trace = check(trace, arguments, [*map(self._layout.point, (centre, nearby))])
+        self._trace = check(trace, arguments, self._layout.trial_points(centre, nearby))
         self._compilation = Compilation(self._trace, definition.optimize)
         self._dims = self._named_axes()
 
@@ -213,8 +213,12 @@ class Posterior:
         if np.isnan(position).any():
             return -np.inf
         parts = [t.elements for t in summed.terms if (t.role is Role.LIKELIHOOD) == likelihood]
-        parts += summed.parts if likelihood else []
-        return float(sum(map(np.sum, evaluate(parts, self._layout.point(position)))))
+        point = self._layout.point(position)
+        own, joint, prior = (
+            float(sum(map(np.sum, evaluate(nodes, point))))
+            for nodes in (parts, summed.parts if likelihood else [], summed.prior_parts)
+        )
+        return own + (joint - prior if likelihood else prior)
 
     def _variables_at(self, positions: np.ndarray) -> dict[Any, np.ndarray]:
         sizes = [node.size for node in self._trace.variables]

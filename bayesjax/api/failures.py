@@ -91,8 +91,9 @@ def no_mode(layout: Layout, outcome: Outcome) -> str:
 
 
 def _bad_value(posterior: Posterior, position: np.ndarray) -> Error:
-    point = posterior._layout.point(position)
-    for term in posterior._trace.terms:
+    point, summed = posterior._layout.point(position), posterior._compilation.summed
+    # A term that a discrete site touches may be impossible in one state and harmless in the sum.
+    for term in [*summed.terms, *posterior._trace.terms]:
         elements = evaluate([term.elements], point)[0]
         if not np.isfinite(elements).all():
             try:

@@ -15,7 +15,13 @@ from bayesjax.graph.evaluate import evaluate
 from bayesjax.optimize.outcome import Outcome, Solver, Verdict
 from bayesjax.optimize.search import Landscape, Survey, make_solver, survey
 from bayesjax.options import (
-    Stream, checked_names, require_choice, require_count, require_flag, resolve_seed, stream,
+    Stream,
+    checked_names,
+    require_choice,
+    require_count,
+    require_flag,
+    resolve_seed,
+    stream,
 )  # fmt: skip
 from bayesjax.posterior import Posterior
 from bayesjax.results.mode import Mode, axis_labels

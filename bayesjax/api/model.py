@@ -18,7 +18,13 @@ from bayesjax.execution import serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import inside_model
 from bayesjax.options import (
-    Stream, checked_names, require_choice, require_count, require_flag, resolve_seed, stream,
+    Stream,
+    checked_names,
+    require_choice,
+    require_count,
+    require_flag,
+    resolve_seed,
+    stream,
 )  # fmt: skip
 from bayesjax.posterior import Definition, Posterior
 

@@ -7,8 +7,9 @@ from numbers import Real
 
 import numpy as np
 
+from bayesjax.api.coordinates import Coordinates
 from bayesjax.api.failures import failure, names_of
-from bayesjax.api.find_map import Init, differences, make_mode, place, search
+from bayesjax.api.find_map import Init, differences, make_mode
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
 from bayesjax.errors import Error, warn
@@ -17,14 +18,15 @@ from bayesjax.frontend.sites import Role
 from bayesjax.linalg.factors import Dense
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
-from bayesjax.mcmc.sampler import Samples, Settings, sample
-from bayesjax.mcmc.start import choose_start
+from bayesjax.mcmc.sampler import Samples, Settings, doubled, sample
+from bayesjax.mcmc.start import Start, choose_start
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Survey, make_solver
+from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
 from bayesjax.posterior import Posterior
-from bayesjax.results.diagnostics import Diagnostics, measure, problems
-from bayesjax.results.fit import Fit
+from bayesjax.results.convergence import ebfmi
+from bayesjax.results.diagnostics import Diagnostics, measure, needs_longer, problems
+from bayesjax.results.fit import Draws, Fit
 from bayesjax.results.mode import axis_labels
 from bayesjax.results.storage import Source
 
@@ -54,7 +56,7 @@ def _why_dispersed(posterior: Posterior, outcome: Outcome) -> str:
     return f"dispersed starts, since {reason} ({names_of(posterior._layout, outcome)})"
 
 
-def _missed_modes(posterior: Posterior, found: Survey, positions: np.ndarray) -> list[str]:
+def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> list[str]:
     """A sentence if the draws stay away from a mode that holds real mass."""
     ends = [found.best, *found.others]
     modes = [
@@ -69,9 +71,9 @@ def _missed_modes(posterior: Posterior, found: Survey, positions: np.ndarray) ->
     distances = [np.sum(Dense(f).solve(draws - mode.position) ** 2, axis=1) for mode, f in modes]
     nearest = np.argmax(heights[:, None] - 0.5 * np.array(distances), axis=0)
     visits = np.bincount(nearest, minlength=len(modes)) / len(draws)
-    main = modes[int(visits.argmax())][0]
+    main = space.declared(modes[int(visits.argmax())][0])
     return [
-        f"The chains missed a mode at {differences(posterior, main, mode)}, which holds about "
+        f"The chains missed a mode at {differences(space.posterior, main, space.declared(mode))}, which holds about "
         f"{share:.0%} of the posterior, so the draws describe only a part of it. If the modes differ "
         "only by labels, order the parameters; otherwise fit each, starting there with `init`."
         for (mode, _), share, visited in zip(modes, shares, visits)
@@ -88,6 +90,39 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
     }  # fmt: skip
 
 
+def _begin(space: Coordinates, seed: int, count: int, init: Init) -> tuple[Chains, Start, Survey]:
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
+    solver = make_solver(space.landscape, "auto", _SEARCH_STEPS)
+    chains = Chains(space.landscape.density, count, chain_seed)
+    position = space.tune(solver)
+    landscape, rng = space.landscape, np.random.default_rng(start_seed)
+    chains.density = landscape.density
+    found = survey(rng, landscape, solver, *space.place(init, position))
+    best, start = found.best, None
+    if best.verdict is not Verdict.BAD_VALUE and not _is_improper(space.posterior, chains, best):
+        start = choose_start(rng, chains, landscape, solver, best, partial(space.place, init))
+    if start is None:
+        if best.found and init:
+            raise Error("The density is zero at `init`. Give values that the data allow.")
+        raise failure(space.posterior, space.declared(best))
+    chains.points = start.points
+    return chains, start, found
+
+
+def _diagnose(
+    posterior: Posterior, chains: Chains, samples: Samples, draws: Draws, start: str
+) -> Diagnostics:
+    stats, tuning = samples.stats, samples.tuning
+    latents = {site.name: draws[site.name] for site in posterior._trace.latents}
+    return Diagnostics(
+        *measure(latents), divergences=int(stats.diverging.sum()),
+        max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
+        ebfmi=ebfmi(stats.energy), start=start, warmup=samples.warmup, thinning=samples.thinning,
+        step_size=tuning.step_size, target_accept=tuning.target_accept,
+        gradient_evaluations=chains.gradient_evaluations, interrupted=samples.interrupted,
+    )  # fmt: skip
+
+
 def quiet_nuts(
     posterior: Posterior,
     seed: int,
@@ -97,45 +132,28 @@ def quiet_nuts(
     progress: bool | None,
 ) -> Fit:
     """`nuts`, with its warnings left in the result."""
-    landscape = posterior._landscape(jacobian=True)
     posterior._require_room(count * settings.draws)
-    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    chains = Chains(landscape.density, count, chain_seed)
-    solver = make_solver(landscape, "auto", _SEARCH_STEPS)
-    found = search(posterior, landscape, solver, init, seed)
-    best, start = found.best, None
-    if best.verdict is not Verdict.BAD_VALUE and not _is_improper(posterior, chains, best):
-        rng = np.random.default_rng(start_seed)
-        start = choose_start(rng, chains, landscape, solver, best, partial(place, posterior, init))
-    if start is None:
-        if best.found and init:
-            raise Error("The density is zero at `init`. Give values that the data allow.")
-        raise failure(posterior, best)
-    chains.points = start.points
+    space = Coordinates(posterior)
+    chains, start, found = _begin(space, seed, count, init)
+    where = "the mode" if start.at_mode else _why_dispersed(posterior, found.best)
+    where = f"init, with other sites from {where}" if init else where
+    if space.names:
+        where += f", in coordinates that rescale {', '.join(space.names)} with their priors"
     with progress_bar(progress) as chains.report:
         samples = sample(chains, start.metric, settings)
-
-    draws, stats = (
-        posterior._report(samples.positions, stream(seed, Stream.DISCRETE)),
-        _sample_stats(samples),
-    )
-    length, tuning = samples.positions.shape[1], samples.tuning
-    where = "the mode" if start.at_mode else _why_dispersed(posterior, best)
-    diagnostics = Diagnostics(
-        **measure({site.name: draws[site.name] for site in posterior._trace.latents}, stats["energy"]),
-        divergences=int(stats["diverging"].sum()),
-        max_depth_hits=int(np.sum(stats["n_steps"] == 2**settings.max_depth - 1)),
-        start=f"init, with other sites from {where}" if init else where,
-        warmup=samples.warmup, step_size=tuning.step_size, target_accept=tuning.target_accept,
-        gradient_evaluations=chains.gradient_evaluations, interrupted=length < settings.draws,
-    )  # fmt: skip
-    warnings = problems(diagnostics, count, length) + _missed_modes(
-        posterior, found, samples.positions
-    )
-    mode = make_mode(posterior, found, True, seed) if start.at_mode else None
+        while True:
+            positions = space.original(samples.positions)
+            draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
+            diagnostics = _diagnose(posterior, chains, samples, draws, where)
+            if not needs_longer(diagnostics, count * settings.draws, settings.max_thinning):
+                break
+            samples = doubled(chains, samples)
+    warnings = problems(diagnostics, *samples.positions.shape[:2])
+    warnings += _missed_modes(space, found, samples.positions)
+    mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
     return Fit(
-        draws, "nuts", seed, warnings, samples.positions, axis_labels(posterior), Source(posterior),
-        mode, diagnostics, stats,
+        draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),
+        mode, diagnostics, _sample_stats(samples),
     )  # fmt: skip
 
 
@@ -152,6 +170,7 @@ def nuts(
     warmup: int = 0,
     target_accept: float | None = None,
     max_depth: int = Settings.max_depth,
+    max_thinning: int = Settings.max_thinning,
 ) -> Fit:
     """Sample a posterior with the No-U-Turn sampler, on all cores, and check the result.
 
@@ -166,6 +185,8 @@ def nuts(
         warmup: The least number of warm-up transitions. Warm-up lengthens itself as needed.
         target_accept: A fixed target. By default it starts at 0.8, and divergences raise it.
         max_depth: Trajectories stop at `2**max_depth` steps.
+        max_thinning: A run that mixes too slowly for its checks is doubled and thinned, so that it
+            still gives `draws`, up to this many transitions for each.
 
     Warns, and records in `fit.warnings`, if any check fails. Raises `ConvergenceError` if the
     posterior is found to be improper.
@@ -184,6 +205,7 @@ def nuts(
         require_count("warmup", warmup, least=0),
         target_accept,
         require_count("max_depth", max_depth, most=DEPTH_LIMIT),
+        require_count("max_thinning", max_thinning),
     )
     count = require_count("chains", chains)
     fit = quiet_nuts(posterior, resolve_seed(seed), count, settings, init, progress)

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler import kinks
+from bayesjax.compiler.centring import Centring
 from bayesjax.compiler.discrete import SummedOut, sum_out
 from bayesjax.compiler.lowering import Knobs, lower, total
 from bayesjax.compiler.rewrites import rewrite_term
+from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.density import Density
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.capture import apply
@@ -41,16 +43,32 @@ class Compilation:
         }
 
     @cached_property
+    def _totals(self) -> tuple[Node, Node]:
+        """The rewritten log density, and the log Jacobian."""
+        whole = total([*(node for node, _ in self.rewritten.values()), *self.summed.parts])
+        log_det = total([latent.log_det for latent in self.summed.trace.latents])
+        return without_lapack([whole])[0] if self.optimize else whole, log_det
+
+    @cached_property
     def density(self) -> Density:
-        parts = [node for node, _ in self.rewritten.values()]
-        return lower(self.trace, total([*parts, *self.summed.parts]), self._knobs)
+        return lower(self.trace.variables, *self._totals, self._knobs)
+
+    def recentred(self, centring: Centring) -> Density:
+        """The density in other coordinates."""
+        variables, replaced, log_dets = centring.change
+        whole, log_det = substitute(self._totals, replaced)
+        return lower(variables, whole, total([log_det, *log_dets]), self._knobs)
 
     @cached_property
     def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:
         """The density as it was written, with its kinks and the margins of its walls."""
         whole = total([*(term.elements for term in self.summed.terms), *self.summed.parts])
         margins = [margin for term in self.summed.terms for margin in term.margins]
-        return whole, kinks.find_kinks(whole), margins
+        # These families are smooth, although NumPyro writes them with `abs` and `max`.
+        smooth = [t for t in self.summed.terms if t.family in ("BernoulliLogits", "BinomialLogits")]
+        roots = [t.elements for t in self.summed.terms if all(t is not other for other in smooth)]
+        roots += [term.parameters["logits"] for term in smooth]
+        return whole, kinks.find_kinks([*roots, *self.summed.parts]), margins
 
     def smoothed(self, point: Point) -> tuple[Density, Callable[[Point, float], str | None]] | None:
         """The density without kinks or walls, if it has any, at a scale that suits `point`; and a
@@ -59,7 +77,12 @@ class Compilation:
         if not gaps and not margins:
             return None
         sizes, width = kinks.typical_gaps(gaps, point), self._knobs.smoothing
-        density = lower(self.trace, kinks.smoothed(whole, sizes, margins, width), self._knobs)
+        density = lower(
+            self.trace.variables,
+            kinks.smoothed(whole, sizes, margins, width),
+            self._totals[1],
+            self._knobs,
+        )
 
         def locate(point: Point, width: float) -> str | None:
             # The mode stays about one width from what holds it, and of order 1 from the rest.

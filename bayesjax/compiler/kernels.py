@@ -1,11 +1,11 @@
-"""Fused forms of the logistic and Poisson likelihoods, which share work between the value and its
+"""Fused forms of the logistic, Poisson and mixture likelihoods, which share work between the value and its
 gradient, and a version that streams a large matrix through the cache."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax import Array, lax
 # From a predictor and two arrays of data, to the log likelihood and its gradient in the predictor.
 Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 
-_FACTORS = 16  # numbers between 1 and 2 that are multiplied before one logarithm is taken
+_FACTORS = 16  # numbers that are multiplied before one logarithm is taken
 _CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache
 _GRAM_ROWS = 2048  # in a block of the Hessian, which is bound by arithmetic rather than by memory
 
@@ -29,6 +29,14 @@ def _times(count: Array, logarithm: Array) -> Array:
 def _halves(logit: Array) -> tuple[Array, Array]:
     positive = logit >= 0
     return positive, jnp.exp(jnp.where(positive, -logit, logit))
+
+
+def _sum_of_logs(numbers: Array) -> Array:
+    """For numbers of order 1, whose products can neither overflow nor underflow."""
+    numbers = numbers.ravel()
+    whole = numbers.size - numbers.size % _FACTORS
+    products = jnp.prod(numbers[:whole].reshape(_FACTORS, -1), axis=0)
+    return jnp.sum(jnp.log(products)) + jnp.log(jnp.prod(numbers[whole:]))
 
 
 def binomial(logit: Array, successes: Array, failures: Array) -> tuple[Array, Array]:
@@ -46,17 +54,51 @@ def bernoulli(logit: Array, signs: Array, _: Array) -> tuple[Array, Array]:
     """One trial in each row, with `signs` of 1 for a success and -1 for a failure."""
     margin = signs * logit
     positive, odds = _halves(margin)
-    terms = (1 + odds).ravel()
-    whole = terms.size - terms.size % _FACTORS
-    products = jnp.prod(terms[:whole].reshape(_FACTORS, -1), axis=0)
-    logs = jnp.sum(jnp.log(products)) + jnp.log(jnp.prod(terms[whole:]))
-    value = jnp.sum(jnp.where(positive, 0.0, margin)) - logs
+    value = jnp.sum(jnp.where(positive, 0.0, margin)) - _sum_of_logs(1 + odds)
     return value, signs * jnp.where(positive, odds, 1.0) / (1 + odds)
 
 
 def poisson(log_rate: Array, counts: Array, exposure: Array) -> tuple[Array, Array]:
     expected = exposure * jnp.exp(log_rate)
     return jnp.sum(_times(counts, log_rate) - expected), counts - expected
+
+
+@jax.custom_jvp
+def normal_mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> Array:
+    """The log likelihood of a vector under a mixture of Normals with the same parameters."""
+    return _mixture(log_weights, loc, scale, values)[0]
+
+
+def _mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> tuple[Array, Any]:
+    # A vector for each component, since XLA is slow along a short last axis.
+    heights = log_weights - jnp.log(scale) - 0.5 * np.log(2 * np.pi)
+    scores = [(values - mean) * precision for mean, precision in zip(loc, 1 / scale)]
+    logs = [height - 0.5 * score**2 for height, score in zip(heights, scores)]
+    top = reduce(jnp.maximum, map(lax.stop_gradient, logs))
+    odds = [jnp.exp(log - top) for log in logs]
+    total = sum(odds[1:], odds[0])
+    shares = [part / total for part in odds]
+    moments = [[jnp.sum(s), s @ z, (s * z) @ z] for s, z in zip(shares, scores)]
+    counts, first, second = jnp.array(moments).T
+    return jnp.sum(top) + _sum_of_logs(total), (counts, first / scale, (second - counts) / scale)
+
+
+@normal_mixture.defjvp
+def _normal_mixture_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, gradients = _mixture(*primals)
+    return value, sum(gradient @ tangent for gradient, tangent in zip(gradients, tangents))
+
+
+@dataclass(frozen=True)
+class Mixture:
+    terms: int
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return 8 * self.terms, self.terms
+
+    def __call__(self, *arrays: Array) -> Array:
+        return normal_mixture(*arrays)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

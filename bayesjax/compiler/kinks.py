@@ -65,9 +65,9 @@ def _gap(node: Node) -> Node | None:
     return None
 
 
-def find_kinks(output: Node) -> dict[Node, Node]:
+def find_kinks(outputs: Sequence[Node]) -> dict[Node, Node]:
     """Each node with a kink, and its gap."""
-    return {node: gap for node in varying([output]) if (gap := _gap(node)) is not None}
+    return {node: gap for node in varying(outputs) if (gap := _gap(node)) is not None}
 
 
 def typical_gaps(kinks: Mapping[Node, Node], point: Mapping[Node, Any]) -> dict[Node, float]:
@@ -86,7 +86,8 @@ def _smooth_extreme(left: Any, right: Any, size: Any, width: Any, sign: Any) -> 
 
 
 def _with_barrier(total: Any, margins: Sequence[Any], width: Any) -> Any:
-    return total + width * sum(jnp.sum(jnp.log(jnp.minimum(m, 1e300))) for m in margins)
+    # A logarithm near a wall, but bounded far from it, where it must not outweigh the density.
+    return total - width * sum(jnp.sum(jnp.log1p(1 / margin)) for margin in margins)
 
 
 def smoothed(

@@ -14,7 +14,6 @@ import numpy as np
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.density import Density, Settings, Traits
 from bayesjax.errors import ModelError
-from bayesjax.frontend.sites import Trace
 from bayesjax.graph.capture import apply, body_of, custom_name
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
@@ -94,13 +93,13 @@ def _with_modes(density: Density) -> Density:
     ) from failure
 
 
-def lower(trace: Trace, log_density: Node, knobs: Knobs) -> Density:
-    """The density whose value, before the Jacobian, is this node of the trace's variables."""
-    outputs = one_sided([log_density, total([latent.log_det for latent in trace.latents])])
-    function = close(outputs, [*trace.variables, *knobs])
+def lower(variables: Sequence[Node], log_density: Node, log_det: Node, knobs: Knobs) -> Density:
+    """The density of the variables, from its value before the Jacobian and the log of that."""
+    outputs = one_sided([log_density, log_det])
+    function = close(outputs, [*variables, *knobs])
     work, footprint = _cost(outputs)
     shapes, thins = (
-        tuple(node.shape for node in trace.variables),
+        tuple(node.shape for node in variables),
         knobs.thinning in varying(outputs),
     )
     traits = Traits(shapes, work=work, footprint=footprint, thins=thins)

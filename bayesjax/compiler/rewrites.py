@@ -11,7 +11,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import log_softmax
 from jax.scipy.special import xlog1py, xlogy
+from numpyro.distributions import Categorical
 from numpyro.distributions.util import clamp_probs
 from scipy.special import gammaln
 
@@ -25,6 +27,7 @@ from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, call, compact, owned
 
 _STREAMED = 2**19  # elements of a matrix, 4 MB, past which it no longer stays in the cache
+_COMPONENTS = 8  # of a mixture, each of which adds to the code
 _WIDEST = 500  # columns for which a Hessian by `X' W X` is cheap enough to form for any product
 
 
@@ -123,6 +126,18 @@ class _Rewrite:
         if rate.op != "exp":
             return self.counts(_poisson, rate, statistics, constant)
         return self.linked(kernels.poisson, rate.inputs[0], statistics, constant)
+
+    def mixture(self) -> Node:
+        term, parameters = self.term, dict(self.term.parameters)
+        if any(node.ndim > 1 or node.size > _COMPONENTS for node in parameters.values()):
+            raise Declined("its components are many, or differ by row")
+        if term.mask is not None or term.scale is not None:
+            raise Declined("its rows have weights")
+        if (merged := self.weighted()) is not term.elements:
+            return merged
+        self.notes.append("value and gradient fused")
+        arrays = apply(_mixture_arguments, parameters, broadcast(term.value, self.shape))
+        return call(kernels.Mixture(arrays[-1].size * arrays[0].size), *arrays)
 
     def counts(self, formula: Any, mean: Node, statistics: Any, constant: Any) -> Node:
         """A count whose mean has no link that we know."""
@@ -242,7 +257,16 @@ def _weighted(elements: Any, weights: Any) -> Any:
     return jnp.sum(weights * elements.reshape(len(weights), -1).sum(axis=1))
 
 
+def _mixture_arguments(parameters: Any, values: Any) -> Any:
+    mixing = Categorical(parameters.get("probs"), parameters.get("logits"), validate_args=False)
+    arrays = jnp.broadcast_arrays(
+        log_softmax(mixing.logits), parameters["loc"], parameters["scale"]
+    )
+    return [array.astype(float) for array in (*arrays, values.ravel())]
+
+
 _BY_FAMILY = {
+    "NormalMixture": _Rewrite.mixture,
     "Normal": _Rewrite.normal, "Poisson": _Rewrite.poisson,
     "BernoulliLogits": _Rewrite.binomial, "BernoulliProbs": _Rewrite.binomial,
     "BinomialLogits": _Rewrite.binomial, "BinomialProbs": _Rewrite.binomial,
@@ -253,6 +277,7 @@ def rewrite_term(term: Term, thinning: Node) -> tuple[Node, list[str]]:
     """A node with the same sum as the term's elements, and notes on what was done and what not."""
     if (
         term.role in (Role.PRIOR, Role.IMPROPER)
+        or (term.is_factor and not term.elements.shape)
         or not term.elements.varies
         or not term.elements.size
     ):

@@ -31,14 +31,12 @@ def check(trace: Trace, arguments: Arguments, points: Sequence[Point]) -> Trace:
     observed = [t for t in trace.terms if t.role is Role.LIKELIHOOD]
     if observed and not any(term.elements.size for term in observed):
         raise DataError(f"There are no data: site '{observed[0].name}' observes an empty array.")
-    latent_values = {latent.value for latent in trace.latents}
     for term in trace.terms:
         for condition in term.conditions:
             if not _varies(condition):
                 check_condition(term, condition, arguments, {})
-            elif condition.constraint is constraints.simplex and not trace.discretes:
-                if condition.value not in latent_values:
-                    _check_sums(term, condition, points[-1])
+            elif condition.constraint is constraints.simplex:
+                _check_sums(term, condition, points[-1])
     outputs = {**trace.reported, **{term.name: term.elements for term in trace.terms}}
     check_indices(outputs, arguments)
     return replace(trace, terms=[_without_gaps(t, arguments, points) for t in trace.terms])

@@ -55,10 +55,25 @@ class Layout:
     def point(self, position: np.ndarray) -> dict[Node, Any]:
         """The value of each variable. Discrete sites take their least value."""
         point = dict(zip(self.trace.variables, split(position, self.shapes)))
+        # A bound that comes out of a scan is computed along with the scan's own sites.
+        point.update({s.value: np.zeros(s.value.shape, np.int64) for s in self.trace.discretes})
         for site in self.trace.discretes:
-            least = 0 if site.bounds is None else evaluate(site.bounds[:1], point)[0].max()
+            least = 0 if site.bounds is None else evaluate(site.bounds[:1], point)[0]
             point[site.value] = np.full(site.value.shape, least, np.int64)
         return point
+
+    def trial_points(self, *positions: np.ndarray) -> list[dict[Node, Any]]:
+        """The points at these positions, and more in which the discrete sites take up to 16 values
+        from their least to their greatest, since some data are read in only one state."""
+        points = [self.point(position) for position in positions]
+        sites = [site for site in self.trace.discretes if site.bounds and site.value.size]
+        ranges = {site.value: evaluate(site.bounds or (), points[-1]) for site in sites}
+        count = int(max([0, *(np.fmin(high - low, 15).max() for low, high in ranges.values())]))
+        for share in np.linspace(0, 1, count + 1)[1:]:
+            values = {n: low + np.rint(share * (high - low)) for n, (low, high) in ranges.items()}
+            values = {n: np.nan_to_num(a, posinf=0).astype(np.int64) for n, a in values.items()}
+            points.append({**points[-1], **values})
+        return points
 
     def constrain(self, position: np.ndarray) -> dict[str, np.ndarray]:
         """The continuous latent sites on the declared scale."""

@@ -140,9 +140,9 @@ def _run(
             raise _explained(error, arguments) from error.__cause__ or error
         results = []  # The culprit belongs to a loop body, which no longer exists.
     if not failures:
-        return recorders[0], results
+        return recorders[-1], results
     needed = set(ancestors(results))
-    names = [name for name, node in recorders[0].variables.items() if node in needed]
+    names = [name for name, node in recorders[-1].variables.items() if node in needed]
     if not names and not eager:  # such as `int(jnp.max(group))`, which needs only data
         return _run(function, arguments, make_recorder, eager=True)
     raise _needs_value(failures[0], names) from failures[0]

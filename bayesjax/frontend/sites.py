@@ -100,5 +100,6 @@ class Trace:
 
 def element_name(name: str, shape: Sequence[int], flat_index: int) -> str:
     """Such as `beta[2]`."""
-    index = np.unravel_index(flat_index, tuple(shape))
-    return f"{name}[{', '.join(map(str, index))}]" if shape else name
+    if not shape:
+        return name
+    return f"{name}[{', '.join(map(str, np.unravel_index(flat_index, tuple(shape))))}]"

@@ -36,7 +36,16 @@ _COMPOSED = (
     dist.Uniform,
     dist.StudentT,
 )
-FAMILIES = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
+
+
+def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:
+    mixing = dist.Categorical(**weights, validate_args=validate_args)
+    parts = dist.Normal(loc, scale, validate_args=validate_args)
+    return dist.MixtureSameFamily(mixing, parts, validate_args=validate_args)
+
+
+FAMILIES: dict[str, Any] = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
+FAMILIES["NormalMixture"] = _normal_mixture
 
 
 def base_constraint(constraint: Any) -> Any:
@@ -127,7 +136,8 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
     kept = []
     for name, fn, constraint, value in found:
         constraint = base_constraint(constraint)
-        aligned = fn is base and base.event_dim == constraint.event_dim
+        by_row = type(base) is dist.CategoricalProbs and name == "probs"
+        aligned = fn is base and (by_row or base.event_dim == constraint.event_dim)
         if constraint.event_dim <= np.ndim(value) and (aligned or mask is None):
             kept.append(Condition(name, type(fn).__name__, constraint, value, mask, aligned))
     return kept
@@ -160,6 +170,11 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     if _is_known(site, base):
         return replace(term, family=type(base).__name__, parameters=base.get_args())
     stacked = "_control_flow_done" in site
+    if type(base) is dist.MixtureSameFamily and not stacked:
+        parts = base.component_distribution
+        if type(parts) is dist.Normal:
+            parameters = parts.get_args() | base.mixing_distribution.get_args()
+            return replace(term, family="NormalMixture", parameters=parameters)
     is_index = jnp.result_type(value).kind != "f" or isinstance(
         base.support, constraints.integer_interval
     )
@@ -213,6 +228,13 @@ def _inside(elements: Any, holds: Any) -> Any:
     return jnp.where(holds, elements, -jnp.inf)
 
 
+def _inside_all(elements: Any, holds: Any) -> Any:
+    """The sum is the same whichever element fails, but one flag for all would tie together the
+    discrete sites of every row."""
+    by_row = holds.shape[: elements.ndim] == elements.shape
+    return _inside(elements, holds.all(axis=tuple(range(elements.ndim * by_row, holds.ndim))))
+
+
 def _walls(condition: Condition) -> list[Node]:
     """The margins of those bounds of a condition that the parameters could cross."""
     constraint, value, margins = condition.constraint, condition.value, []
@@ -238,8 +260,6 @@ def finish(term: Term) -> Term:
         walls = _walls(condition)
         if walls:
             inside = holds(condition)
-            elements = apply(
-                _inside, elements, inside if condition.aligned else apply(jnp.all, inside)
-            )
+            elements = apply(_inside if condition.aligned else _inside_all, elements, inside)
             margins += walls
     return replace(term, elements=elements, margins=margins)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -78,7 +79,9 @@ class _Binder(Recorder):
             )
         declared = fn.shape(site["kwargs"]["sample_shape"])
         if fn.support.is_discrete:
-            value, details = self.read(site, variable(steps + declared, np.int64)), _support(fn)
+            value = self.read(site, variable(steps + declared, np.int64))
+            # In the site's own shape, so that they still line up with it once a scan stacks them.
+            details = jax.tree.map(lambda bound: jnp.broadcast_to(bound, declared), _support(fn))
         else:
             transform = _transform(name, fn.support)
             shape = transform.inverse_shape(declared)

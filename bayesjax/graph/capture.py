@@ -7,14 +7,17 @@ while it runs, so one pass finds both a model's parameters and its density.
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 from jax.extend import core
+from jax.scipy import special
 
 from bayesjax.errors import ModelError
 from bayesjax.graph.nodes import Node, constant, is_user_file, variable
@@ -25,7 +28,11 @@ Declare = Callable[[Node], jax.Array]
 _declare_p = core.Primitive("variable")
 _declare_p.def_abstract_eval(lambda _, node: jax.core.ShapedArray(node.shape, node.dtype))
 
+_truly_narrow: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
+# JAX spells these out in hundreds of operations. SciPy has them too, so they stay whole.
+_SPECIAL = {"betaln", "log_ndtr", "logit", "ndtr"}
 _IDENTITIES = {"copy", "device_put", "stage"}
 # XLA turns these powers into products and roots, but only if the exponent is part of the code.
 _PLAIN_POWERS = {-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0}
@@ -58,16 +65,34 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
 
         with jax.ensure_compile_time_eval() if eager else contextlib.nullcontext():
             found, treedef = jax.tree.flatten(function(declare))
-        leaves.extend(found)
-        structure.append(treedef)
+        leaves[:], structure[:] = found, [treedef]
         return [leaf for leaf in found if isinstance(leaf, jax.core.Tracer)]
 
     with jax.enable_x64():
-        closed = jax.make_jaxpr(traced)(0.0)
+        closed = _in_full_precision(lambda: jax.make_jaxpr(lambda anchor: traced(anchor))(0.0))
     results = iter(inline(closed, [variable(())], "constant"))
     return structure[0].unflatten(
         [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves]
     )
+
+
+def _narrow(closed: Any) -> list[np.ndarray]:
+    arrays = [c for c in closed.consts if isinstance(c, np.ndarray) and c.dtype.itemsize == 4]
+    return [c for c in arrays if c.base is not None and id(c.base) not in _truly_narrow]
+
+
+def _in_full_precision(trace: Callable[[], Any]) -> Any:
+    """While a 32-bit `jit` that has closed over a NumPy array is cached, JAX hands out its 32-bit
+    copy of that array even in 64-bit mode. Such a copy is the same object in two traces, and goes
+    when JAX's caches do."""
+    closed = trace()
+    if _narrow(closed) and set(map(id, _narrow(closed))) & set(map(id, _narrow(trace()))):
+        del closed
+        jax.clear_caches()
+        gc.collect()
+        closed = trace()
+        _truly_narrow.update({id(array.base): array.base for array in _narrow(closed)})
+    return closed
 
 
 def _leaf(value: Any) -> Node:
@@ -97,9 +122,11 @@ def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
 
 def custom_name(node: Node) -> str:
     """The name of the library function with a custom derivative that a node calls, if it does."""
-    if node.op != "custom_jvp_call":
-        return ""
-    name, _, where = node.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")
+    return _library_name(node.params["call_jaxpr"]) if node.op == "custom_jvp_call" else ""
+
+
+def _library_name(closed: Any) -> str:
+    name, _, where = closed.jaxpr.debug_info.func_src_info.partition(" at ")
     return "" if is_user_file(where) else name
 
 
@@ -137,6 +164,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
         return [params["node"]]
     if op in _IDENTITIES or (op == "convert_element_type" and inputs[0].dtype == types[0].dtype):
         return inputs
+    if op == "jit" and (name := _library_name(params["jaxpr"]).lstrip("_")) in _SPECIAL:
+        return [Node(name, inputs, types[0], getattr(special, name), None, source)]
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
     if op in ("custom_jvp_call", "custom_vjp_call") and not any(node.varies for node in inputs):

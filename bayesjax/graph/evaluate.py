@@ -43,6 +43,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "select_n": _select, "sign": np.sign, "sin": np.sin, "sinh": np.sinh, "sqrt": np.sqrt,
     "square": np.square, "stop_gradient": np.asarray, "sub": np.subtract, "tan": np.tan,
     "tanh": np.tanh, "xor": np.bitwise_xor, "convert_element_type": np.asarray,
+    "betaln": special.betaln, "log_ndtr": special.log_ndtr, "logit": special.logit,
+    "ndtr": special.ndtr,
 }  # fmt: skip
 _REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and, "reduce_max": np.maximum, "reduce_min": np.minimum,

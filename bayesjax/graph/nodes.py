@@ -21,7 +21,7 @@ _LIBRARIES = tuple(
 class Node:
     """An array, and how it is computed.
 
-    `op` is the name of a JAX primitive, or one of:
+    `op` is the name of a JAX primitive or special function, or one of:
 
     - `variable`: an input;
     - `constant`: data, which compiled code takes as an argument;

@@ -31,12 +31,12 @@ class Step(NamedTuple):
 
 def run(op: str, function: Any, params: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
     """Perform one operation with JAX."""
-    if op == "call":
-        return function(*inputs)
     if op == "pick":
         return inputs[0][params["index"]]
     if op == "literal":
         return function
+    if not isinstance(function, core.Primitive):
+        return function(*inputs)
     return function.bind(*inputs, **function.get_bind_params(params))
 
 

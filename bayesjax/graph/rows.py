@@ -52,7 +52,7 @@ def _input_axes(node: Node, axis: int) -> list[int | None]:
         return [None if spread else kept.index(axis)]
     if op == "transpose":
         return [params["permutation"][axis]]
-    if op == "squeeze" or op.startswith("reduce_") and "axes" in params:
+    if op == "squeeze" or (op.startswith("reduce_") and "axes" in params):
         return [_without(inputs[0].ndim, params.get("axes", params.get("dimensions")))[axis]]
     if op == "reshape" and params["dimensions"] is None:
         for old, size in enumerate(inputs[0].shape):

@@ -19,7 +19,7 @@ from jax import Array, lax
 
 from bayesjax.density import Density
 from bayesjax.linalg.factors import Factor
-from bayesjax.linalg.random import uniform
+from bayesjax.linalg.random import random_bits, uniform
 
 Target = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
 
@@ -236,25 +236,38 @@ def transition(
     )  # fmt: skip
 
 
-def run_chunk(
-    seeds: Array, momenta: Array, point: Point, density: Density, metric: Factor, control: Control
-) -> tuple[Array, Array]:
-    """`control.count` transitions, one for each leading row of `seeds` and `momenta`.
+def pack(point: Point, control: Control, seed: int, first: int, momenta: np.ndarray) -> np.ndarray:
+    """The changing arguments of `run_chunk` as one vector, since each array costs a transfer.
 
-    Returns a row for each (its position, its gradient, its `Stats`) and the next step size.
+    `seed`, below 2**53, names the chain's stream of random choices, and `first` is its place in it.
     """
+    numbers = [seed, first, point.log_density, *control]
+    return np.concatenate([numbers, point.position, point.gradient, momenta.ravel()])
+
+
+def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
+    """`control.count` transitions, one for each leading row of the momenta.
+
+    Returns a row for each: its position, its gradient, its `Stats` and the next step size.
+    """
+    size, header = density.size, 3 + len(Control._fields)
+    seed, first, log_density, *settings = packed[:header]
+    vectors = packed[header:].reshape(-1, size)
+    control = Control(*settings)
+    control = control._replace(max_depth=control.max_depth.astype(np.int32))
 
     def advance(index: Array, state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         point, rows, step_size = state
-        seed, momentum = _row(seeds, index), _row(momenta, index)
-        settings = control._replace(step_size=step_size)
+        stream = random_bits(seed.astype(np.uint64), first + index)
         point, stats = transition(
-            seed, momentum, point, density.value_and_gradient, metric, settings
-        )
-        numbers = jnp.stack([stat.astype(rows.dtype) for stat in stats])
-        rows = _set_row(rows, index, jnp.concatenate([point.position, point.gradient, numbers]))
+            stream, _row(vectors, index + 2), point, density.value_and_gradient, metric,
+            control._replace(step_size=step_size),
+        )  # fmt: skip
         step_size *= lax.exp(control.gain * (stats.acceptance_rate - control.target_accept))
-        return point, rows, step_size
+        numbers = jnp.stack([*(stat.astype(rows.dtype) for stat in stats), step_size])
+        row = jnp.concatenate([point.position, point.gradient, numbers])
+        return point, _set_row(rows, index, row), step_size
 
-    rows = jnp.zeros((len(momenta), 2 * momenta.shape[1] + len(Stats._fields)), momenta.dtype)
-    return lax.fori_loop(np.int32(0), control.count, advance, (point, rows, control.step_size))[1:]
+    rows = jnp.zeros((len(vectors) - 2, 2 * size + len(Stats._fields) + 1), packed.dtype)
+    start = (Point(vectors[0], log_density, vectors[1]), rows, control.step_size)
+    return lax.fori_loop(np.int32(0), control.count.astype(np.int32), advance, start)[1]

@@ -7,7 +7,8 @@ Divergences shrink the step, and if they appear while sampling, those draws beco
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from bayesjax.mcmc.kernel import Stats
 
 _TARGETS = (0.8, 0.9, 0.95, 0.99)  # acceptance rates, raised in turn by divergences
 _WINDOWS = (25, 50, 100, 200, 400)  # transitions for each of four chains
-_GAUSSIAN = 0.05  # a mismatch below which the metric needs no more work
+# Mismatches with a Gaussian: below the first the metric needs no more work; above the second, steps
+# of the usual size diverge now and then; above the third, no one metric fits.
+_GAUSSIAN, _SKEWED, _FUNNEL = 0.05, 0.2, 0.5
 _DEEP = 128  # mean steps of a transition, past which a smaller step costs more than it mends
 
 
@@ -28,6 +31,7 @@ class Settings:
     warmup: int = 0  # the least number of transitions
     target_accept: float | None = None
     max_depth: int = 10
+    max_thinning: int = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Samples:
     stats: Stats
     tuning: Tuning
     warmup: int
+    thinning: int  # transitions for each draw
+    interrupted: bool = False
 
 
 def _pooled(array: np.ndarray) -> np.ndarray:
@@ -63,10 +69,10 @@ def _has_mixed(window: Window, metric: Factor) -> bool:
     )
 
 
-def _cautious(tuning: Tuning, window: Window, settings: Settings) -> Tuning:
+def _cautious(tuning: Tuning, stats: Stats, settings: Settings) -> Tuning:
     """The next target acceptance rate, if there is one and the user has left it to us."""
     higher = [target for target in _TARGETS if target > tuning.target_accept]
-    if settings.target_accept is not None or not higher or window.stats.n_steps.mean() > _DEEP:
+    if settings.target_accept is not None or not higher or stats.n_steps.mean() > _DEEP:
         return tuning
     return tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
 
@@ -77,64 +83,116 @@ def _tune_step(chains: Chains, tuning: Tuning, length: int) -> tuple[Tuning, Win
     return tuning._replace(step_size=_step_size(window)), window
 
 
+def _learn_metric(
+    chains: Chains, tuning: Tuning, settings: Settings
+) -> tuple[Tuning, Window, float]:
+    """Run windows until the metric has settled. Returns the last, and its mismatch."""
+    stretch, index = _stretch(chains), 0
+    while True:
+        length = stretch * _WINDOWS[min(index, len(_WINDOWS) - 1)]
+        window = chains.adapt(length, tuning, gain=0.6 if index < 2 else 0.3)
+        draws, gradients = _pooled(window.positions), _pooled(window.gradients)
+        metric, change = metrics.update(tuning.metric, draws, gradients)
+        mismatch = metrics.mismatch(metric, draws, gradients)
+        depth = min(settings.max_depth, 7 + index)
+        tuning = tuning._replace(metric=metric, step_size=_step_size(window), max_depth=depth)
+        if change > 10 and chains.transitions < 300 * stretch:
+            continue  # still travelling: short windows forget the way here sooner
+        index += 1
+        if mismatch < _GAUSSIAN:  # The estimate is then exact, and NUTS mixes in a few transitions.
+            settled = change < 3
+        else:
+            settled = change < 2 and index > 1 + (mismatch > _FUNNEL) and _has_mixed(window, metric)
+        if (settled or index >= len(_WINDOWS)) and chains.transitions >= settings.warmup:
+            return tuning._replace(max_depth=settings.max_depth), window, mismatch
+
+
+def _stretch(chains: Chains) -> int:
+    """Fewer than four chains need longer windows to learn as much."""
+    return -(-4 // chains.count)
+
+
 def warm_up(chains: Chains, metric: Factor, settings: Settings) -> Tuning:
     """Adapt the metric and the step size, leaving the chains in the typical set."""
     target = settings.target_accept or _TARGETS[0]
     # Until the metric is known, long trajectories cost much and teach little.
     tuning = Tuning(metric, chains.size**-0.25, target, min(settings.max_depth, 5))
     tuning = tuning._replace(step_size=_step_size(chains.adapt(12, tuning, gain=1.5)))
-    stretch = max(1, -(-4 // chains.count))  # Fewer chains need longer to learn as much.
-    index = 0
+    tuning, window, mismatch = _learn_metric(chains, tuning, settings)
+    if mismatch > _SKEWED:
+        tuning = _cautious(tuning, window.stats, settings)
+    if mismatch > _FUNNEL and window.stats.diverging.any():
+        tuning = _cautious(tuning, window.stats, settings)
+    length = _stretch(chains) * (20 if mismatch < _GAUSSIAN else 50)
     while True:
-        length = stretch * _WINDOWS[min(index, len(_WINDOWS) - 1)]
-        window = chains.adapt(length, tuning, gain=0.6 if index < 2 else 0.3)
-        draws, gradients = _pooled(window.positions), _pooled(window.gradients)
-        metric, change = metrics.update(tuning.metric, draws, gradients)
-        gaussian = metrics.mismatch(metric, draws, gradients) < _GAUSSIAN
-        depth = min(settings.max_depth, 7 + index)
-        tuning = tuning._replace(metric=metric, step_size=_step_size(window), max_depth=depth)
-        if change > 10 and chains.transitions < 300 * stretch:
-            continue  # still travelling: short windows forget the way here sooner
-        index += 1
-        settled = change < 1.5 if gaussian else change < 2 and index > 2
-        done = index >= len(_WINDOWS) or (settled and _has_mixed(window, metric))
-        if done and chains.transitions >= settings.warmup:
-            break
-    tuning = tuning._replace(max_depth=settings.max_depth)
-    if not gaussian:
-        tuning = _cautious(tuning, window, settings)
-    for _ in _TARGETS:
-        tuning, window = _tune_step(chains, tuning, stretch * (20 if gaussian else 50))
-        if (
-            not window.stats.diverging.any()
-            or (safer := _cautious(tuning, window, settings)) is tuning
-        ):
-            break
+        tuning, window = _tune_step(chains, tuning, length)
+        safer = _cautious(tuning, window.stats, settings)
+        if safer is tuning or not window.stats.diverging.any():
+            return tuning
         tuning = safer
-    return tuning
+
+
+def _collect(chains: Chains, tuning: Tuning, store: Samples, span: range) -> int:
+    """Fill these draws of `store`, keeping one transition in `store.thinning`. Returns where it
+    stopped, which is early after Ctrl-C. A draw counts as divergent if any on the way to it was."""
+    filled, every, pending = span.start, store.thinning, np.zeros((chains.count, 0))
+    with contextlib.suppress(KeyboardInterrupt):
+        for window in chains.chunks(every * len(span), tuning):
+            kept = slice(every - 1 - pending.shape[1], None, every)
+            pending = np.hstack([pending, window.stats.diverging])
+            count = pending.shape[1] // every
+            target = slice(filled, filled + count)
+            store.positions[:, target] = window.positions[:, kept]
+            for column, values in zip(store.stats, window.stats):
+                column[:, target] = values[:, kept]
+            whole, pending = np.hsplit(pending, [count * every])
+            store.stats.diverging[:, target] = whole.reshape(chains.count, count, every).max(axis=2)
+            filled += count
+            chains.report(filled, store.positions.shape[1])
+    return filled
+
+
+def _empty(chains: Chains, draws: int, tuning: Tuning, warmup: int, thinning: int) -> Samples:
+    stats = Stats(*np.empty((len(Stats._fields), chains.count, draws)))
+    return Samples(np.empty((chains.count, draws, chains.size)), stats, tuning, warmup, thinning)
+
+
+def _first(samples: Samples, count: int) -> Samples:
+    stats = Stats(*(column[:, :count] for column in samples.stats))
+    return replace(samples, positions=samples.positions[:, :count], stats=stats)
 
 
 def sample(chains: Chains, metric: Factor, settings: Settings) -> Samples:
     """Warm up and draw. After Ctrl-C, the result holds the draws so far, if there are any."""
     tuning = warm_up(chains, metric, settings)
-    positions = np.empty((chains.count, settings.draws, chains.size))
-    stats = np.empty((len(Stats._fields), chains.count, settings.draws))
-    filled, warmup = 0, chains.transitions
-    try:
-        while filled < settings.draws:
-            # Looking at fixed points, not at chunks, keeps the result independent of timing.
-            goal = min(settings.draws, filled + 250)
-            for window in chains.chunks(goal - filled, tuning):
-                span = slice(filled, filled + window.positions.shape[1])
-                positions[:, span], stats[:, :, span] = window.positions, window.stats
-                filled = span.stop
-                chains.report(filled, settings.draws)
-            so_far = window._replace(stats=Stats(*stats[:, :, :filled]))
-            if so_far.stats.diverging.any() and filled <= 1000:
-                if (safer := _cautious(tuning, so_far, settings)) is not tuning:
-                    tuning = _tune_step(chains, safer, 50)[0]
-                    filled, warmup = 0, chains.transitions
-    except KeyboardInterrupt:
-        if not filled:
-            raise
-    return Samples(positions[:, :filled], Stats(*stats[:, :, :filled]), tuning, warmup)
+    while True:
+        samples = _empty(chains, settings.draws, tuning, chains.transitions, 1)
+        # Looking at fixed points, not after every chunk, keeps the result independent of timing.
+        for start, stop in [(0, 500), (500, 1000), (1000, settings.draws)]:
+            span = range(min(start, settings.draws), min(stop, settings.draws))
+            so_far = _first(samples, filled := _collect(chains, tuning, samples, span))
+            if not filled:
+                raise KeyboardInterrupt
+            if filled < span.stop or start == 1000:
+                return replace(so_far, interrupted=filled < span.stop)
+            if so_far.stats.diverging.any():
+                tuning = _cautious(tuning, so_far.stats, settings)
+                if tuning is not samples.tuning:
+                    break
+        try:
+            tuning = _tune_step(chains, tuning, 50)[0]
+        except KeyboardInterrupt:
+            return replace(so_far, interrupted=True)
+
+
+def doubled(chains: Chains, samples: Samples) -> Samples:
+    """As many draws from a run of twice the length: every other one so far, and then new ones."""
+    draws = samples.positions.shape[1]
+    longer = _empty(chains, draws, samples.tuning, samples.warmup, 2 * samples.thinning)
+    half = draws // 2
+    for old, new in zip([samples.positions, *samples.stats], [longer.positions, *longer.stats]):
+        new[:, :half] = old[:, 1::2]
+    longer.stats.diverging[:, :half] += samples.stats.diverging[:, : 2 * half : 2]
+    if _collect(chains, samples.tuning, longer, range(half, draws)) < draws:
+        return replace(samples, interrupted=True)
+    return longer

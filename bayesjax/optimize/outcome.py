@@ -54,14 +54,23 @@ class Outcome:
     log_density: float
     spread: np.ndarray
     direction: np.ndarray
+    gradient: np.ndarray
     factor: np.ndarray | None = None
     history: History = field(default_factory=list)
+    start: np.ndarray | float = 0.0
     out_of_steps: bool = False
     definite: bool = True  # whether the Hessian is that of a maximum, as it stands
 
     @property
     def found(self) -> bool:
         return self.verdict in FOUND
+
+    def is_at(self, position: np.ndarray, log_density: float) -> bool:
+        """Whether a point is this mode, to a hundredth of a standard deviation."""
+        if not self.found or abs(self.log_density - log_density) > 1e-3:
+            return False
+        edge = (self.verdict is Verdict.BOUNDARY) & (self.direction * position > _FAR)
+        return bool(np.all(edge | (np.abs(self.position - position) < 0.01 * self.spread)))
 
     def inflation(self) -> np.ndarray:
         """Each coordinate's standard deviation, over what it would be with the others known."""
@@ -99,8 +108,7 @@ class Solver:
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.exact = exact  # whether a mode must come with its exact Hessian
-        self._limits = Limits(np.int32(max_steps), _REACH[kinds])
-        example = (density, np.zeros(density.size), self._limits)
+        example = (density, np.zeros(density.size), Limits(np.int32(0), _REACH[kinds]))
         self._stages = {
             name: Compiled(solver, *example, large=density.traits.large or density.size > 64)
             for name, solver in stages.items()
@@ -110,28 +118,42 @@ class Solver:
         for stage in self._stages.values():
             stage.wait()
 
-    def inspect(self, position: np.ndarray) -> Outcome:
-        """The value and curvature at a point, without moving."""
-        name, stage = list(self._stages.items())[-1]
-        search = stage(self.density, position, self._limits._replace(max_steps=np.int32(0)))
-        return _unjudged(search, name)
+    def _climb(self, name: str, density: Density, position: np.ndarray, steps: int) -> Search:
+        # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
+        most = np.int32(min(steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
+        return self._stages[name](density, position, Limits(most, _REACH[self.kinds]))
 
-    def run(self, start: np.ndarray, density: Density | None = None) -> Outcome:
-        """Search from `start`, on the solver's density or on another of the same structure."""
+    def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
+        """The value and curvature at a point, or where a few steps from it lead."""
+        first, *_, last = [*self._stages] * 2
+        if first != last and steps:
+            position, steps = self._climb(first, self.density, position, steps).position, 0
+        return _unjudged(self._climb(last, self.density, position, steps), last)
+
+    def run(
+        self, start: np.ndarray, density: Density | None = None, rival: Outcome | None = None
+    ) -> Outcome:
+        """Search from `start`, on the solver's density or on another of the same structure.
+
+        A search that ends at the mode `rival`, or fails below it, returns that.
+        """
         density, history, position = density or self.density, [], start
         if density.traits.thins and list(self._stages) == ["newton"]:
             position, history, estimate = self._thinned(density, start)
             if estimate is not None and not self.exact:
                 return estimate
-        for name, stage in self._stages.items():
-            # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
-            steps = np.int32(min(self.max_steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
-            search = stage(density, position, self._limits._replace(max_steps=steps))
+        for name in self._stages:
+            search = self._climb(name, density, position, self.max_steps)
             history.append((name, search.history[: min(int(search.steps), HISTORY)].copy()))
             position = search.position
             if name == "lbfgs" and self._collapsing(search, start).any():
                 break
-        outcome = replace(_unjudged(search, name), history=history)
+            if rival is not None and rival.is_at(search.position, search.log_density):
+                return rival
+        beaten = rival is not None and not search.log_density > rival.log_density + 1e-3
+        if rival is not None and beaten and search.status != Status.CONVERGED:
+            return rival
+        outcome = replace(_unjudged(search, name), history=history, start=start)
         return self._judge(density, outcome, search, start)
 
     def _thinned(
@@ -144,10 +166,7 @@ class Solver:
         position, history = start, []
         for thinning in [stride, 1] if stride > 1 else []:
             variant = density.configured(thinning=thinning, hessian_thinning=stride)
-            steps = np.int32(min(self.max_steps, 20))
-            search = self._stages["newton"](
-                variant, position, self._limits._replace(max_steps=steps)
-            )
+            search = self._climb("newton", variant, position, min(self.max_steps, 20))
             if search.status != Status.CONVERGED:
                 break
             history.append(("newton", search.history[: int(search.steps)].copy()))
@@ -198,7 +217,7 @@ def _unjudged(search: Search, solver: str) -> Outcome:
     direction = ~np.isfinite(search.gradient) if verdict is Verdict.BAD_DERIVATIVE else _main(pull)
     return Outcome(
         verdict, np.array(search.position), float(search.log_density), np.array(search.spread),
-        direction.astype(float), search.memory.factor if solver == "newton" else None,
+        direction.astype(float), np.array(search.gradient), search.memory.factor if solver == "newton" else None,
         out_of_steps=bool(search.status == Status.OUT_OF_STEPS),
         definite=bool(solver != "newton" or search.memory.definite),
     )  # fmt: skip
@@ -264,4 +283,7 @@ def _flat(density: Density, outcome: Outcome, freedom: np.ndarray, kinds: np.nda
         outcome.factor is None
     ):  # The matrix-free solver leaves the size of each share, not its sign.
         line = open_.astype(float)
-    return replace(outcome, verdict=Verdict.SINGULAR, direction=line)
+    shares = np.abs(line) * outcome.inflation() / outcome.spread
+    return replace(
+        outcome, verdict=Verdict.SINGULAR, direction=line * (shares >= 1e-6 * shares.max())
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -94,8 +95,10 @@ def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -
         return stalled
     density, locate = smoothed
     density = replace(density, settings=landscape.density.settings)
-    smooth = Solver(density, landscape.kinds, "newton", max(solver.max_steps, 200))
-    position, reached, history = stalled.position, None, list(stalled.history)
+    smooth = Solver(density, landscape.kinds, "newton", solver.max_steps)
+    # A step back towards the start, since the barrier is infinite on a wall itself.
+    position = stalled.position + 1e-3 * (stalled.start - stalled.position)
+    reached, history = None, list(stalled.history)
     for width in 10.0 ** -np.arange(11):
         outcome = smooth.run(position, density.configured(smoothing=width))
         if not outcome.found:
@@ -130,14 +133,6 @@ def _dispersed(rng: np.random.Generator, landscape: Landscape, first: Outcome) -
     return starts
 
 
-def same_place(one: Outcome, other: Outcome, kinds: np.ndarray) -> bool:
-    """Whether two searches ended at one mode, to a hundredth of a standard deviation."""
-    if abs(one.log_density - other.log_density) > 1e-3:
-        return False
-    edge = (one.direction != 0) & (one.direction == other.direction) & (kinds != Kind.REAL)
-    return bool(np.all(edge | (np.abs(one.position - other.position) < 0.01 * one.spread)))
-
-
 def survey(
     rng: np.random.Generator,
     landscape: Landscape,
@@ -156,10 +151,12 @@ def survey(
         return Survey(first, [], 1, first)
     starts = _dispersed(rng, landscape, first)
     ends = [first]
-    for outcome in in_parallel(solver.run, starts):
+    rival = first if first.found else None
+    effort = landscape.density.size * landscape.density.traits.work
+    for outcome in in_parallel(partial(solver.run, rival=rival), starts, effort > 2e4):
         if outcome.log_density > max(end.log_density for end in ends) + 1e-3:
             outcome = _through_smoothing(landscape, solver, outcome)
-        known = any(end.found and same_place(end, outcome, landscape.kinds) for end in ends)
+        known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
         if np.isfinite(outcome.log_density) and not known:
             ends.append(outcome)
     best = first

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesjax.frontend.sites import element_name
-from bayesjax.results.convergence import MIN_DRAWS, convergence, ebfmi
+from bayesjax.results.convergence import MIN_DRAWS, convergence
 
 # The limits of Vehtari et al. (2021) and Betancourt (2016).
 _RHAT, _ESS, _EBFMI = 1.01, 400, 0.3
@@ -19,7 +19,8 @@ _BLOCK = 2**22  # values that are gathered for checking at once
 @dataclass(frozen=True)
 class Diagnostics:
     """How a NUTS run went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
-    an array of its shape. `start` says where the chains began, and why."""
+    an array of its shape. `start` says where the chains began, and why; `warmup` counts
+    the transitions of each before the first draw, and `thinning` those for each draw."""
 
     r_hat: dict[str, np.ndarray]
     ess_bulk: dict[str, np.ndarray]
@@ -29,6 +30,7 @@ class Diagnostics:
     ebfmi: np.ndarray
     start: str
     warmup: int
+    thinning: int
     step_size: float
     target_accept: float
     gradient_evaluations: int
@@ -55,17 +57,30 @@ def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> tuple[float, st
     return sign * worst, label
 
 
-def measure(draws: Mapping[str, np.ndarray], energy: np.ndarray) -> dict[str, object]:
-    """The fields of `Diagnostics` that come from the draws."""
-    flat = [array.reshape(*energy.shape, -1) for array in draws.values()]
+def measure(draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+    """R-hat, bulk ESS and tail ESS, each by site."""
+    flat = [array.reshape(*array.shape[:2], -1) for array in draws.values()]
     together = sum(array.size for array in flat) <= _BLOCK
     parts = [convergence(block) for block in ([np.dstack(flat)] if together else flat)]
     ends = np.cumsum([array.shape[2] for array in flat])[:-1]
-    fields: dict[str, object] = {"ebfmi": ebfmi(energy)}
-    for key, columns in zip(["r_hat", "ess_bulk", "ess_tail"], zip(*parts)):
-        pieces = zip(draws.items(), np.split(np.concatenate(columns), ends))
-        fields[key] = {name: piece.reshape(array.shape[2:]) for (name, array), piece in pieces}
-    return fields
+    return [
+        {
+            name: piece.reshape(array.shape[2:])
+            for (name, array), piece in zip(draws.items(), np.split(np.concatenate(columns), ends))
+        }
+        for columns in zip(*parts)
+    ]
+
+
+def needs_longer(found: Diagnostics, total: int, max_thinning: int) -> bool:
+    """Whether a run of `total` draws fails for slow mixing, which a longer one could mend."""
+    room = max_thinning // found.thinning
+    # A user who asks for few draws wants a quick look, and no thinning would pass the checks.
+    if found.interrupted or room < 2 or total < 4 * _ESS:
+        return False
+    # The estimate is noisy, so go a tenth past the limit, and try even if half would still miss it.
+    short = found.min_ess < 1.1 * _ESS or found.max_r_hat > _RHAT
+    return short and found.min_ess * room > _ESS / 2
 
 
 def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:

@@ -163,8 +163,14 @@ class Fit(Stored):
             "observed_data": observed,
         }
         if log_likelihood:
+            pointwise = posterior._compilation.pointwise()
+            for name in observed.keys() - pointwise.keys():
+                warn(
+                    f"The observations of '{name}' share a discrete site, so they have no separate "
+                    "log likelihoods, and the export leaves them out."
+                )
             groups["log_likelihood"] = at_draws(
-                posterior._compilation.pointwise(),
+                pointwise,
                 posterior._variables_at(self._positions),
                 "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
             )

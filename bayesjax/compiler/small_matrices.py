@@ -1,0 +1,99 @@
+"""Factor and solve small matrices with plain loops.
+
+One call to LAPACK stops XLA from compiling the sampler around it into a single function, which
+costs far more than the few hundred operations that the call performs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bayesjax.graph.nodes import Node, call, rewrite
+
+_LARGEST = 16  # rows; the loops below do several times LAPACK's arithmetic
+
+
+def _substitute(lower: Array, right: Array) -> Array:
+    """Solve `lower @ x = right` for a matrix `x`, reading only the lower triangle."""
+    size = len(lower)
+
+    def step(solved: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        unit, coefficients, target = row
+        new = (target - coefficients @ solved) / (coefficients @ unit)
+        return solved + unit[:, None] * new, None
+
+    return lax.scan(step, jnp.zeros_like(right), (np.eye(size), jnp.tril(lower), right))[0]
+
+
+def _solve(lower: Array, right: Array) -> Array:
+    """The same, differentiated implicitly rather than through the loop."""
+    lower = jnp.tril(lower)
+    return lax.custom_linear_solve(
+        lambda x: lower @ x,
+        right,
+        lambda _, b: _substitute(lower, b),
+        lambda _, b: _substitute(lower.T[::-1, ::-1], b[::-1])[::-1],
+    )
+
+
+@jax.custom_jvp
+def cholesky(matrix: Array) -> Array:
+    size = len(matrix)
+
+    def step(rest: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
+        column = masks[1] * (rest @ masks[0])
+        column = column * lax.rsqrt(column @ masks[0])
+        return rest - column[:, None] * column, column
+
+    return lax.scan(step, matrix, (np.eye(size), np.tri(size).T))[1].T
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Murray (2016), "Differentiation of the Cholesky decomposition"."""
+    root = cholesky(primals[0])
+    size = len(root)
+    inverse = _solve(root, jnp.eye(size))
+    halved = np.tri(size) - 0.5 * np.eye(size)
+    return root, root @ (halved * (inverse @ tangents[0] @ inverse.T))
+
+
+def _factor(matrix: Array) -> Array:
+    return cholesky(matrix)
+
+
+@dataclass(frozen=True)
+class _TriangularSolve:
+    lower: bool
+    transposed: bool
+
+    def __call__(self, matrix: Array, right: Array) -> Array:
+        matrix = matrix.T if self.transposed else matrix
+        if self.lower != self.transposed:
+            return _solve(matrix, right)
+        return _solve(matrix[::-1, ::-1], right[::-1])[::-1]
+
+
+def without_lapack(outputs: Sequence[Node]) -> list[Node]:
+    def rule(_: Node, node: Node) -> Node | None:
+        if not node.varies or node.op not in ("cholesky", "triangular_solve"):
+            return None
+        if node.ndim != 2 or len(node.inputs[0].shape) != 2 or node.dtype != np.float64:
+            return None
+        if node.inputs[0].shape[0] > _LARGEST or node.size > _LARGEST**3:
+            return None
+        if node.op == "cholesky":
+            return call(_factor, *node.inputs, shape=node.shape)
+        params = node.params
+        if params["unit_diagonal"] or not params["left_side"]:
+            return None
+        solve = _TriangularSolve(params["lower"], params["transpose_a"])
+        return call(solve, *node.inputs, shape=node.shape)
+
+    return rewrite(outputs, rule)

@@ -1,0 +1,79 @@
+"""Small models with known answers, shared so that the tests also share their compiled code."""
+
+import numpy as np
+
+import bayesjax as bj
+from bayesjax import dist
+from bayesjax.results.convergence import ess_mean
+
+_rng = np.random.default_rng(11)
+X = _rng.normal(size=30)
+Y = 0.5 - 1.5 * X + 0.7 * _rng.normal(size=30)
+GROUP = np.arange(30) % 3
+EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])  # Rubin's (1981) eight schools
+ERRORS = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+def flat(*shape, support=dist.constraints.real):
+    return dist.ImproperUniform(support, (), shape)
+
+
+@bj.model
+def line(x, y=None):
+    a, b = bj.sample("a", dist.Normal(0, 5)), bj.sample("b", dist.Normal(0, 5))
+    with bj.plate("row", len(x)):
+        bj.sample("y", dist.Normal(bj.deterministic("mean", a + b * x), 0.7), obs=y)
+
+
+def exact_line(x=X, y=Y):
+    """The posterior mean and covariance of (a, b)."""
+    design = np.column_stack([np.ones(len(x)), x])
+    covariance = np.linalg.inv(design.T @ design / 0.49 + np.eye(2) / 25)
+    return covariance @ design.T @ y / 0.49, covariance
+
+
+@bj.model
+def groups(group, y=None):
+    means = bj.sample("means", dist.Normal(0, 5).expand([3]))
+    bj.sample("y", dist.Normal(means[group], 0.7), obs=y)
+
+
+@bj.model
+def coin(heads, flips, a=1.0, b=1.0):
+    bj.sample("heads", dist.Binomial(flips, bj.sample("p", dist.Beta(a, b))), obs=heads)
+
+
+@bj.model
+def linear(x, y=None):
+    beta = bj.sample("beta", flat(x.shape[1]))
+    sigma = bj.sample("sigma", flat(support=dist.constraints.positive))
+    bj.sample("y", dist.Normal(x @ beta, sigma), obs=y)
+
+
+@bj.model
+def logistic(x, y=None):
+    bj.sample("y", dist.Bernoulli(logits=x @ bj.sample("beta", flat(x.shape[1]))), obs=y)
+
+
+def schools(y, errors):
+    mu, tau = bj.sample("mu", dist.Normal(0, 5)), bj.sample("tau", dist.HalfCauchy(5))
+    with bj.plate("school", len(y)):
+        bj.sample("y", dist.Normal(bj.sample("theta", dist.Normal(mu, tau)), errors), obs=y)
+
+
+def regression_data(seed=0, rows=120):
+    """Three columns with an intercept, and a continuous and a binary response."""
+    rng = np.random.default_rng(seed)
+    x = np.column_stack([np.ones(rows), rng.normal(size=(rows, 2))])
+    signal = x @ [0.3, 1.0, -0.6]
+    return x, signal + rng.normal(size=rows), 1 * (signal > rng.logistic(size=rows))
+
+
+def assert_moments(draws, mean, sd, least=400):
+    """The first two moments agree within 4.5 Monte Carlo errors, from enough draws to tell."""
+    standard = ((draws - mean) / sd).reshape(*draws.shape[:2], -1)
+    for values, exact in [(standard, 0), (standard**2, 1)]:
+        size = ess_mean(values)
+        assert size.min() > least
+        errors = values.std(axis=(0, 1)) / np.sqrt(size)
+        np.testing.assert_array_less(np.abs(values.mean(axis=(0, 1)) - exact), 4.5 * errors)

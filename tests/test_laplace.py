@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import bayesjax as bj
+from bayesjax import dist
+from tests.problems import EFFECTS, ERRORS, X, Y, assert_moments, coin, exact_line, line
+
+
+def test_exact_on_a_gaussian_model():
+    fit, (mean, covariance) = bj.laplace(line(X, Y), seed=0), exact_line()
+    np.testing.assert_allclose(fit.mode.position, mean, rtol=1e-12)
+    np.testing.assert_allclose(fit.covariance, covariance, rtol=1e-12)
+    assert fit.standard_errors["b"] == pytest.approx(covariance[1, 1] ** 0.5)
+    assert fit.pareto_k == -np.inf and fit.draws["mean"].shape == (1, 4000, 30)
+    assert_moments(fit.draws["a"] + fit.draws["b"], mean.sum(), covariance.sum() ** 0.5)
+
+
+def test_expands_in_unconstrained_space_and_the_correction_removes_its_bias():
+    fit, truth = bj.laplace(coin(4, 60), draws=40_000, seed=0), stats.beta(5, 57)
+    assert fit.mode.params["p"] == pytest.approx(5 / 62)
+    assert fit.covariance[0, 0] == pytest.approx(1 / 5 + 1 / 57)
+    error = truth.std() / 40_000**0.5
+    assert fit.draws["p"].mean() - truth.mean() > 20 * error
+    # Weighting and resampling each add at most as much variance again.
+    assert abs(fit.corrected().draws["p"].mean() - truth.mean()) < 4.5 * 3**0.5 * error
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_clean_but_misleading_mode_is_distrusted(seed):
+    @bj.model
+    def standardised():
+        mu, tau = bj.sample("mu", dist.Normal(0, 5)), bj.sample("tau", dist.HalfCauchy(5))
+        z = bj.sample("z", dist.Normal().expand([8]))
+        bj.sample("y", dist.Normal(mu + tau * z, ERRORS), obs=EFFECTS)
+
+    with pytest.warns(bj.InferenceWarning, match=r"Laplace approximation.*bj\.nuts"):
+        assert bj.laplace(standardised(), seed=seed).warnings
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_nearly_gaussian_posterior_stays_quiet(seed):
+    assert not bj.laplace(coin(30, 100), seed=seed).warnings
+
+
+def test_a_seed_is_recorded_and_reproduces_the_fit():
+    fit = bj.laplace(line(X, Y), draws=10)
+    assert fit.seed != bj.laplace(line(X, Y), draws=10).seed
+    again = bj.laplace(line(X, Y), draws=10, seed=fit.seed)
+    np.testing.assert_array_equal(fit.draws["a"], again.draws["a"])
