@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -110,10 +110,11 @@ class Density:
 def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
     """Cut a flat vector, of NumPy or JAX, into arrays of these shapes."""
     sizes = [int(np.prod(shape)) for shape in shapes]
+    pieces: Sequence[Any]
     if isinstance(position, np.ndarray):
         pieces = np.split(position, np.cumsum(sizes)[:-1])
     else:
-        pieces = list(jax.lax.split(position, sizes))
+        pieces = jax.lax.split(position, sizes)
     return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
@@ -36,9 +37,9 @@ class InferenceWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue an `InferenceWarning` that points at the user's line, however deep the caller is."""
-    package = os.path.dirname(__file__) + os.sep
+    inside = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, InferenceWarning, stacklevel=level)
 

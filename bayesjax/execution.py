@@ -72,7 +72,7 @@ class Compiled:
 
     Code is cached by the function, which must be hashable, and by the structure of the arguments.
     Calls run in float64, whatever the user's settings, and return NumPy arrays. `large` is for
-    big arrays, which gain from library kernels; `whole`, for a hot loop with one array as its result.
+    big arrays, which gain from library kernels; `whole`, for a hot loop that returns one array.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Compiled:
             if key not in _cache:
                 # A new function, so that JAX's own caches die with the entry in ours.
                 def flat(*leaves: Any) -> Any:
-                    return (function(*treedef.unflatten(leaves)),)
+                    return (function(*jax.tree.unflatten(treedef, leaves)),)
 
                 flat.__name__ = function.__name__
                 told = whole and _NEEDS_TELLING and not large and jax.default_backend() == "cpu"
@@ -109,7 +109,7 @@ class Compiled:
         executable = (self if self._future.done() else self.wait())._future.result()
         with jax.enable_x64():
             leaves, treedef = jax.tree.flatten(executable(*jax.tree.leaves(arguments))[0])
-        return treedef.unflatten(map(np.asarray, leaves))
+        return jax.tree.unflatten(treedef, map(np.asarray, leaves))
 
 
 def in_batches(
@@ -156,7 +156,7 @@ def _as_one_function(function: Any, leaves: list[Any]) -> Any:
     def marked(*leaves: Any) -> Any:
         (first, *rest), treedef = jax.tree.flatten(jax.jit(reading_all)(*leaves))
         first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-        return treedef.unflatten([first, *rest])
+        return jax.tree.unflatten(treedef, [first, *rest])
 
     return jax.jit(marked).lower(*leaves)
 

@@ -69,7 +69,7 @@ class Posterior:
         return _load, (cloudpickle.dumps((vars(self._definition), vars(self._arguments))),)
 
     def __repr__(self) -> str:
-        sites = ", ".join(site.name for site in [*self._trace.latents, *self._trace.discretes])
+        sites = ", ".join(self._trace.unknowns)
         return f"<Posterior of {self._name} over {sites or 'nothing'}>"
 
     @property
@@ -173,7 +173,8 @@ class Posterior:
         if self._definition.start is None:
             return params
         try:
-            leaves = jax.tree.structure(self._definition.start).flatten_up_to(params)
+            structure: Any = jax.tree.structure(self._definition.start)
+            leaves = structure.flatten_up_to(params)
         except (TypeError, ValueError):
             return params
         if any(isinstance(leaf, Mapping) for leaf in leaves):
@@ -203,8 +204,9 @@ class Posterior:
         for term in self._trace.terms:
             if term.role is Role.UNLABELLED:
                 raise ModelError(
-                    f"{purpose} depends on whether the factor '{term.name}' is part of the prior or "
-                    f"of the likelihood. Say which: bj.model(fn, factors={{'{term.name}': 'prior'}})."
+                    f"{purpose} depends on whether the factor '{term.name}' is part of the prior "
+                    "or of the likelihood. Say which, as in "
+                    f"bj.model(fn, factors={{'{term.name}': 'prior'}})."
                 )
 
     def _share(self, params: Mapping[str, Any], likelihood: bool) -> float:
@@ -261,7 +263,7 @@ class Posterior:
             dims[site] = list(names)
         for site, axes in dims.items():
             for name, size in zip(axes, shapes[site]):
-                if name in coords and len(coords[name]) != size:
+                if name is not None and name in coords and len(coords[name]) != size:
                     raise ModelError(
                         f"`coords` has {len(coords[name])} labels for '{name}', but site '{site}' "
                         f"has {size} elements along it."

@@ -69,7 +69,7 @@ def from_draws(
     if any(call):
         arguments = Arguments.snapshot(function, *call).coded_like(arguments)
         redrawn = [site.name for site in trace.discretes if _belongs_to_rows(posterior, site.name)]
-    example = {site.name: draws[site.name][0, 0] for site in [*trace.latents, *trace.discretes]}
+    example = {name: draws[name][0, 0] for name in trace.unknowns}
     simulation = simulate(function, arguments, example, redrawn)
     outputs = select(simulation.outputs, sites)
     given = {node: draws[name] for name, node in simulation.given.items()}

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpyro import handlers
+from scipy import special
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.graph.special import betaln
 from tests.problems import flat, logistic
 
 ROWS = 600
@@ -167,3 +169,17 @@ def test_a_search_that_thins_its_rows_still_finds_the_exact_mode(rare):
     truth, mode = sm.Logit(y, x).fit(disp=0, tol=1e-12), bj.find_map(logistic(x, y))
     np.testing.assert_allclose((mode.params["beta"] - truth.params) / truth.bse, 0, atol=1e-5)
     np.testing.assert_allclose(mode.standard_errors["beta"], truth.bse, rtol=1e-6)
+
+
+def test_the_compact_beta_function_agrees_with_scipy():
+    a, b = 10 ** np.random.default_rng(0).uniform(-3, [[4], [14]], (2, 2000))
+    with jax.enable_x64():
+        values, slopes = jax.vmap(jax.value_and_grad(betaln))(a, b)
+    # SciPy's own function cancels digits where one argument is large, but its Pochhammer does not.
+    small = a < 10
+    np.testing.assert_allclose(
+        values[b < 100], special.betaln(a, b)[b < 100], rtol=1e-11, atol=1e-11
+    )
+    exact = special.gammaln(a[small]) - np.log(special.poch(b[small], a[small]))
+    np.testing.assert_allclose(values[small], exact, rtol=1e-10, atol=1e-10)
+    np.testing.assert_allclose(slopes, special.digamma(a) - special.digamma(a + b), atol=1e-10)

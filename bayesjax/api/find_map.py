@@ -32,8 +32,11 @@ Init = Mapping[str, Any] | None
 MAX_STEPS = 200
 _EDGE = 700.0  # a logarithm or logit this far out is the edge itself, to within 1e-300
 _KINDS = {
-    Verdict.MODE: "interior", Verdict.BOUNDARY: "boundary", Verdict.KINK: "kink", Verdict.WALL: "wall",
-}  # fmt: skip
+    Verdict.MODE: "interior",
+    Verdict.BOUNDARY: "boundary",
+    Verdict.KINK: "kink",
+    Verdict.WALL: "wall",
+}
 
 
 def place(posterior: Posterior, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -66,8 +69,8 @@ def _doubts(posterior: Posterior, found: Survey) -> list[str]:
     best, layout, doubts = found.best, posterior._layout, []
     if best.verdict is Verdict.BOUNDARY:
         doubts.append(
-            f"The mode has {names_of(layout, best)} on the boundary of its support, where it has no "
-            "standard error; the others' are conditional on it. `bj.nuts` gives its uncertainty."
+            f"The mode has {names_of(layout, best)} on the boundary of its support, where it has "
+            "no standard error; the others' are conditional on it. `bj.nuts` gives its uncertainty."
         )
     if best.verdict in (Verdict.KINK, Verdict.WALL):
         what = "a kink, where the density has no derivative"
@@ -81,9 +84,10 @@ def _doubts(posterior: Posterior, found: Survey) -> list[str]:
     if modes:
         gap = modes[0].log_density - best.log_density
         height = f"{'higher' if gap > 0 else 'lower'} by {abs(gap):.3g} in log density"
+        height = "just as high" if abs(gap) < 1e-3 else height
         doubts.append(
             f"The {found.starts} starts disagreed: there is another mode at "
-            f"{differences(posterior, best, modes[0])}, {'just as high' if abs(gap) < 1e-3 else height}. "
+            f"{differences(posterior, best, modes[0])}, {height}. "
             "`other_modes` lists them, and `init` selects one."
         )
     for end in found.others:

@@ -128,7 +128,7 @@ def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
 
     def log_density() -> None:
         flat = [ImproperUniform(constraints.real, (), shape) for shape in shapes.values()]
-        value = fn(treedef.unflatten(map(numpyro.sample, shapes, flat)))
+        value = fn(jax.tree.unflatten(treedef, map(numpyro.sample, shapes, flat)))
         if np.shape(value) != ():
             raise ModelError(f"The log density has shape {np.shape(value)}. Sum it to a scalar.")
         numpyro.factor("log density", value)

@@ -73,9 +73,10 @@ def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> l
     visits = np.bincount(nearest, minlength=len(modes)) / len(draws)
     main = space.declared(modes[int(visits.argmax())][0])
     return [
-        f"The chains missed a mode at {differences(space.posterior, main, space.declared(mode))}, which holds about "
-        f"{share:.0%} of the posterior, so the draws describe only a part of it. If the modes differ "
-        "only by labels, order the parameters; otherwise fit each, starting there with `init`."
+        f"The chains missed a mode at {differences(space.posterior, main, space.declared(mode))}, "
+        f"which holds about {share:.0%} of the posterior, so the draws describe only a part of it. "
+        "If the modes differ only by labels, order the parameters; otherwise fit each in turn, "
+        "starting there with `init`."
         for (mode, _), share, visited in zip(modes, shares, visits)
         if share > _REAL_MASS and visited < 0.05 * share
     ][:1]
@@ -114,8 +115,9 @@ def _diagnose(
 ) -> Diagnostics:
     stats, tuning = samples.stats, samples.tuning
     latents = {site.name: draws[site.name] for site in posterior._trace.latents}
+    r_hat, ess_bulk, ess_tail = measure(latents)
     return Diagnostics(
-        *measure(latents), divergences=int(stats.diverging.sum()),
+        r_hat, ess_bulk, ess_tail, divergences=int(stats.diverging.sum()),
         max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
         ebfmi=ebfmi(stats.energy), start=start, warmup=samples.warmup, thinning=samples.thinning,
         step_size=tuning.step_size, target_accept=tuning.target_accept,

@@ -25,7 +25,7 @@ class Lookup(NamedTuple):
     """`weight * source.ravel()[index]`."""
 
     source: Node
-    index: np.ndarray
+    index: Any
     weight: np.ndarray
 
 

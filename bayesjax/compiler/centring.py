@@ -86,7 +86,8 @@ class Centring:
     @cached_property
     def change(self) -> tuple[list[Node], Mapping[Node, Node], list[Node]]:
         """The new variables, each effect in terms of them, and the log Jacobians of that."""
-        variables, replaced, log_dets = {node: node for node in self.trace.variables}, {}, []
+        variables, log_dets = {node: node for node in self.trace.variables}, []
+        replaced: dict[Node, Node] = {}
         for old, moments in self._conditionals.items():
             variables[old] = variable(old.shape)
             replaced[old], log_det = apply(

@@ -1,5 +1,5 @@
-"""Fused forms of the logistic, Poisson and mixture likelihoods, which share work between the value and its
-gradient, and a version that streams a large matrix through the cache."""
+"""Fused forms of the logistic, Poisson and mixture likelihoods, which share work between the value
+and its gradient, and a version that streams a large matrix through the cache."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def _mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> tup
 
 
 @normal_mixture.defjvp
-def _normal_mixture_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _normal_mixture_jvp(primals: Any, tangents: Any) -> Any:
     value, gradients = _mixture(*primals)
     return value, sum(gradient @ tangent for gradient, tangent in zip(gradients, tangents))
 

@@ -7,6 +7,7 @@ predictors then add theirs up, and an affine predictor is compressed or laid out
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -68,10 +69,11 @@ class _Rewrite:
         return self.attempt("affine predictor", lambda: design(affine_form(predictor)))
 
     def laid_out(self, predictor: Node, parts: Design | None) -> Node:
-        if parts and predictor.size >= FEWEST_ROWS:
-            if done := self.attempt("new layout", lambda: laid_out(parts)):
-                predictor = done[0]
-                self.notes.append(done[1])
+        if parts is None or predictor.size < FEWEST_ROWS:
+            return predictor
+        if done := self.attempt("new layout", partial(laid_out, parts)):
+            predictor, note = done
+            self.notes.append(note)
         return predictor
 
     def normal(self) -> Node:
@@ -136,7 +138,7 @@ class _Rewrite:
         if (merged := self.weighted()) is not term.elements:
             return merged
         self.notes.append("value and gradient fused")
-        arrays = apply(_mixture_arguments, parameters, broadcast(term.value, self.shape))
+        arrays = apply(_mixture_arguments, parameters, owned(self.data(term.value, 0.0)))
         return call(kernels.Mixture(arrays[-1].size * arrays[0].size), *arrays)
 
     def counts(self, formula: Any, mean: Node, statistics: Any, constant: Any) -> Node:

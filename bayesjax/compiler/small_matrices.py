@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def _substitute(lower: Array, right: Array) -> Array:
     """Solve `lower @ x = right` for a matrix `x`, reading only the lower triangle."""
     size = len(lower)
 
-    def step(solved: Array, row: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def step(solved: Array, row: Any) -> tuple[Array, None]:
         unit, coefficients, target = row
         new = (target - coefficients @ solved) / (coefficients @ unit)
         return solved + unit[:, None] * new, None
@@ -46,7 +47,7 @@ def _solve(lower: Array, right: Array) -> Array:
 def cholesky(matrix: Array) -> Array:
     size = len(matrix)
 
-    def step(rest: Array, masks: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(rest: Array, masks: Any) -> tuple[Array, Array]:
         column = masks[1] * (rest @ masks[0])
         column = column * lax.rsqrt(column @ masks[0])
         return rest - column[:, None] * column, column

@@ -187,4 +187,4 @@ def _without_gaps(term: Term, arguments: Arguments, points: Sequence[Point]) -> 
     if not filled:
         return term
     nodes, treedef = jax.tree.flatten(term)
-    return treedef.unflatten(substitute(nodes, filled))
+    return jax.tree.unflatten(treedef, substitute(nodes, filled))

@@ -94,6 +94,10 @@ class Trace:
     plates: Mapping[str, Sequence[str | None]]  # for each site, the plate along each axis
 
     @property
+    def unknowns(self) -> list[str]:
+        return [site.name for site in self.latents] + [site.name for site in self.discretes]
+
+    @property
     def variables(self) -> list[Node]:
         return [latent.position for latent in self.latents]
 

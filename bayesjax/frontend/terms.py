@@ -181,8 +181,8 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     with _validating([*_nested(base), *([base] if stacked and not is_factor else [])]):
         masked = base if mask is None else base.expand(shape).mask(mask)
         log_prob = masked.log_prob(_numeric(value, base.support, is_index))
-    log_prob = jnp.broadcast_to(log_prob, shape).astype(float)
-    return replace(term, elements=log_prob if scale is None else scale * log_prob)
+    elements: Any = jnp.broadcast_to(log_prob, shape).astype(float)
+    return replace(term, elements=elements if scale is None else scale * elements)
 
 
 jax.tree_util.register_dataclass(

@@ -86,7 +86,8 @@ class _Binder(Recorder):
             transform = _transform(name, fn.support)
             shape = transform.inverse_shape(declared)
             position = self.read(site, variable(steps + shape))
-            value, log_det = position, 0.0
+            log_det: Any = 0.0
+            value = position
             if terms.base_constraint(fn.support) is not constraints.real:
                 value = transform(position)
                 log_det = jnp.sum(transform.log_abs_det_jacobian(position, value))

@@ -11,17 +11,17 @@ import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 from jax.extend import core
-from jax.scipy import special
 
 from bayesjax.errors import ModelError
 from bayesjax.graph.nodes import Node, constant, is_user_file, variable
 from bayesjax.graph.program import Program, Scan, Switch, While, frontier
+from bayesjax.graph.special import SPECIAL
 
 Declare = Callable[[Node], jax.Array]
 
@@ -31,8 +31,6 @@ _declare_p.def_abstract_eval(lambda _, node: jax.core.ShapedArray(node.shape, no
 _truly_narrow: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 _CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
-# JAX spells these out in hundreds of operations. SciPy has them too, so they stay whole.
-_SPECIAL = {"betaln", "log_ndtr", "logit", "ndtr"}
 _IDENTITIES = {"copy", "device_put", "stage"}
 # XLA turns these powers into products and roots, but only if the exponent is part of the code.
 _PLAIN_POWERS = {-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0}
@@ -71,8 +69,9 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
     with jax.enable_x64():
         closed = _in_full_precision(lambda: jax.make_jaxpr(lambda anchor: traced(anchor))(0.0))
     results = iter(inline(closed, [variable(())], "constant"))
-    return structure[0].unflatten(
-        [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves]
+    return jax.tree.unflatten(
+        structure[0],
+        [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves],
     )
 
 
@@ -105,7 +104,7 @@ def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     nodes, treedef = jax.tree.flatten(arguments)
     nodes = [_leaf(node) for node in nodes]
     closed, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
-    return results.unflatten(inline(closed, nodes, "literal"))
+    return jax.tree.unflatten(results, inline(closed, nodes, "literal"))
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,7 @@ def _library_name(closed: Any) -> str:
 
 @lru_cache(maxsize=2048)
 def _trace(function: Callable[..., Any], treedef: Any, types: tuple[Any, ...]) -> tuple[Any, Any]:
-    arguments = treedef.unflatten([jax.ShapeDtypeStruct(*pair) for pair in types])
+    arguments = jax.tree.unflatten(treedef, [jax.ShapeDtypeStruct(*pair) for pair in types])
     with jax.enable_x64():
         closed, shapes = jax.make_jaxpr(lambda args: function(*args), return_shape=True)(arguments)
     return closed, jax.tree.structure(shapes)
@@ -146,7 +145,7 @@ def inline(closed: Any, inputs: Sequence[Node], numbers: str, source: Any = None
 
     def read(atom: Any) -> Node:
         if isinstance(atom, core.Literal):
-            value = np.asarray(atom.val, atom.aval.dtype)
+            value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
             return constant(value, "constant" if value.ndim else numbers)
         return known[atom]
 
@@ -164,8 +163,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
         return [params["node"]]
     if op in _IDENTITIES or (op == "convert_element_type" and inputs[0].dtype == types[0].dtype):
         return inputs
-    if op == "jit" and (name := _library_name(params["jaxpr"]).lstrip("_")) in _SPECIAL:
-        return [Node(name, inputs, types[0], getattr(special, name), None, source)]
+    if op == "jit" and (name := _library_name(params["jaxpr"]).lstrip("_")) in SPECIAL:
+        return [Node(name, inputs, types[0], SPECIAL[name], None, source)]
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
     if op in ("custom_jvp_call", "custom_vjp_call") and not any(node.varies for node in inputs):

@@ -107,7 +107,7 @@ def _dot(node: Node, left: np.ndarray, right: np.ndarray) -> Any:
     contracted, batch = node.params["dimension_numbers"]
     if batch[0]:
         return NotImplemented
-    return np.tensordot(*(np.asarray(side, node.dtype) for side in (left, right)), contracted)
+    return np.tensordot(np.asarray(left, node.dtype), np.asarray(right, node.dtype), contracted)
 
 
 def _cumulative(function: np.ufunc, node: Node, operand: np.ndarray) -> Any:

@@ -14,8 +14,10 @@ _ANY: Range = (-np.inf, np.inf)
 _INCREASING = {"exp", "expm1", "logistic", "tanh", "erf", "atan", "max", "min", "add"}
 _SELECTING = {"gather", "dynamic_slice", "reduce_max", "reduce_min", "pick", "stop_gradient"}
 _KNOWN = {
-    *MOVES, *_INCREASING, *_SELECTING, "abs", "custom_jvp_call", "div", "dot_general",
-    "integer_pow", "mul", "neg", "pow", "reduce_sum", "select_n", "sqrt", "square", "sub",
+    *MOVES, *_INCREASING, *_SELECTING, "abs", "cumprod", "cumsum", "custom_jvp_call", "div",
+    "dot_general",
+    "integer_pow", "mul", "neg", "pad", "pow", "reduce_sum", "select_n", "sqrt",
+    "square", "sub",
 }  # fmt: skip
 
 
@@ -43,7 +45,7 @@ def _product(left: Range, right: Range) -> Range:
 def _propagate(node: Node, inputs: list[Range]) -> Range:
     op, (low, high) = node.op, inputs[0]
     lows, highs = zip(*inputs)
-    if op in MOVES:
+    if op in MOVES or op == "pad":
         return min(lows), max(highs)
     if op in _SELECTING:
         return low, high

@@ -22,8 +22,8 @@ Place = tuple[Node, int]  # a node, and its axis that runs over the rows
 
 _ELEMENTWISE = {*ELEMENTWISE, "integer_pow", "erf_inv", "asinh", "atanh", "atan2", "clamp"}
 # A function with a custom derivative has its shapes built in, and so must be traced again.
-_CUSTOM = {
-    "logaddexp": jnp.logaddexp, "_logaddexp": jnp.logaddexp, "logit": special.logit,
+_CUSTOM: dict[str, Callable[..., Any]] = {
+    "logaddexp": jnp.logaddexp, "_logaddexp": jnp.logaddexp,
     "relu": jax.nn.relu, "xlog1py": special.xlog1py, "xlogy": special.xlogy,
 }  # fmt: skip
 _SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}

@@ -1,4 +1,4 @@
-"""Factors `L` of a covariance `L L'`. They work on NumPy and JAX arrays alike, along the last axis."""
+"""Factors `L` of a covariance `L L'`. They act on NumPy and JAX arrays, along the last axis."""
 
 from __future__ import annotations
 

@@ -71,13 +71,13 @@ class Subtree(NamedTuple):
 
     tip: Edge
     proposal: Point
-    energy: Array
-    log_weight: Array
-    checkpoints: Array
-    leaves: Array
-    acceptance_sum: Array
-    turning: Array
-    diverging: Array
+    energy: Any
+    log_weight: Any
+    checkpoints: Any
+    leaves: Any
+    acceptance_sum: Any
+    turning: Any
+    diverging: Any
 
 
 class Tree(NamedTuple):
@@ -86,15 +86,15 @@ class Tree(NamedTuple):
     head: Edge
     tail: Edge
     proposal: Point
-    energy: Array
-    log_weight: Array
-    momentum_sum: Array
-    checkpoints: Array
-    depth: Array
-    n_steps: Array
-    acceptance_sum: Array
-    stopped: Array
-    diverging: Array
+    energy: Any
+    log_weight: Any
+    momentum_sum: Any
+    checkpoints: Any
+    depth: Any
+    n_steps: Any
+    acceptance_sum: Any
+    stopped: Any
+    diverging: Any
 
 
 def _select(condition: Array, if_true: Any, if_false: Any) -> Any:
@@ -159,7 +159,7 @@ def _close_spans(checkpoints: Array, leaf: Array, momentum: Array) -> tuple[Arra
         turning |= turns((left[0], left[1], left[2]), (first, momentum, total))
         return level + 1, left[0], left[2] + total, turning
 
-    start = (np.int32(0), momentum, momentum, np.False_)
+    start: Any = (np.int32(0), momentum, momentum, np.False_)
     level, first, total, turning = lax.while_loop(carries, merge, start)
     return _set_row(checkpoints, level, jnp.stack([first, momentum, total])), turning
 

@@ -57,7 +57,8 @@ def _fisher(
     root = np.linalg.cholesky(gradients.T @ gradients + ridge)
     middle = _power(root.T @ (draws.T @ draws + ridge) @ root, 0.5)
     inverse = np.linalg.inv(root)
-    return np.linalg.eigh(inverse.T @ middle @ inverse)
+    values, vectors = np.linalg.eigh(inverse.T @ middle @ inverse)
+    return values, vectors
 
 
 def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:

@@ -65,19 +65,19 @@ class Search(NamedTuple):
     start. The columns of `history` are the log
     density, the decrement and the step length."""
 
-    position: Array
-    log_density: Array
-    gradient: Array
-    status: Array
-    steps: Array
-    decrement: Array
-    length: Array
-    idle: Array
-    spread: Array
-    growth: Array
-    first_spread: Array
+    position: Any
+    log_density: Any
+    gradient: Any
+    status: Any
+    steps: Any
+    decrement: Any
+    length: Any
+    idle: Any
+    spread: Any
+    growth: Any
+    first_spread: Any
     memory: Any
-    history: Array
+    history: Any
 
 
 def line_search(
@@ -106,7 +106,7 @@ def line_search(
         return again, count + 1, following, *_where(good, (length, value), (best_length, best))
 
     zero = jnp.zeros_like(start)
-    first = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
+    first: Any = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
     return lax.while_loop(lambda state: state[0], attempt, first)[3:]
 
 
@@ -157,12 +157,12 @@ def ascend(
         # A hundredth: from there to the tolerance, a fading curvature grows the spread 1e5-fold.
         near = search.decrement < 0.01
         growth = jnp.where(near, search.growth * proposal.spread / search.spread, 1.0)
+        first_spread = jnp.where(search.steps == 0, proposal.spread, search.first_spread)
         row = jnp.stack([value, decrement, length])
         return Search(
             jnp.where(length > 0, search.position + length * proposal.step, search.position),
             reached, proposal.gradient, status, search.steps + 1, decrement, length, idle,
-            proposal.spread, growth, jnp.where(search.steps == 0, proposal.spread, search.first_spread),
-            proposal.memory,
+            proposal.spread, growth, first_spread, proposal.memory,
             lax.dynamic_update_index_in_dim(search.history, row, search.steps, 0),
         )  # fmt: skip
 

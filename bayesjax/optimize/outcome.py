@@ -137,7 +137,8 @@ class Solver:
 
         A search that ends at the mode `rival`, or fails below it, returns that.
         """
-        density, history, position = density or self.density, [], start
+        density, position = density or self.density, start
+        history: History = []
         if density.traits.thins and list(self._stages) == ["newton"]:
             position, history, estimate = self._thinned(density, start)
             if estimate is not None and not self.exact:
@@ -163,7 +164,8 @@ class Solver:
         the Hessian of that share. Returns where that leads, and the mode if it is one."""
         # With 200 rows for each coordinate, such a step gains about one digit.
         stride = min(density.traits.work // (200 * density.size**2), 32)
-        position, history = start, []
+        position = start
+        history: History = []
         for thinning in [stride, 1] if stride > 1 else []:
             variant = density.configured(thinning=thinning, hessian_thinning=stride)
             search = self._climb("newton", variant, position, min(self.max_steps, 20))
@@ -217,7 +219,8 @@ def _unjudged(search: Search, solver: str) -> Outcome:
     direction = ~np.isfinite(search.gradient) if verdict is Verdict.BAD_DERIVATIVE else _main(pull)
     return Outcome(
         verdict, np.array(search.position), float(search.log_density), np.array(search.spread),
-        direction.astype(float), np.array(search.gradient), search.memory.factor if solver == "newton" else None,
+        direction.astype(float), np.array(search.gradient),
+        search.memory.factor if solver == "newton" else None,
         out_of_steps=bool(search.status == Status.OUT_OF_STEPS),
         definite=bool(solver != "newton" or search.memory.definite),
     )  # fmt: skip

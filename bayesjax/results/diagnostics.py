@@ -121,6 +121,6 @@ def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:
     if np.any(found.ebfmi < _EBFMI):
         sentences.append(
             f"The chains explore the tails poorly (E-BFMI {np.nanmin(found.ebfmi):.2f}, below "
-            f"{_EBFMI}). Funnels and very heavy tails cause this: reparameterise, or tighten priors."
+            f"{_EBFMI}). Funnels and very heavy tails cause this: reparameterise the model."
         )
     return sentences

@@ -65,7 +65,7 @@ class Fit(Stored):
 
     @property
     def covariance(self) -> np.ndarray:
-        """For Laplace, the inverse of minus the Hessian, in the order of `posterior.coordinates`."""
+        """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`."""
         factor = self._laplace_mode("`covariance`")._factor
         assert factor is not None
         return factor @ factor.T
