@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesjax.compiler import kinks
 from bayesjax.compiler.centring import Centring
-from bayesjax.compiler.discrete import SummedOut, sum_out
+from bayesjax.compiler.discrete.summing import SummedOut, sum_out
 from bayesjax.compiler.lowering import Knobs, lower, total
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack

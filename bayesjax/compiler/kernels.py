@@ -6,6 +6,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 _FACTORS = 16  # numbers that are multiplied before one logarithm is taken
 _CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache
+_LANES = 4  # loops that share a pass; each adds to the time to compile
 _GRAM_ROWS = 2048  # in a block of the Hessian, which is bound by arithmetic rather than by memory
 
 
@@ -148,9 +150,9 @@ class Blocked:
         return _blocked(self, coefficients, data)
 
     def over_blocks(
-        self, size: int, stride: Array, data: Any, total: Any, part: Callable[..., Any]
+        self, size: int, lanes: int, stride: Array, data: Any, zero: Any, part: Callable[..., Any]
     ) -> Any:
-        """Add `part(matrix, offset, first, second)` of each block to `total`."""
+        """The sum over blocks of `part(matrix, offset, first, second)`."""
         _, means, offset, first, second, *matrices = data
         size = min(size, self.rows)
         blocks = -(-self.rows // size)
@@ -172,7 +174,10 @@ class Blocked:
                 jnp.add, total, part(matrix, cut(offset), new * cut(first), new * cut(second))
             )
 
-        return lax.fori_loop(0, count, add, total)
+        # XLA runs independent loops on different cores. Their number is fixed, as is the rounding.
+        ends = [count * lane // lanes for lane in range(lanes + 1)]
+        totals = [lax.fori_loop(first, last, add, zero) for first, last in pairwise(ends)]
+        return jax.tree.map(lambda *sums: sum(sums), *totals)
 
     def first_order(self, coefficients: Array, data: Any) -> tuple[Array, Array]:
         def part(matrix: Array, offset: Array, first: Array, second: Array) -> Any:
@@ -182,7 +187,7 @@ class Blocked:
 
         size = max(8, _CACHED // self.width // 8 * 8)
         zeros = (np.float64(0), jnp.zeros(self.width), np.float64(0))
-        value, gradient, shift = self.over_blocks(size, data[0][0], data, zeros, part)
+        value, gradient, shift = self.over_blocks(size, _LANES, data[0][0], data, zeros, part)
         return value, jnp.append(gradient, shift)
 
     def hessian(self, coefficients: Array, data: Any) -> Array:
@@ -194,7 +199,7 @@ class Blocked:
             return -scaled.T @ scaled
 
         return self.over_blocks(
-            _GRAM_ROWS, data[0][1], data, jnp.zeros((self.width + 1,) * 2), part
+            _GRAM_ROWS, 1, data[0][1], data, jnp.zeros((self.width + 1,) * 2), part
         )
 
 

@@ -18,10 +18,12 @@ import jax
 import numpy as np
 
 from bayesjax.errors import DataError
+from bayesjax.execution import in_parallel
 from bayesjax.graph.nodes import is_frozen, is_key
 
 # Integers beyond this are measurements, not indices, and their squares overflow 64 bits.
 _LARGEST_INTEGER = 2**31
+_LARGE = 2**20  # elements, past which a copy takes milliseconds
 
 
 @dataclass(frozen=True)
@@ -174,10 +176,17 @@ def _private(array: np.ndarray) -> np.ndarray:
         return array.copy()
     if dtype == array.dtype and isinstance(array, np.memmap) and is_frozen(array):
         return np.asarray(array)
+    if array.size > _LARGE:
+        jax.device_put(0.0)  # JAX lets go of an earlier posterior's data only at its next call.
     store = np.empty(array.size * dtype.itemsize + 64, np.uint8)
     start = -store.ctypes.data % 64
     copy = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
-    copy[...] = array
+    # Most of the time goes on the first touch of each page, which threads can share.
+    parts = min(len(array), 8) if array.size > _LARGE else 0
+    pairs = (
+        zip(np.array_split(copy, parts), np.array_split(array, parts)) if parts else [(copy, array)]
+    )
+    in_parallel(lambda pair: np.copyto(*pair, casting="unsafe"), pairs)
     store.flags.writeable = copy.flags.writeable = False
     return copy
 

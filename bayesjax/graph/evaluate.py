@@ -64,6 +64,12 @@ def _reshape(node: Node, operand: np.ndarray) -> np.ndarray:
     return (operand if order is None else operand.transpose(order)).reshape(node.shape)
 
 
+def _join(node: Node, *parts: np.ndarray) -> np.ndarray:
+    if node.op == "stack":
+        return np.stack(parts, node.params["axis"])
+    return np.concatenate(parts, node.params["dimension"])
+
+
 def _slice(node: Node, operand: np.ndarray) -> np.ndarray:
     params = node.params
     strides = params["strides"] or [1] * operand.ndim
@@ -124,12 +130,12 @@ def _custom(node: Node, *inputs: np.ndarray) -> list[Any]:
 # These only move elements about, so they serve for labels as well as for numbers.
 MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
-    "concatenate": lambda node, *parts: np.concatenate(parts, node.params["dimension"]),
+    "concatenate": _join,
     "reshape": _reshape,
     "rev": lambda node, operand: np.flip(operand, node.params["dimensions"]),
     "slice": _slice,
     "squeeze": _reshape,
-    "stack": lambda node, *parts: np.stack(parts, node.params["axis"]),
+    "stack": _join,
     "transpose": lambda node, operand: operand.transpose(node.params["permutation"]),
 }
 _OTHERS: dict[str, Callable[..., Any]] = {

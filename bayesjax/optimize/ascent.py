@@ -43,6 +43,7 @@ class Limits(NamedTuple):
 
     max_steps: Any
     reach: Any
+    tolerance: Any = np.float64(TOLERANCE)
 
 
 class Proposal(NamedTuple):
@@ -107,6 +108,9 @@ def line_search(
 
     zero = jnp.zeros_like(start)
     first: Any = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
+    if density.traits.thins:  # Each trial is a pass over all the rows, so spare the certain ones.
+        certain = proposal.steady & (slope < 1) & (longest >= 1)
+        first = _where(certain, (False, zero, zero, zero + 1, start + slope / 2), first)
     return lax.while_loop(lambda state: state[0], attempt, first)[3:]
 
 
@@ -136,7 +140,7 @@ def ascend(
         longest = jnp.where(may_move, jnp.min(limits.reach / jnp.abs(proposal.step)), 0.0)
         length, reached = line_search(density, search.position, proposal, longest)
 
-        settled = (decrement < TOLERANCE) | (
+        settled = (decrement < limits.tolerance) | (
             (decrement < NEAR) & (4 * decrement > search.decrement)
         )
         gained = (reached - value > jnp.maximum(_noise(value), TOLERANCE)) & (

@@ -13,7 +13,7 @@ from scipy.linalg import solve_triangular
 
 from bayesjax.density import Density, Kind
 from bayesjax.execution import Compiled, in_batches
-from bayesjax.optimize.ascent import HISTORY, Limits, Search, Status
+from bayesjax.optimize.ascent import HISTORY, TOLERANCE, Limits, Search, Status
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 
@@ -118,10 +118,19 @@ class Solver:
         for stage in self._stages.values():
             stage.wait()
 
-    def _climb(self, name: str, density: Density, position: np.ndarray, steps: int) -> Search:
+    def _climb(
+        self,
+        name: str,
+        density: Density,
+        position: np.ndarray,
+        steps: int,
+        tolerance: float = TOLERANCE,
+    ) -> Search:
         # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
         most = np.int32(min(steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
-        return self._stages[name](density, position, Limits(most, _REACH[self.kinds]))
+        return self._stages[name](
+            density, position, Limits(most, _REACH[self.kinds], np.float64(tolerance))
+        )
 
     def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
         """The value and curvature at a point, or where a few steps from it lead."""
@@ -162,13 +171,14 @@ class Solver:
     ) -> tuple[np.ndarray, History, Outcome | None]:
         """On many rows: find the mode of a share of them, then go on with the true gradient and
         the Hessian of that share. Returns where that leads, and the mode if it is one."""
-        # With 200 rows for each coordinate, such a step gains about one digit.
+        # With 200 rows for each coordinate, such a step gains about one digit. So the share's mode is
+        # itself many standard deviations out, and the last step leaves about 1e-5 of one.
         stride = min(density.traits.work // (200 * density.size**2), 32)
         position = start
         history: History = []
-        for thinning in [stride, 1] if stride > 1 else []:
+        for thinning, tolerance in [(stride, 100.0), (1, 1e-8)] if stride > 1 else []:
             variant = density.configured(thinning=thinning, hessian_thinning=stride)
-            search = self._climb("newton", variant, position, min(self.max_steps, 20))
+            search = self._climb("newton", variant, position, min(self.max_steps, 20), tolerance)
             if search.status != Status.CONVERGED:
                 break
             history.append(("newton", search.history[: int(search.steps)].copy()))

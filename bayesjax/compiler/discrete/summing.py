@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import csgraph
 
-from bayesjax.compiler import refusals
-from bayesjax.compiler.elimination import Elimination, adjacency
-from bayesjax.compiler.enumeration import Tabulated, Unknowns, factors_of
-from bayesjax.compiler.factors import Factors, accumulate, take
-from bayesjax.compiler.singularities import with_finite_slopes
+from bayesjax.compiler.discrete import refusals
+from bayesjax.compiler.discrete.elimination import Elimination, adjacency
+from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns, factors_of
+from bayesjax.compiler.discrete.factors import Factors, accumulate, take
+from bayesjax.compiler.discrete.singularities import with_finite_slopes
 from bayesjax.frontend.sites import Discrete, Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.lookups import shorten_lookups

@@ -15,8 +15,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from bayesjax.compiler.factors import Factors, alike, combine
-from bayesjax.compiler.messages import Layout, recover, send
+from bayesjax.compiler.discrete.factors import Factors, alike, combine
+from bayesjax.compiler.discrete.messages import Layout, recover, send
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Entangled
 from bayesjax.graph.mapping import Static

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.elimination import MOST_STATES, adjacency, require_room
-from bayesjax.compiler.factors import Factors, alike
+from bayesjax.compiler.discrete.elimination import MOST_STATES, adjacency, require_room
+from bayesjax.compiler.discrete.factors import Factors, alike
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Dependence
 from bayesjax.graph.lookups import numbered, squeezed

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpyro.distributions import constraints
 
-from bayesjax.compiler.elimination import MOST_ENTRIES, MOST_STATES, Irregular, TooLarge
-from bayesjax.compiler.enumeration import Tabulated, Unknowns
+from bayesjax.compiler.discrete.elimination import MOST_ENTRIES, MOST_STATES, Irregular, TooLarge
+from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns
 from bayesjax.errors import ModelError
 from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Discrete, Term, Trace

@@ -1,0 +1,1 @@
+"""Summing out discrete latent sites, and drawing them again."""
