@@ -18,10 +18,11 @@ from bayesjax.errors import Error, ModelError
 from bayesjax.execution import Compiled, require_memory, serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import check
+from bayesjax.frontend.gaps import check_compared_gaps
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
 from bayesjax.frontend.tracing import bind
-from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import variable
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Verdict
@@ -60,6 +61,12 @@ class Posterior:
         centre = self._layout.prior_box[0]
         nearby = centre + 0.1 * np.sin(1.0 + np.arange(centre.size))
         self._trace = check(trace, arguments, self._layout.trial_points(centre, nearby))
+        check_compared_gaps(
+            lambda data: bind(definition.function, data, definition.factors),
+            trace,
+            arguments,
+            nearby,
+        )
         self._compilation = Compilation(self._trace, definition.optimize)
         self._dims = self._named_axes()
 
@@ -152,8 +159,8 @@ class Posterior:
     def _landscape(self, jacobian: bool) -> Landscape:
         layout, verdicts = self._layout, {"wall": Verdict.WALL, "kink": Verdict.KINK}
 
-        def smoothed(position: np.ndarray) -> Any:
-            if (found := self._compilation.smoothed(layout.point(position))) is None:
+        def smoothed(positions: list[np.ndarray]) -> Any:
+            if (found := self._compilation.smoothed([*map(layout.point, positions)])) is None:
                 return None
             density, locate = found
             return density, lambda at, width: verdicts.get(locate(layout.point(at), width) or "")
@@ -162,7 +169,35 @@ class Posterior:
         if self._definition.start is not None:
             centre = self.unconstrain(self._definition.start)
         density = self._density.configured(jacobian=jacobian)
-        return Landscape(density, layout.kinds, centre, width, self._concave, smoothed)
+        return Landscape(
+            density, layout.kinds, centre, width, self._span, self._concave, smoothed=smoothed
+        )
+
+    @cached_property
+    def _observed(self) -> dict[str, np.ndarray]:
+        return {
+            term.name: value_of(term.value)
+            for term in self._trace.terms
+            if term.role is Role.LIKELIHOOD and not term.is_factor
+            if term.value is not None and not term.value.varies
+        }
+
+    @cached_property
+    def _span(self) -> float:
+        """The range of the real-valued observations."""
+        arrays = [a for a in self._observed.values() if a.dtype.kind == "f" and a.size]
+        ranges = [np.fmax.reduce(a, axis=None) - np.fmin.reduce(a, axis=None) for a in arrays]
+        return max((float(size) for size in ranges if np.isfinite(size)), default=np.nan)
+
+    @property
+    def _doubts(self) -> list[str]:
+        """What every fit should say of the model itself."""
+        if any(term.role in (Role.LIKELIHOOD, Role.UNLABELLED) for term in self._trace.terms):
+            return []
+        return [
+            f"No site is observed, so this is the prior. `{name}` is None: did you mean to pass it?"
+            for name in self._arguments.absent(self._definition.function)[:1]
+        ]
 
     @cached_property
     def _concave(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bayesjax.batched import at_draws, random_bits
-from bayesjax.errors import Error, ModelError, suggestion
+from bayesjax.errors import DataError, Error, ModelError, suggestion
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.simulation import simulate
 from bayesjax.frontend.sites import Role
@@ -72,6 +72,13 @@ def from_draws(
     example = {name: draws[name][0, 0] for name in trace.unknowns}
     simulation = simulate(function, arguments, example, redrawn)
     outputs = select(simulation.outputs, sites)
+    for name, observed in posterior._observed.items():
+        shape = simulation.outputs[name].shape if name in simulation.outputs else ()
+        if len(shape) > observed.ndim > 0 and shape[-1] == shape[-2] > 1:
+            raise DataError(
+                f"These arguments give site '{name}' the shape {shape}, where it was fitted with "
+                f"{observed.shape}. Is one a column (n, 1)? `ravel()` turns it into a vector."
+            )
     given = {node: draws[name] for name, node in simulation.given.items()}
     given[simulation.bits] = random_bits(seed, draws[trace.latents[0].name].shape[:2])
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."

@@ -15,7 +15,7 @@ import numpy as np
 
 import bayesjax as bj
 from bayesjax import dist
-from benchmarks.problems import suite_module, suite_parser
+from benchmarks.problems import load_case, suite_parser
 from benchmarks.tables import TARGET_HEADER, number, table, target_row
 
 CHECKS = {
@@ -71,7 +71,8 @@ def main() -> None:
         setattr(module, name, timed(getattr(module, name)))
     shares = {}
     for case in arguments.cases:
-        function, data, _ = suite_module(arguments.suite).load(case)
+        problem, _ = load_case(arguments.suite, case)
+        function, data = problem.model(), problem.data
         spent.clear()
         began = time.perf_counter()
         bj.nuts(bj.model(function)(**data), seed=0, progress=False)

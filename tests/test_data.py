@@ -1,6 +1,7 @@
 """Data as users hold them give one answer, and bad data give a message that names the cause."""
 
 import math
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpyro
 import pandas as pd
 import polars as pl
 import pytest
+import xarray as xr
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
+from scipy import sparse
 
 import bayesjax as bj
 from bayesjax import dist
@@ -32,6 +35,7 @@ CONTAINERS = {
     "Float32": lambda v: pd.Series(v, dtype="Float32"),
     "Int64": lambda v: pd.Series(v, dtype="Int64"),
     "index": pd.Index,
+    "xarray": xr.DataArray,
     "polars": lambda v: pl.Series(v, dtype=pl.Float32),
 }
 
@@ -143,7 +147,49 @@ def summed_groups(group):
     bj.sample("y", dist.Normal(jax.ops.segment_sum(parts, group, 3)), obs=Y[:3])
 
 
+def looked_up(lookup, group):
+    def function():
+        bj.sample("y", dist.Normal(lookup(bj.sample("means", flat(3)), group)), obs=Y)
+
+    return bj.model(function)()
+
+
+@bj.model
+def split_at_zero(x, y):
+    line(1.0 * (x > 0), y)
+
+
+@dataclass(frozen=True)
+class Record:
+    x: object
+    y: object
+
+
+@bj.model
+def squares(record):
+    line(np.asarray(record.x**2), record.y)
+
+
+GAP = np.arange(30) == 9
 BAD_DATA = {
+    "nan compared by numpy": (lambda: split_at_zero(with_value(X, 5, np.nan), Y), "`x` in row 5"),
+    "closed-over masked": (lambda: observing(dist.Normal, np.ma.array(Y, mask=GAP)), "row 9"),
+    "NA flag": (lambda: line(pd.Series([True, None], dtype="boolean"), Y[:2]), "missing in row 1"),
+    "one observation": (lambda: line(X, Y[:1]), "1 observations would give 30 terms"),
+    "column weights": (
+        lambda: bj.model(handlers.scale(groups, X[:, None] ** 2))(GROUP, Y),
+        "weights",
+    ),
+    "edge of a Beta": (
+        lambda: observing(lambda m: dist.Beta(m, 2), np.array([0.5, 0])),
+        "strictly",
+    ),
+    "vmapped index": (
+        lambda: looked_up(lambda m, g: jax.vmap(lambda i: m[i])(g), GROUP + 1),
+        "index 3",
+    ),
+    "one-hot": (lambda: looked_up(lambda m, g: jax.nn.one_hot(g, 3) @ m, GROUP + 1), "index 3"),
+    "indexes in a record": (lambda: squares(Record(pd.Series(X), pd.Series(Y)[::-1])), "record.x"),
     "nan response": (lambda: line(X, with_value(Y, 4, np.nan)), r"'y'.*NaN in row 4"),
     "nan predictor": (lambda: line(with_value(X, 7, np.nan), Y), r"'y' in row 7.*`x` is missing"),
     "inf predictor": (lambda: line(with_value(X, 2, np.inf), Y), r"row 2.*`x` is inf"),
@@ -180,6 +226,50 @@ def test_bad_data_stop_the_binding(name):
     bind, message = BAD_DATA[name]
     with pytest.raises(bj.DataError, match=message):
         bind()
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [np.int8, lambda x: pd.Series(x, dtype="Int8"), lambda x: pl.Series(x, dtype=pl.Int8)],
+)
+def test_narrow_integers_in_a_record_do_not_overflow(narrow):
+    x = np.arange(50, 80)
+    expected = line(x**2, Y).log_density(AT)
+    assert squares(Record(narrow(x), Y)).log_density(AT) == pytest.approx(expected)
+
+
+def test_sound_data_that_look_odd_are_accepted():
+    @bj.model
+    def odd(group, x, design):
+        means = bj.sample("means", flat(3))
+        bj.sample("padded", dist.Normal(means[group]).mask((group >= 0) & (group < 3)), obs=Y)
+        bj.sample("zero", dist.Exponential(jnp.exp(means[0])), obs=np.array([0.0]))
+        bj.sample("open", dist.TruncatedNormal(means[0], low=np.array([-np.inf, -9])), obs=Y[:2])
+        gaps = np.isnan(x)
+        bj.sample("kept", dist.Normal(means[1] * np.where(gaps, 0, x) + means[2] * gaps), obs=Y)
+        bj.sample("sparse", dist.Normal(design @ means), obs=Y[:3])
+
+    posterior = odd(np.arange(30) % 5 - 1, with_value(X, 3, np.nan), sparse.eye(3).tocsr())
+    assert np.isfinite(posterior.log_density({"means": 0}))
+
+
+def test_a_log_prob_inside_a_factor_knows_its_support():
+    def function():
+        bj.factor(
+            "f", dist.Exponential(bj.sample("rate", dist.HalfNormal())).log_prob(jnp.array(Y))
+        )
+
+    assert bj.model(function)().log_density({"rate": 1.0}) == -np.inf
+
+
+def test_a_square_factor_and_forgotten_observations_warn():
+    def function():
+        bj.factor("f", dist.Normal(bj.sample("b", flat()) * X).log_prob(Y[:, None]))
+
+    with pytest.warns(bj.InferenceWarning, match=r"'f' has shape \(30, 30\)"):
+        bj.model(function)()
+    with pytest.warns(bj.InferenceWarning, match="this is the prior. `y` is None"):
+        bj.find_map(line(X))
 
 
 def test_negative_codes_warn_but_written_positions_do_not():

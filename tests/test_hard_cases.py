@@ -43,7 +43,7 @@ FLAGS = {
 }
 
 
-def attempt(name, method, **options):
+def attempt(name, verb, **options):
     """The result, if any, and all that the library said."""
     function, data = CASES[name]()
     if name == "stale_closure":
@@ -52,7 +52,7 @@ def attempt(name, method, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", bj.InferenceWarning)
         try:
-            result = method(bj.model(function)(**data), init=CASES[name].init, seed=0, **options)
+            result = verb(bj.model(function)(**data), init=CASES[name].init, seed=0, **options)
         except bj.Error as error:
             return None, str(error)
     return result, " ".join(str(w.message) for w in caught if w.category is bj.InferenceWarning)

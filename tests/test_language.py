@@ -77,7 +77,42 @@ def compound():
     bj.sample("c", dist.TransformedDistribution(dist.Gamma(2.0), shifted), obs=Y)
 
 
-MODELS = [every_constraint, handled, scanned, branching, reparameterised, compound]
+class Bare(dist.Distribution):
+    """No support, no constraints and no sampler."""
+
+    def __init__(self, centre):
+        self.centre = centre
+        super().__init__(jnp.shape(centre))
+
+    def log_prob(self, value):
+        return -((value - self.centre) ** 2)
+
+
+def improvised():
+    effect = bj.sample("effect", dist.Normal().expand([3]))
+    bj.deterministic("parts", {"first": effect[0], "pair": (effect[1], effect[2])})
+    bj.sample("y", Bare(effect[GROUP.astype(np.int32)] * X.astype(np.float32)), obs=Y)
+
+
+def awkward_for_rewrites():
+    b, scale = bj.sample("b", dist.Normal().expand([3])), bj.sample("scale", dist.HalfNormal())
+    member = GROUP[:, None] <= np.arange(3)
+    bj.sample("twice", dist.Normal(member @ b + member[::-1] @ b, scale), obs=Y)
+    bj.sample("filled", dist.Normal(b.at[GROUP * 4].get(mode="fill", fill_value=0.0)), obs=Y)
+    with handlers.mask(mask=X > 0):
+        bj.sample("far", dist.Poisson(jnp.exp(scale * np.where(X > 0, X, 0))), obs=GROUP)
+
+
+MODELS = [
+    improvised,
+    awkward_for_rewrites,
+    every_constraint,
+    handled,
+    scanned,
+    branching,
+    reparameterised,
+    compound,
+]
 
 
 @pytest.mark.parametrize("function", MODELS)
@@ -226,6 +261,15 @@ def test_a_posterior_owns_its_data_and_a_new_binding_sees_changes():
     store["shift"] -= 2
     assert first.gradient([0.0]) == pytest.approx(Y.sum())
     assert shifted(y).gradient([0.0]) == pytest.approx(Y.sum() + 90)
+
+
+def test_an_edited_custom_derivative_is_never_stale():
+    def gradient(factor):
+        square = jax.custom_jvp(lambda x: x**2)
+        square.defjvp(lambda x, t: (x[0] ** 2, factor * x[0] * t[0]))
+        return bj.from_log_density(square, 0.0).gradient([1.0])
+
+    assert [gradient(5.0), gradient(2.0)] == [5, 2]
 
 
 def test_a_custom_derivative_that_closes_over_data_is_never_stale():

@@ -6,6 +6,7 @@ import threading
 import arviz
 import numpy as np
 import pytest
+from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from scipy import stats
 
@@ -58,6 +59,15 @@ def test_prediction_refuses_a_latent_site_of_another_size():
         bj.laplace(counted(GROUP, Y)).predict(np.array([0, 1]))
 
 
+def test_prediction_refuses_a_column_that_multiplies_the_rows():
+    @bj.model
+    def two(x, z, y=None):
+        bj.sample("y", dist.Normal(bj.sample("b", dist.Normal()) * x + z), obs=y)
+
+    with pytest.raises(bj.DataError, match=r"'y' the shape \(30, 30\)"):
+        bj.laplace(two(X, X, Y)).predict(X, X[:, None])
+
+
 def test_a_scan_is_simulated_forwards():
     @bj.model
     def walk(y):
@@ -68,6 +78,23 @@ def test_a_scan_is_simulated_forwards():
     assert_moments(
         bj.prior_predictive(walk(Y[:5]), seed=0)["y"], 0, np.sqrt(steps + steps**2 / 100)
     )
+
+
+def test_a_scan_past_its_series_is_a_forecast():
+    @bj.model
+    def walk(y, future=0):
+        drift = bj.sample("drift", dist.Normal(0, 1e-6))
+        with handlers.condition(data={"y": y}):
+            scan(
+                lambda last, _: (bj.sample("y", dist.Normal(last + drift)), None),
+                0.0,
+                None,
+                len(y) + future,
+            )
+
+    path = bj.laplace(walk(Y[:5]), seed=0).predict(Y[:5], future=3)["y"]
+    np.testing.assert_array_equal(path[0, 0, :5], Y[:5])
+    assert_moments(path[..., 5:], Y[4], np.sqrt([1, 2, 3]))
 
 
 def test_prior_predictive():

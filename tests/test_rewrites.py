@@ -149,6 +149,18 @@ def test_impossible_outcomes_that_did_not_happen_cost_nothing():
     assert posterior.log_density({"b": 0.0}) == pytest.approx(np.log(2) - 2)
 
 
+def test_masked_rows_may_overflow_or_be_invalid():
+    def function(x, seen):
+        b = bj.sample("b", dist.HalfNormal())
+        with handlers.mask(mask=seen):
+            bj.sample("k", dist.Poisson(jnp.exp(b * x)), obs=np.ones(2))
+            bj.sample("y", dist.Normal(0, b * seen), obs=np.zeros(2))
+
+    posterior, at = bj.model(function)(np.array([0.0, 9999]), np.array([True, False])), {"b": 1.0}
+    assert posterior.log_density(at) == pytest.approx(posterior.log_prior(at) - 1 - 0.9189385332)
+    assert np.isfinite(posterior.gradient([0.0]))
+
+
 def test_streamed_rows_and_their_hessian():
     def function(x, offset, y):
         log_rate = bj.sample("a", flat()) + x @ jnp.tanh(bj.sample("b", flat(40))) + offset

@@ -17,7 +17,7 @@ def test_matches_the_reference_with_three_seeds(name):
     posterior = bj.model(function)(**data)  # A warning about the data or the model fails the test.
     for seed in range(3):
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"\d of 4000 transitions diverged")
+            warnings.filterwarnings("ignore", r"\d of \d+ transitions diverged")
             draws = bj.nuts(posterior, seed=seed).draws
         verdict = worst_error(draws, reference, quantiles_only=name == "election88")
         assert verdict.passed, verdict

@@ -10,7 +10,7 @@ from bayesjax.api.find_map import Init, quiet_map
 from bayesjax.api.laplace import quiet_laplace
 from bayesjax.api.model import require_posterior
 from bayesjax.api.nuts import CHAINS, DRAWS, quiet_nuts
-from bayesjax.errors import ConvergenceError, warn
+from bayesjax.errors import ConvergenceError, ModelError, warn
 from bayesjax.execution import compile_seconds, serial_blas
 from bayesjax.mcmc.sampler import Settings
 from bayesjax.options import checked_names, resolve_seed
@@ -49,7 +49,7 @@ def compare(
         began, compiled = time.perf_counter(), compile_seconds()
         try:
             results[method] = run()
-        except ConvergenceError as error:
+        except (ConvergenceError, ModelError) as error:
             if method == "nuts":
                 raise
             failures[method] = str(error)

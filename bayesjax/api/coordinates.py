@@ -9,8 +9,9 @@ import numpy as np
 from bayesjax.api.find_map import Init, place
 from bayesjax.batched import at_draws
 from bayesjax.compiler.centring import Centring, find_effects
-from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape
+from bayesjax.optimize.solver import Solver
 from bayesjax.posterior import Posterior
 
 # Steps between updates of the guesses. With stale ones, a long search overfits the effects.
@@ -23,9 +24,7 @@ class Coordinates:
         self.posterior = posterior
         self.centring: Centring | None = None
         # The chains need no exact mode, so a kink is not worth a second solver.
-        self.landscape: Landscape = replace(
-            posterior._landscape(jacobian=True), smoothed=lambda _: None
-        )
+        self.landscape: Landscape = replace(posterior._landscape(jacobian=True), thorough=False)
         effects = find_effects(posterior._trace) if posterior._definition.optimize else []
         self.names = [effect.name for effect in effects]
         self._rescaled = posterior._layout.coordinates_of(self.names)

@@ -66,6 +66,13 @@ def no_mode(layout: Layout, outcome: Outcome) -> str:
             "the data are perfectly separated, or they bound it on one side only. Give it a "
             "proper prior, such as a Normal."
         )
+    growing = (outcome.direction > 0) & (layout.kinds == Kind.LOG)
+    if outcome.verdict is Verdict.COLLAPSE and np.array_equal(growing, outcome.direction != 0):
+        return (
+            f"There is no mode: the density keeps rising as {names} grows without bound "
+            f"({values}). The data may favour the limiting model, such as a Poisson or a Normal. "
+            "Use that, or give it a prior with a lighter tail."
+        )
     if outcome.verdict is Verdict.COLLAPSE:
         return (
             f"There is no mode: the density keeps rising as {names} runs to the edge of its range "
@@ -73,10 +80,11 @@ def no_mode(layout: Layout, outcome: Outcome) -> str:
             "or a prior that vanishes at the edge, such as an InverseGamma for a scale."
         )
     if outcome.verdict is Verdict.SINGULAR:
+        along = f" along the direction {_combination(layout, outcome.direction)}"
         return (
-            f"The Hessian is singular: the data and priors do not determine {names} along the "
-            f"direction {_combination(layout, outcome.direction)}. Remove the redundant parameter "
-            "or collinear column, or give it a proper prior."
+            f"The Hessian is singular: the data and priors do not determine {names}"
+            f"{along if outcome.factor is not None else ''}. Remove the redundant parameter or "
+            "collinear column, or give it a prior that is not flat."
         )
     if outcome.out_of_steps:
         return (
@@ -86,7 +94,7 @@ def no_mode(layout: Layout, outcome: Outcome) -> str:
     return (
         f"The search stalled where the gradient in {names} is not zero ({values}), so the density "
         "has a kink, a jump or too much rounding error there. Write it with smooth functions, "
-        "`abs` or `maximum` rather than `where`, declare bounds in the priors, or use `bj.nuts`."
+        "declare bounds in the priors, or use `bj.nuts`."
     )
 
 
@@ -140,5 +148,6 @@ def failure(posterior: Posterior, outcome: Outcome) -> Error:
     return ModelError(
         f"The density is finite but its {what} is NaN or infinite{origin}. `jnp.where` "
         "differentiates the branch that it does not take, so make that branch safe too: "
-        "`jnp.log(jnp.where(x > 0, x, 1))`. `sqrt` and `norm` have no derivative at zero."
+        "`jnp.log(jnp.where(x > 0, x, 1))`. `sqrt` and `norm` have no derivative at zero, and an "
+        "infinite bound in the data has none either: use a large finite one."
     )

@@ -9,11 +9,13 @@ import numpy as np
 
 from bayesjax.api.failures import failure, names_of, values_of
 from bayesjax.api.model import require_posterior
-from bayesjax.errors import Error, warn
+from bayesjax.compiler.kinks import stepwise_sites
+from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.graph.evaluate import evaluate
-from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape, Survey, make_solver, survey
+from bayesjax.optimize.solver import Solver
 from bayesjax.options import (
     Stream,
     checked_names,
@@ -54,6 +56,12 @@ def place(posterior: Posterior, init: Init, position: np.ndarray) -> tuple[np.nd
 def search(
     posterior: Posterior, landscape: Landscape, solver: Solver, init: Init, seed: int
 ) -> Survey:
+    for name in stepwise_sites(posterior._trace):
+        raise ModelError(
+            f"'{name}' reaches the likelihood only through a comparison or by rounding, so its "
+            "gradient ignores the data and no mode can be found. Smooth the step, as with "
+            "`jax.nn.sigmoid`, make the site discrete, or use `bj.nuts`."
+        )
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
     return survey(rng, landscape, solver, *place(posterior, init, landscape.centre))
 
@@ -66,7 +74,7 @@ def differences(posterior: Posterior, best: Outcome, other: Outcome) -> str:
 
 
 def _doubts(posterior: Posterior, found: Survey) -> list[str]:
-    best, layout, doubts = found.best, posterior._layout, []
+    best, layout, doubts = found.best, posterior._layout, posterior._doubts
     if best.verdict is Verdict.BOUNDARY:
         doubts.append(
             f"The mode has {names_of(layout, best)} on the boundary of its support, where it has "

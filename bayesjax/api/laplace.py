@@ -12,8 +12,9 @@ from bayesjax.api.model import require_posterior
 from bayesjax.approximate import importance
 from bayesjax.errors import ConvergenceError, warn
 from bayesjax.execution import serial_blas
-from bayesjax.optimize.outcome import Solver, Verdict
+from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
+from bayesjax.optimize.solver import Solver
 from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
 from bayesjax.posterior import Posterior
 from bayesjax.results.fit import Fit

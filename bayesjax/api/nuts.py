@@ -150,7 +150,7 @@ def quiet_nuts(
             if not needs_longer(diagnostics, count * settings.draws, settings.max_thinning):
                 break
             samples = doubled(chains, samples)
-    warnings = problems(diagnostics, *samples.positions.shape[:2])
+    warnings = posterior._doubts + problems(diagnostics, *samples.positions.shape[:2])
     warnings += _missed_modes(space, found, samples.positions)
     mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
     return Fit(

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import GatherScatterMode
 
 from bayesjax.compiler.merging import Declined
 from bayesjax.graph.capture import apply
@@ -129,7 +130,7 @@ def _dot(node: Node, forms: dict[Node, Affine]) -> Affine:
     side = int(node.inputs[0].varies)  # of the data
     data, other = node.inputs[side], node.inputs[1 - side]
     if not data.varies and data.ndim == 2 and len(contracted[side]) == 1:
-        matrix = np.moveaxis(value_of(data), contracted[side][0], 1)
+        matrix = np.moveaxis(np.asarray(value_of(data), float), contracted[side][0], 1)
         if not batch[side] and other.size == matrix.shape[1]:
             return Affine([], [Product(other, matrix)], np.broadcast_to(_ZERO, node.shape))
         if batch[side] and other.ndim == 2:  # a coefficient vector for each row
@@ -151,6 +152,10 @@ def _form(node: Node, forms: dict[Node, Affine]) -> Affine:
         return _scaled(forms[first], -_ONE)
     if (op in MOVES and len(node.inputs) == 1) or (op == "gather" and not node.inputs[1].varies):
         indices = [value_of(child) for child in node.inputs[1:]]
+
+        fills = op == "gather" and node.params["mode"] == GatherScatterMode.FILL_OR_DROP
+        if fills and np.any(compute(node, [np.full(first.shape, np.pi), *indices]) != np.pi):
+            raise Declined("it fills in for indices that are out of range")
 
         def move(array: np.ndarray) -> np.ndarray:
             if compact(array).size == 1:

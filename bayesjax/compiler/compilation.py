@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -70,13 +70,15 @@ class Compilation:
         roots += [term.parameters["logits"] for term in smooth]
         return whole, kinks.find_kinks([*roots, *self.summed.parts]), margins
 
-    def smoothed(self, point: Point) -> tuple[Density, Callable[[Point, float], str | None]] | None:
-        """The density without kinks or walls, if it has any, at a scale that suits `point`; and a
+    def smoothed(
+        self, points: Sequence[Point]
+    ) -> tuple[Density, Callable[[Point, float], str | None]] | None:
+        """The density without kinks or walls, if it has any, at a scale that suits `points`; and a
         function that says which of the two a mode found at some width is pressed against."""
         whole, gaps, margins = self._rough
         if not gaps and not margins:
             return None
-        sizes, width = kinks.typical_gaps(gaps, point), self._knobs.smoothing
+        sizes, width = kinks.typical_gaps(gaps, points), self._knobs.smoothing
         density = lower(
             self.trace.variables,
             kinks.smoothed(whole, sizes, margins, width),
@@ -85,12 +87,12 @@ class Compilation:
         )
 
         def locate(point: Point, width: float) -> str | None:
-            # The mode stays about one width from what holds it, and of order 1 from the rest.
+            # The mode stays within some widths of what holds it, and far from all the rest.
             for margin in evaluate(margins, point):
                 if margin.min() < width**0.5 * max(np.median(margin[np.isfinite(margin)]), 1.0):
                     return "wall"
-            values = evaluate(list(gaps.values()), point)
-            closed = any(np.abs(v).min() < width**0.6 * sizes[n] for n, v in zip(gaps, values))
+            values = evaluate([gaps[node] for node in sizes], point)
+            closed = any(np.abs(v).min() < 1e4 * width * s for v, s in zip(values, sizes.values()))
             return "kink" if closed else None
 
         return density, locate

@@ -74,7 +74,9 @@ def design(form: Affine) -> Design:
     matrices: dict[Node, np.ndarray] = {}
     scalars = [(s, weight[:, None]) for s, _, weight in form.lookups if s.size == 1]
     for source, matrix in [*form.products, *scalars]:
-        matrices[source] = matrices[source] + matrix if source in matrices else matrix
+        matrices[source] = (
+            np.add(matrices[source], matrix, dtype=float) if source in matrices else matrix
+        )
     lookups = _folded([lookup for lookup in form.lookups if lookup.source.size > 1])
     blocks = [np.asarray(matrix, float) for matrix in matrices.values()]
     return Design(apply(_joined, list(matrices)), blocks, lookups, form.offset)

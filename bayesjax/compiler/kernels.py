@@ -61,7 +61,7 @@ def bernoulli(logit: Array, signs: Array, _: Array) -> tuple[Array, Array]:
 
 
 def poisson(log_rate: Array, counts: Array, exposure: Array) -> tuple[Array, Array]:
-    expected = exposure * jnp.exp(log_rate)
+    expected = exposure * jnp.exp(jnp.where(exposure == 0, 0.0, log_rate))
     return jnp.sum(_times(counts, log_rate) - expected), counts - expected
 
 

@@ -1,4 +1,4 @@
-"""Where a density has no derivative: `abs`, `max` and `min`, and walls where it drops to zero."""
+"""Where a density has no derivative: its kinks, steps, and walls where it drops to zero."""
 
 from __future__ import annotations
 
@@ -8,9 +8,26 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.capture import apply, custom_name
-from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import Node, compact, rewrite, varying
+from bayesjax.graph.evaluate import evaluate_all, value_of
+from bayesjax.graph.nodes import Node, ancestors, compact, rewrite, varying
+
+_COMPARISONS = {"gt": 1.0, "ge": 1.0, "lt": -1.0, "le": -1.0}  # the sign of the gap where it holds
+_STEPS = {"floor", "ceil", "round", "sign"}
+
+
+def stepwise_sites(trace: Trace) -> list[str]:
+    """The latent sites that the likelihood depends on, but with a gradient of zero everywhere."""
+    terms = [term for term in trace.terms if term.role is Role.LIKELIHOOD]
+    others = [term.elements for term in trace.terms if term.role is Role.UNLABELLED]
+    outputs = [*(term.elements for term in terms), *(m for term in terms for m in term.margins)]
+
+    def is_step(node: Node) -> bool:
+        return not node.varies or node.op in _STEPS or getattr(node.dtype, "kind", "f") in "biu"
+
+    hidden = set(varying(outputs + others)) - set(ancestors(outputs + others, is_step))
+    return [latent.name for latent in trace.latents if latent.position in hidden]
 
 
 def _max(value: Any, bound: Any) -> Any:
@@ -54,6 +71,12 @@ def _gap(node: Node) -> Node | None:
         return None
     if node.op == "pick" and custom_name(node.inputs[0]) == "relu":
         return node.inputs[0].inputs[0]
+    if node.op == "sqrt" and node.dtype == np.float64:  # as in a norm
+        return node
+    if node.op in ("select_n", "convert_element_type") and node.dtype == np.float64:
+        test = node.inputs[0]
+        if test.op in _COMPARISONS and test.varies and test.inputs[0].dtype == np.float64:
+            return apply(jnp.subtract, *test.inputs)
     if node.op == "abs" and node.inputs[0].dtype == np.float64:
         return node.inputs[0]
     if (
@@ -70,15 +93,33 @@ def find_kinks(outputs: Sequence[Node]) -> dict[Node, Node]:
     return {node: gap for node in varying(outputs) if (gap := _gap(node)) is not None}
 
 
-def typical_gaps(kinks: Mapping[Node, Node], point: Mapping[Node, Any]) -> dict[Node, float]:
+def typical_gaps(
+    kinks: Mapping[Node, Node], points: Sequence[Mapping[Node, Any]]
+) -> dict[Node, float]:
     """A size for each gap, in its own units, by which to round the kink off."""
-    sizes = [np.mean(np.abs(gap)) for gap in evaluate(list(kinks.values()), point)]
-    # A gap that the search has already closed says nothing of its units.
-    return {node: size if 1e-6 < size < np.inf else 1.0 for node, size in zip(kinks, sizes)}
+    tables = [evaluate_all([*kinks, *kinks.values()], point) for point in points]
+    sizes = {
+        n: np.fmax.reduce([np.mean(np.abs(t[gap])) for t in tables]) for n, gap in kinks.items()
+    }
+    return {
+        node: size if 0 < size < np.inf else 1.0
+        for node, size in sizes.items()
+        # A switch that guards against an infinite branch must stay sharp.
+        if all(np.isfinite(tables[0].get(child, 0.0)).all() for child in node.inputs[1:])
+    }
 
 
 def _smooth_abs(gap: Any, size: Any, width: Any) -> Any:
-    return jnp.sqrt(gap**2 + (size * width) ** 2)
+    return _smooth_root(gap**2, size, width)
+
+
+def _smooth_root(square: Any, size: Any, width: Any) -> Any:
+    return jnp.sqrt(square + (size * width) ** 2)
+
+
+def _smooth_switch(left: Any, right: Any, otherwise: Any, then: Any, size: Any, width: Any) -> Any:
+    share = 0.5 + 0.5 * jnp.sign(size) * (left - right) / _smooth_abs(left - right, size, width)
+    return otherwise + share * (then - otherwise)
 
 
 def _smooth_extreme(left: Any, right: Any, size: Any, width: Any, sign: Any) -> Any:
@@ -102,6 +143,11 @@ def smoothed(
         size = np.float64(sizes[original])
         if node.op == "abs":
             return apply(_smooth_abs, node.inputs[0], size, width)
+        if node.op == "sqrt":
+            return apply(_smooth_root, node.inputs[0], size, width)
+        if node.op in ("select_n", "convert_element_type"):
+            test, cases = node.inputs[0], node.inputs[1:] or (0.0, 1.0)
+            return apply(_smooth_switch, *test.inputs, *cases, _COMPARISONS[test.op] * size, width)
         sides = (node.inputs[0].inputs[0], 0.0) if node.op == "pick" else node.inputs
         return apply(_smooth_extreme, *sides, size, width, -1.0 if node.op == "min" else 1.0)
 

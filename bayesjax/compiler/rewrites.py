@@ -13,9 +13,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_softmax
-from jax.scipy.special import xlog1py, xlogy
+from jax.scipy.special import xlogy
 from numpyro.distributions import Categorical
-from numpyro.distributions.util import clamp_probs
 from scipy.special import gammaln
 
 from bayesjax.compiler import kernels
@@ -23,6 +22,7 @@ from bayesjax.compiler.affine import affine_form
 from bayesjax.compiler.design import Design, compressed, design, laid_out
 from bayesjax.compiler.merging import FEWEST_ROWS, Declined, Merged, merge
 from bayesjax.frontend.sites import Role, Term
+from bayesjax.frontend.terms import log_chance
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, call, compact, owned
@@ -241,14 +241,14 @@ def _normal(squares: Any, scatter: Any, scale: Any, count: Any, constant: Any) -
 def _normal_by_row(
     mean: Any, scale: Any, response: Any, weights: Any, scatter: Any, counts: Any, constant: Any
 ) -> Any:
+    scale = jnp.where(counts == 0, 1.0, scale)  # whatever it is in a masked row
     return (
         jnp.sum(_normal(weights * (mean - response) ** 2, scatter, scale, counts, 0.0)) + constant
     )
 
 
 def _binomial(probs: Any, successes: Any, failures: Any, constant: Any) -> Any:
-    probs = clamp_probs(probs)  # as NumPyro does
-    return jnp.sum(xlogy(successes, probs) + xlog1py(failures, -probs)) + constant
+    return jnp.sum(log_chance(probs, successes, failures)) + constant
 
 
 def _poisson(rate: Any, events: Any, exposure: Any, constant: Any) -> Any:

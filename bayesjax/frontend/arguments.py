@@ -7,18 +7,21 @@ Either way numbers are widened to 64 bits before any arithmetic can lose digits 
 
 from __future__ import annotations
 
+import copy
 import inspect
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.execution import in_parallel
+from bayesjax.execution import in_parallel, require_memory
 from bayesjax.graph.nodes import is_frozen, is_key
 
 # Integers beyond this are measurements, not indices, and their squares overflow 64 bits.
@@ -70,10 +73,32 @@ class Arguments:
 
         return self._map(recode)
 
-    def leaves(self) -> Iterator[tuple[str, Any]]:
-        for name, value in [*zip(self.names, self.args), *self.kwargs.items()]:
-            for path, leaf in _flatten(value)[0]:
-                yield name + jax.tree_util.keystr(path), leaf
+    def absent(self, function: Callable[..., Any]) -> list[str]:
+        """The arguments that are None, as given or by default."""
+        bound = inspect.signature(function).bind_partial(*self.args, **self.kwargs)
+        bound.apply_defaults()
+        return [name for name, value in bound.arguments.items() if value is None]
+
+    def with_gaps_at(self, number: float) -> Arguments:
+        """These arguments with a number in place of every NaN."""
+
+        def fill(name: str, leaf: Any) -> Any:
+            if _is_pandas(leaf, "DataFrame"):
+                return leaf.apply(partial(fill, name))
+            if getattr(getattr(leaf, "dtype", None), "kind", "") != "f":
+                return leaf
+            return (
+                leaf.fillna(number)
+                if hasattr(leaf, "fillna")
+                else np.where(np.isnan(leaf), number, leaf)
+            )
+
+        return self._map(fill)
+
+    def leaves(self) -> list[tuple[str, Any]]:
+        found: list[tuple[str, Any]] = []
+        self._map(lambda name, leaf: found.append((name, leaf)))
+        return found
 
     def columns(self) -> Iterator[tuple[str, Any]]:
         """The leaves, with each data frame taken apart."""
@@ -87,32 +112,33 @@ class Arguments:
         """The numeric columns, for messages that name where a value came from."""
         for name, leaf in self.columns():
             try:
-                array = np.asarray(to_array(name, leaf))
+                array = leaf if type(leaf) is np.ndarray else np.asarray(to_array(name, leaf))
             except (DataError, TypeError):
                 continue
             if array.dtype.kind in "biuf":
                 yield name, array
 
     def _map(self, function: Callable[[str, Any], Any]) -> Arguments:
-        def convert(name: str, value: Any) -> Any:
-            # By hand, since JAX would sort a dictionary's keys, and models loop over them.
-            if type(value) is dict:
-                return {key: convert(f"{name}[{key!r}]", item) for key, item in value.items()}
-            if isinstance(value, list | tuple) and not _is_numbers(value):
-                if hasattr(value, "_fields"):
-                    return type(value)(*map(convert, (f"{name}.{f}" for f in value._fields), value))
-                return type(value)(convert(f"{name}[{i}]", item) for i, item in enumerate(value))
-            return function(name, value)
-
-        args = tuple(map(convert, self.names, self.args))
-        return replace(self, args=args, kwargs={k: convert(k, v) for k, v in self.kwargs.items()})
+        args = tuple(map(partial(_map_leaves, function), self.names, self.args))
+        kwargs = {name: _map_leaves(function, name, value) for name, value in self.kwargs.items()}
+        return replace(self, args=args, kwargs=kwargs)
 
 
-def _flatten(value: Any) -> tuple[list[tuple[Any, Any]], Any]:
-    def is_leaf(item: Any) -> bool:
-        return not isinstance(item, dict | list | tuple) or _is_numbers(item)
-
-    return jax.tree_util.tree_flatten_with_path(value, is_leaf)
+def _map_leaves(function: Callable[[str, Any], Any], name: str, value: Any) -> Any:
+    """By hand, since JAX would sort a dictionary's keys, and models loop over them."""
+    inner = partial(_map_leaves, function)
+    if type(value) is dict:
+        return {key: inner(f"{name}[{key!r}]", item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(inner, (f"{name}.{field}" for field in value._fields), value))
+    if type(value) in (list, tuple) and not _is_numbers(value):
+        return type(value)(inner(f"{name}[{index}]", item) for index, item in enumerate(value))
+    if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
+        record = copy.copy(value)
+        for field in [f.name for f in fields(value)] if is_dataclass(value) else vars(value):
+            object.__setattr__(record, field, inner(f"{name}.{field}", getattr(value, field)))
+        return record
+    return function(name, value)
 
 
 def _is_numbers(value: Any) -> bool:
@@ -134,6 +160,10 @@ def _is_polars(value: Any) -> bool:
     return type(value).__module__.partition(".")[0] == "polars"
 
 
+def _is_xarray(value: Any) -> bool:
+    return type(value).__name__ == "DataArray"
+
+
 def _is_frame(value: Any) -> bool:
     return _is_pandas(value, "DataFrame") or (_is_polars(value) and hasattr(value, "columns"))
 
@@ -145,6 +175,8 @@ def _is_categorical(value: Any) -> bool:
 def _check_indexes(arguments: Arguments) -> None:
     first: dict[int, tuple[str, Any]] = {}
     for name, leaf in arguments.leaves():
+        if _is_xarray(leaf) and leaf.ndim == 1 and leaf.indexes:
+            leaf = leaf.to_series()
         if _is_pandas(leaf, "Series", "DataFrame"):
             other, index = first.setdefault(len(leaf), (name, leaf.index))
             if not index.equals(leaf.index):
@@ -180,15 +212,17 @@ def _private(array: np.ndarray) -> np.ndarray:
         jax.device_put(0.0)  # JAX lets go of an earlier posterior's data only at its next call.
     store = np.empty(array.size * dtype.itemsize + 64, np.uint8)
     start = -store.ctypes.data % 64
-    copy = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
+    private = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
     # Most of the time goes on the first touch of each page, which threads can share.
     parts = min(len(array), 8) if array.size > _LARGE else 0
     pairs = (
-        zip(np.array_split(copy, parts), np.array_split(array, parts)) if parts else [(copy, array)]
+        zip(np.array_split(private, parts), np.array_split(array, parts))
+        if parts
+        else [(private, array)]
     )
     in_parallel(lambda pair: np.copyto(*pair, casting="unsafe"), pairs)
-    store.flags.writeable = copy.flags.writeable = False
-    return copy
+    store.flags.writeable = private.flags.writeable = False
+    return private
 
 
 def _from_list(value: Any) -> np.ndarray:
@@ -210,17 +244,24 @@ def _copy(name: str, value: Any) -> Any:
         array = _from_list(value)  # Lists of integers may be sizes, and tuples may be settings.
         return _private(array) if type(value) is list and array.dtype.kind == "f" else value[:]
     if _is_pandas(value, "Series"):
-        plain = isinstance(value.dtype, np.dtype) and value.dtype.kind in "iuf"
-        return value.astype(_widest(value.to_numpy())).copy() if plain else value.copy()
+        if value.dtype.kind not in "iuf":
+            return value.copy()
+        widest = np.dtype(_widest(value.dropna().to_numpy())).name
+        nullable = widest.capitalize().replace("Ui", "UI")
+        return value.astype(widest if isinstance(value.dtype, np.dtype) else nullable).copy()
+    if _is_xarray(value):
+        return value.copy(data=_private(value.values))
     if _is_pandas(value, "DataFrame"):
-        copy = value.copy()
+        private = value.copy()
         for index in range(value.shape[1]):
-            copy.isetitem(index, _copy(name, value.iloc[:, index]))
-        return copy
+            private.isetitem(index, _copy(name, value.iloc[:, index]))
+        return private
     if _is_polars(value) and hasattr(value, "to_numpy"):
         if _is_frame(value):
             return type(value)([_copy(name, column) for column in value.get_columns()])
-        return value.cast(float) if value.dtype.is_float() else value.clone()
+        if not value.dtype.is_numeric():
+            return value.clone()
+        return value.cast(int if _widest(value.drop_nulls().to_numpy()) == np.int64 else float)
     return value.copy() if hasattr(value, "to_numpy") and hasattr(value, "copy") else value
 
 
@@ -302,6 +343,11 @@ def _numbers(name: str, column: Any) -> np.ndarray:
     dtype = getattr(column.dtype, "numpy_dtype", None)  # nullable and Arrow columns have one
     if dtype is not None and dtype.kind in "biuf":
         missing = column.isna().any()
+        if missing and dtype.kind == "b":  # As a mask, NaN would count as true.
+            raise DataError(
+                f"`{name}` is missing in row {int(np.argmax(column.isna()))}. Say what that "
+                "means with `fillna(False)`, or drop the row."
+            )
         return column.to_numpy(float, na_value=np.nan) if missing else column.to_numpy(dtype)
     return np.asarray(column)
 
@@ -317,6 +363,9 @@ def to_array(name: str, value: Any) -> Any:
         return np.array(_private(_from_list(value)))
     elif isinstance(value, np.ndarray):
         return np.array(_copy(name, value))
+    elif hasattr(value, "toarray"):  # a SciPy sparse matrix
+        require_memory(2 * np.prod(value.shape), f"`{name}` as a dense matrix", "Use group codes.")
+        return _private(value.toarray())
     elif hasattr(value, "to_numpy") and hasattr(value, "dtype"):
         array, kind = _numbers(name, value), Labelled  # type: ignore[assignment]
     else:

@@ -37,8 +37,10 @@ def check(trace: Trace, arguments: Arguments, points: Sequence[Point]) -> Trace:
                 check_condition(term, condition, arguments, {})
             elif condition.constraint is constraints.simplex:
                 _check_sums(term, condition, points[-1])
-    outputs = {**trace.reported, **{term.name: term.elements for term in trace.terms}}
-    check_indices(outputs, arguments)
+    masks = {t.name: value_of(t.mask) for t in trace.terms if t.mask and not t.mask.varies}
+    # Terms come first, so that a lookup which a mask covers is seen with that mask.
+    outputs = [*((term.name, term.elements) for term in trace.terms), *trace.reported.items()]
+    check_indices(outputs, arguments, masks)
     return replace(trace, terms=[_without_gaps(t, arguments, points) for t in trace.terms])
 
 
@@ -85,7 +87,8 @@ def _describe(constraint: Any, shape: tuple[int, ...], index: tuple[int, ...], p
         return f"in the set `{type(constraint).__name__.strip('_')}`"
     whole = "a whole number, " if constraint.is_discrete else ""
     if low and high:
-        return f"{whole}between {bound('lower_bound')} and {bound('upper_bound')}"
+        strictly = "strictly " if isinstance(constraint, constraints.open_interval) else ""
+        return f"{whole}{strictly}between {bound('lower_bound')} and {bound('upper_bound')}"
     if high:
         return f"below {bound('upper_bound')}"
     inclusive = constraint.is_discrete or isinstance(constraint, constraints.greater_than_eq)
@@ -149,9 +152,16 @@ def _is_suspect(node: Node) -> bool:
     values = compact(value_of(node))
     if values.size == 1:  # A lone infinity is an open bound, or the value of an excluded case.
         return bool(np.isnan(values).any())
+    return has_gaps(values)
+
+
+def has_gaps(values: np.ndarray) -> bool:
+    """Whether anything is NaN or infinite, at the speed of a dot product if nothing is."""
     flat = values.ravel("K")
     with np.errstate(all="ignore"):
-        return not np.isfinite(flat @ flat) and not np.isfinite(flat).all()
+        return (
+            flat.dtype.kind == "f" and not np.isfinite(flat @ flat) and not np.isfinite(flat).all()
+        )
 
 
 def _reached_by_gaps(output: Node, points: Sequence[Point]) -> tuple[np.ndarray, dict[Node, Node]]:

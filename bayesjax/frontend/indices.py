@@ -6,7 +6,8 @@ model with one-based codes would otherwise be fitted without complaint, and wron
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.lax import GatherScatterMode
@@ -21,18 +22,36 @@ from bayesjax.graph.nodes import Node, ancestors, user_line
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 
 
-def check_indices(outputs: Mapping[str, Node], arguments: Arguments) -> None:
-    """Stop on an index out of range, and warn of negative codes, in any of these sites."""
+class _Lookup(NamedTuple):
+    """`lenient` marks an operation that may be meant to ignore what is out of range."""
+
+    index: Node
+    size: int
+    lenient: bool = False
+
+
+def check_indices(
+    outputs: Iterable[tuple[str, Node]], arguments: Arguments, masks: Mapping[str, np.ndarray]
+) -> None:
+    """Stop on an index out of range, and warn of negative codes, in the unmasked rows of sites."""
     seen: set[Node] = set()
-    for site, output in outputs.items():
-        for node, indices, size in _lookups([output], {}, seen):
-            _check(site, node, indices, size, arguments)
+    for site, output in outputs:
+        for node, (index, size, lenient) in _lookups([output], {}, seen):
+            indices = value_of(index)
+            if lenient and not _is_one_based(indices, size):
+                continue
+            counted = masks[site] if site in masks and masks[site].shape == indices.shape else True
+            _check(site, node, indices, counted, size, arguments)
+
+
+def _is_one_based(indices: np.ndarray, size: int) -> bool:
+    return bool(indices.size > 1 and indices.min() == 1 and indices.max() == size)
 
 
 def _lookups(
     outputs: list[Node], outer: Mapping[Node, Node], seen: set[Node]
-) -> Iterator[tuple[Node, np.ndarray, int]]:
-    """Each lookup by data: its node, the indices as the user gave them, and the valid count."""
+) -> Iterator[tuple[Node, _Lookup]]:
+    """Each lookup by data, with the indices as the user gave them."""
     for node in ancestors(outputs, seen.__contains__):
         if node in seen:
             continue
@@ -40,36 +59,39 @@ def _lookups(
         if body := body_of(node):
             operands = {inner: outer.get(n, n) for inner, n in body.operands.items()}
             yield from _lookups(body.outputs, operands, seen)
-        for index, size in _indices(node):
-            index = _as_given(index)
+        for lookup in _indices(node):
+            index = _as_given(lookup.index)
+            if outer and index.op == "dynamic_slice":  # a loop that reads them one at a time
+                index = index.inputs[0]
             index = outer.get(index, index)
             if not index.varies:
-                yield node, value_of(index), size
+                yield node, lookup._replace(index=index)
 
 
-def _indices(node: Node) -> list[tuple[Node, int]]:
+def _indices(node: Node) -> list[_Lookup]:
     if node.op == "dynamic_slice":
-        sizes = np.subtract(node.inputs[0].shape, node.shape) + 1
-        return [pair for pair, n in zip(zip(node.inputs[1:], sizes), node.shape) if n == 1]
+        pairs = zip(node.inputs[1:], node.inputs[0].shape, node.shape)
+        return [_Lookup(start, size) for start, size, length in pairs if length == 1]
+    if node.op == "eq" and node.inputs[0].dtype.kind == "i":  # as in `one_hot`
+        codes, positions = map(_as_given, node.inputs)
+        counting = positions.op == "iota" and positions.size == max(positions.shape)
+        return [_Lookup(codes, positions.size, lenient=True)] if counting else []
     if node.op == "gather":
-        axes = node.params["dimension_numbers"].start_index_map
-        fill = node.params["fill_value"]
-        if fill is not None and np.isfinite(fill) and node.dtype.kind == "f":
-            return []  # The user has said what an index out of range means.
+        axes, fill = node.params["dimension_numbers"].start_index_map, node.params["fill_value"]
+        # With a finite filling, the user has said what an index out of range means.
+        lenient = fill is not None and np.isfinite(fill) and node.dtype.kind == "f"
         sizes = np.subtract(node.inputs[0].shape, node.params["slice_sizes"]) + 1
-    elif node.op.startswith("scatter") and node.varies:
+    elif node.op.startswith("scatter"):
         axes = node.params["dimension_numbers"].scatter_dims_to_operand_dims
-        sizes = np.array(node.shape)
+        sizes, lenient = np.array(node.shape), not node.varies  # `jnp.unique` drops on purpose.
     else:
         return []
     indices = node.inputs[1]
-    if node.params["mode"] == GatherScatterMode.CLIP or not axes:
+    lenient = lenient or node.params["mode"] == GatherScatterMode.CLIP
+    parts = indices.inputs if len(axes) > 1 and indices.op == "concatenate" else [indices]
+    if len(parts) != len(axes):
         return []
-    if len(axes) == 1:
-        return [(indices, sizes[axes[0]])]
-    if indices.op == "concatenate" and len(indices.inputs) == len(axes):
-        return [(part, sizes[axis]) for part, axis in zip(indices.inputs, axes)]
-    return []
+    return [_Lookup(part, sizes[axis], bool(lenient)) for part, axis in zip(parts, axes)]
 
 
 def _as_given(index: Node) -> Node:
@@ -83,12 +105,15 @@ def _as_given(index: Node) -> Node:
             return index
 
 
-def _check(site: str, node: Node, indices: np.ndarray, size: int, arguments: Arguments) -> None:
-    low, high = indices.min(initial=0), indices.max(initial=0)
-    if low >= 0 and high < size:
+def _check(
+    site: str, node: Node, indices: np.ndarray, counted: Any, size: int, arguments: Arguments
+) -> None:
+    if indices.min(initial=0) >= 0 and indices.max(initial=0) < size:
         return
-    outside = (indices >= size) | (indices < -size)
-    row = int(np.argmax(outside if outside.any() else indices < 0))
+    outside, negative = ((indices >= size) | (indices < -size)) & counted, (indices < 0) & counted
+    if not (outside.any() or negative.any()):
+        return
+    row = int(np.argmax(outside if outside.any() else negative))
     names = [name for name, array in arguments.arrays() if np.array_equal(array, indices)]
     line = user_line(node)
     found = (
@@ -97,7 +122,7 @@ def _check(site: str, node: Node, indices: np.ndarray, size: int, arguments: Arg
         f"size {size}{f' at {quote_line(*line)}' if line else ''}."
     )
     if outside.any():
-        one_based = indices.min() >= 1 and high == size
+        one_based = indices.min() >= 1 and indices.max() == size
         remedy = (
             "These look one-based: subtract 1." if one_based else "Correct the codes or the size."
         )

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro
+from numpyro.distributions import Distribution
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.errors import DataError, Error, ModelError
@@ -20,7 +22,7 @@ from bayesjax.graph.nodes import Node, ancestors, is_user_file
 
 Message = dict[str, Any]
 
-# NumPyro keeps its handlers and its validation switch in globals, so one model runs at a time.
+# NumPyro keeps its handlers in a global, so one model runs at a time.
 _lock = threading.RLock()
 
 _NEEDS_VALUE = (
@@ -35,6 +37,22 @@ def inside_model() -> bool:
     """Whether this thread is running a model, under our handlers or NumPyro's."""
     with _lock:
         return bool(_PYRO_STACK)
+
+
+@contextlib.contextmanager
+def _unchecked_parameters() -> Iterator[None]:
+    """NumPyro checks parameters eagerly, which compiles, and names no site; we check them later.
+    Its checks of values stay on, since a `log_prob` in the model relies on them."""
+    check = Distribution.validate_args
+    Distribution.validate_args = lambda self, strict=True: None  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        Distribution.validate_args = check  # type: ignore[method-assign]
+
+
+def _on_device(data: dict[str, Any]) -> dict[str, Any]:
+    return {name: jax.numpy.asarray(to_array(name, value)) for name, value in data.items()}
 
 
 class Recorder(Messenger):
@@ -82,11 +100,20 @@ class Recorder(Messenger):
         if kind == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
             _, _, rows, length, reverse = msg["args"]
             self._scan = (len(jax.tree.leaves(rows)[0]) if length is None else length, reverse)
-        if kind in ("sample", "deterministic") and not isinstance(msg["value"], np.ndarray):
+        if kind == "control_flow":  # NumPyro indexes what a scan is conditioned on by a tracer.
+            stack = msg["kwargs"]["substitute_stack"]
+            stack[:] = [
+                (how, _on_device(data) if isinstance(data, dict) else data) for how, data in stack
+            ]
+        if kind in ("sample", "deterministic") and type(msg["value"]) is not np.ndarray:
             msg["value"] = to_array(str(name), msg["value"])
 
     def postprocess_message(self, msg: Message) -> None:
-        if msg["type"] in ("sample", "deterministic"):
+        if msg["type"] == "deterministic" and isinstance(msg["value"], dict | list | tuple | None):
+            for path, leaf in jax.tree.leaves_with_path(msg["value"]):
+                name = f"{msg['name']}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
+                self.postprocess_message({**msg, "name": name, "value": leaf})
+        elif msg["type"] in ("sample", "deterministic"):
             if msg["name"] in self.sites:
                 raise ModelError(
                     f"Two sites are called '{msg['name']}'. Give each its own name; to use a "
@@ -99,7 +126,7 @@ def run_model(
     function: Callable[..., Any], arguments: Arguments, recorder: Callable[[Declare], Recorder]
 ) -> tuple[Any, Any]:
     """Trace a model. Returns the recorder, and its results with nodes for the arrays."""
-    with _lock, numpyro.validation_enabled(False):
+    with _lock, _unchecked_parameters():
         try:
             return _run(function, arguments, recorder)
         except Exception as error:

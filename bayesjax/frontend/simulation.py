@@ -34,6 +34,24 @@ class _Simulator(Recorder):
         self.given, self.local = given, local
         self.bits = variable((2,), np.uint32)
         self.drawn: set[str] = set()
+        self.forecast: set[str] = set()
+
+    def _key(self, name: str) -> jax.Array:
+        key = jax.random.wrap_key_data(self.declare(self.bits), impl="threefry2x32")
+        return jax.random.fold_in(key, zlib.crc32(name.encode()))
+
+    def process_message(self, msg: Message) -> None:
+        """A scan that runs past the series it is conditioned on is a forecast: the series stays,
+        and NumPyro draws the rest."""
+        super().process_message(msg)
+        if msg["type"] == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
+            for how, data in msg["kwargs"]["substitute_stack"]:
+                for name, series in (
+                    data.items() if how == "condition" and isinstance(data, dict) else ()
+                ):
+                    if series.ndim and len(series) < self._scan[0]:
+                        self.forecast.add(name)
+                        msg["kwargs"]["rng_key"] = self._key(name)
 
     def choose(self, site: Message) -> Any:
         name, fn = site["name"], site["fn"]
@@ -41,6 +59,9 @@ class _Simulator(Recorder):
         if type(base) is dist.Unit or site.get("_control_flow_done"):
             return None
         if site["value"] is not None and not site["is_observed"]:
+            return None
+        if name in self.forecast and site["is_observed"]:
+            self.drawn.add(name)
             return None
         shape = fn.shape(site["kwargs"]["sample_shape"])
         if name in self.given and name not in self.local:
@@ -59,8 +80,7 @@ class _Simulator(Recorder):
             )
         if site["is_observed"]:
             shape = _observed_shape(np.shape(site["value"]), shape, fn.event_dim)
-        key = jax.random.wrap_key_data(self.declare(self.bits), impl="threefry2x32")
-        key = jax.random.fold_in(key, zlib.crc32(name.encode()))
+        key = self._key(name)
         if self.steps(site):
             key = jax.random.fold_in(key, site["infer"]["_scan_current_index"])
         self.drawn.add(name)
@@ -111,7 +131,7 @@ def simulate(
         function, arguments, lambda declare: _Simulator(declare, example, redrawn)
     )
     outputs = {name: values[name] for name in simulator.sites if name in values}
-    check_indices(outputs, arguments)
+    check_indices(outputs.items(), arguments, {})
     given = simulator.variables
     point = {node: example[name].reshape(node.shape) for name, node in given.items()}
     checks.check_simulation(described, arguments, {**point, simulator.bits: np.zeros(2, np.uint32)})

@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from bayesjax.errors import DataError
+from bayesjax.errors import DataError, warn
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
@@ -37,6 +38,27 @@ _COMPOSED = (
     dist.StudentT,
 )
 
+# Where the density is finite, if NumPyro's supports say otherwise.
+_OBSERVABLE = {
+    **dict.fromkeys([dist.Exponential, dist.HalfNormal, dist.HalfCauchy], constraints.nonnegative),
+    dist.Beta: constraints.open_interval(0.0, 1.0),
+}
+
+
+def log_chance(probs: Any, successes: Any, failures: Any) -> Any:
+    """NumPyro clamps probabilities here, which makes an impossible model merely flat, and so
+    gives it a false mode."""
+    return successes * jnp.log(jnp.where(successes > 0, probs, 1.0)) + failures * jnp.log1p(
+        -jnp.where(failures > 0, probs, 0.0)
+    )
+
+
+class _Binomial(dist.BinomialProbs):
+    def log_prob(self, value: Any) -> Any:
+        failures = self.total_count - value
+        ways = gammaln(self.total_count + 1.0) - gammaln(value + 1) - gammaln(failures + 1)
+        return ways + log_chance(self.probs, value, failures)
+
 
 def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:
     mixing = dist.Categorical(**weights, validate_args=validate_args)
@@ -45,12 +67,13 @@ def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -
 
 
 FAMILIES: dict[str, Any] = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
-FAMILIES["NormalMixture"] = _normal_mixture
+FAMILIES.update(NormalMixture=_normal_mixture, BernoulliProbs=_Binomial, BinomialProbs=_Binomial)
 
 
 def base_constraint(constraint: Any) -> Any:
-    """A constraint without the wrapper that groups its elements into events."""
-    return getattr(constraint, "base_constraint", constraint)
+    """A constraint without the wrapper that groups its elements into events. A distribution that
+    declares no support has the real line."""
+    return getattr(constraint, "base_constraint", constraint or constraints.real)
 
 
 def unwrap(fn: Any) -> tuple[Any, Any, int]:
@@ -81,18 +104,19 @@ def _nested(fn: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _validating(distributions: list[Any]) -> Iterator[None]:
-    """Make these give minus infinity outside their supports, which mixtures and transformed
-    distributions rely on their parts to do."""
-    limited = [d for d in distributions if base_constraint(d.support) is not constraints.real]
-    before = [d._validate_args for d in limited]
+def _validating(base: Any, stacked: bool) -> Iterator[None]:
+    """Have the parts of a distribution give minus infinity outside their supports, as mixtures and
+    transformed distributions rely on them to. Its own support is among the term's conditions."""
+    parts = [base, *_nested(base)]
+    before = [part._validate_args for part in parts]
     try:
-        for distribution in limited:
-            distribution._validate_args = True
+        for part in parts:
+            limited = base_constraint(part.support) is not constraints.real
+            part._validate_args = limited and (stacked or part is not base)
         yield
     finally:
-        for distribution, flag in zip(limited, before):
-            distribution._validate_args = flag
+        for part, flag in zip(parts, before):
+            part._validate_args = flag
 
 
 def _check_shapes(site: dict[str, Any]) -> None:
@@ -110,7 +134,8 @@ def _check_shapes(site: dict[str, Any]) -> None:
     batch_axes = {
         axis for axis, n in enumerate(shape[: len(shape) - site["fn"].event_dim]) if n > 1
     }
-    if np.prod(observed) > 1 and repeated and not planned >= batch_axes | {*repeated}:
+    meant = np.prod(observed) > 1 and planned >= batch_axes | {*repeated}
+    if observed and repeated and not meant:
         raise DataError(
             f"{both}, so {np.prod(observed)} observations would give {np.prod(shape)} terms. "
             f"{advice} If the repetition is meant, broadcast the observations yourself."
@@ -129,10 +154,13 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
     inner = [] if plain or stacked or mask is not None else list(_nested(base))
     for fn in [] if stacked else [base, *inner]:
         for name, value in fn.get_args().items():
-            if value is not None and not constraints.is_dependent(fn.arg_constraints[name]):
+            open_ended = name in ("low", "high")  # where infinity is a sound value
+            if not (
+                value is None or open_ended or constraints.is_dependent(fn.arg_constraints[name])
+            ):
                 found.append((name, fn, fn.arg_constraints[name], value))
     if site["is_observed"] and not stacked:
-        found.append((None, base, base.support, site["value"]))
+        found.append((None, base, _OBSERVABLE.get(type(base), base.support), site["value"]))
     kept = []
     for name, fn, constraint, value in found:
         constraint = base_constraint(constraint)
@@ -161,6 +189,16 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     shape = np.broadcast_shapes(batch, fn.shape()[: len(fn.shape()) - base.event_dim])
     if scale is not None and np.ndim(scale):
         scale = jnp.reshape(scale, np.shape(scale) + (1,) * event_dims)
+        if np.prod(np.broadcast_shapes(scale.shape, shape)) > np.prod(shape):
+            raise DataError(
+                f"Site '{name}' has shape {shape} but is scaled by weights of shape {scale.shape}, "
+                "which would multiply its terms. Give the weights its shape, as with `ravel()`."
+            )
+    if is_factor and len(shape) == 2 and shape[0] == shape[1] > 5:
+        warn(
+            f"The factor '{name}' has shape {shape}, as a column (n, 1) against a vector (n,) "
+            "would give. If every pair is meant to count, sum them in the model."
+        )
     zeros: Any = np.broadcast_to(0.0, shape)
     term = Term(name, role, zeros, event_dims, is_factor, value=value)
     if mask is False or (type(base) is dist.ImproperUniform and not site["is_observed"]):
@@ -178,9 +216,9 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     is_index = jnp.result_type(value).kind != "f" or isinstance(
         base.support, constraints.integer_interval
     )
-    with _validating([*_nested(base), *([base] if stacked and not is_factor else [])]):
+    with _validating(base, stacked and not is_factor):
         masked = base if mask is None else base.expand(shape).mask(mask)
-        log_prob = masked.log_prob(_numeric(value, base.support, is_index))
+        log_prob = masked.log_prob(_numeric(value, base_constraint(base.support), is_index))
     elements: Any = jnp.broadcast_to(log_prob, shape).astype(float)
     return replace(term, elements=elements if scale is None else scale * elements)
 
@@ -204,8 +242,10 @@ class _Formula:
 
     def __call__(self, parameters: dict[str, Any], value: Any, mask: Any, scale: Any) -> Any:
         floats = {name: array.astype(float) for name, array in parameters.items()}
-        fn = FAMILIES[self.family](**floats, validate_args=False)
-        fn = fn.expand(self.shape) if mask is None else fn.expand(self.shape).mask(mask)
+        base = FAMILIES[self.family](**floats, validate_args=False)
+        fn = base.expand(self.shape) if mask is None else base.expand(self.shape).mask(mask)
+        for part in _nested(base):
+            part._validate_args = False
         log_prob = fn.log_prob(value.astype(float))
         return log_prob if scale is None else scale * log_prob
 

@@ -83,10 +83,13 @@ def _narrow(closed: Any) -> list[np.ndarray]:
 def _in_full_precision(trace: Callable[[], Any]) -> Any:
     """While a 32-bit `jit` that has closed over a NumPy array is cached, JAX hands out its 32-bit
     copy of that array even in 64-bit mode. Such a copy is the same object in two traces, and goes
-    when JAX's caches do."""
+    when JAX's caches do. Returns the last trace."""
     closed = trace()
-    if _narrow(closed) and set(map(id, _narrow(closed))) & set(map(id, _narrow(trace()))):
-        del closed
+    if not (before := _narrow(closed)):
+        return closed
+    closed = trace()
+    if set(map(id, before)) & set(map(id, _narrow(closed))):
+        del closed, before
         jax.clear_caches()
         gc.collect()
         closed = trace()

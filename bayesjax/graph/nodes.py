@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import numpyro
 
+_CONTAINERS = {"pandas", "polars", "scipy", "xarray"}
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (jax.__file__, np.__file__, numpyro.__file__, os.path.dirname(__file__))
@@ -160,7 +161,7 @@ def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> li
 
 def is_user_file(path: str) -> bool:
     """Whether a file is the user's, rather than part of this package or those under it."""
-    return not path.startswith(_LIBRARIES) and f"{os.sep}pandas{os.sep}" not in path
+    return not path.startswith(_LIBRARIES) and not _CONTAINERS & set(path.split(os.sep))
 
 
 def user_line(node: Node) -> tuple[str, int] | None:

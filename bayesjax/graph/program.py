@@ -10,15 +10,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
 
-from bayesjax.graph.nodes import Node, ancestors
+from bayesjax.graph.nodes import Node, ancestors, is_user_file
 
 # A custom derivative is a fresh Python object at every trace. It is identified instead by the
-# function that it belongs to, whose name, source line and equations are in the key.
+# function that it belongs to, and by `_rule_key`.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
 
@@ -56,9 +57,8 @@ class Program:
             slots[node] = len(inputs) + len(self.steps)
             self.steps.append(step)
             key.append((_fingerprint(function), _params_key(node.params), step.inputs))
-            # The derivative of a function that closes over data keeps its own copy of them.
-            if node.op.startswith("custom_") and node.params.get("num_consts"):
-                key.extend(map(_closure_key, node.inputs[: node.params["num_consts"]]))
+            if node.op in ("custom_jvp_call", "custom_vjp_call"):
+                key.append(_rule_key(node))
         self.outputs = tuple(slots[node] for node in outputs)
         self._key = (tuple(key), self.outputs)
         self._hash = hash(self._key)
@@ -84,8 +84,23 @@ def frontier(outputs: Sequence[Node]) -> list[Node]:
     return [node for node in nodes if not node.varies and node.op != "literal"]
 
 
-def _closure_key(node: Node) -> Hashable:
-    return _fingerprint(node.value) if node.op in ("constant", "literal") else object()
+def _rule_key(node: Node) -> Hashable:
+    """What a custom derivative computes, unless it is a library's and closes over nothing. A rule
+    keeps its own copy of any data that it closes over, and a user may edit one between fits."""
+    where = node.params["call_jaxpr"].jaxpr.debug_info.func_src_info.partition(" at ")[2]
+    if not is_user_file(where) and not node.params["num_consts"]:
+        return None
+
+    def pulled_back(*inputs: Any) -> Any:
+        outputs, pull = jax.vjp(lambda *xs: run(node.op, node.function, node.params, xs), *inputs)
+        return pull(outputs)
+
+    types = [jax.ShapeDtypeStruct(child.shape, child.dtype) for child in node.inputs]
+    try:
+        with jax.enable_x64():
+            return _jaxpr_key(jax.make_jaxpr(pulled_back)(*types))
+    except Exception:  # There is no telling, so it equals no other program.
+        return object()
 
 
 def _params_key(params: Mapping[str, Any]) -> Hashable:

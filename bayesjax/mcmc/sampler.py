@@ -134,7 +134,7 @@ def warm_up(chains: Chains, metric: Factor, settings: Settings) -> Tuning:
 
 def _collect(chains: Chains, tuning: Tuning, store: Samples, span: range) -> int:
     """Fill these draws of `store`, keeping one transition in `store.thinning`. Returns where it
-    stopped, which is early after Ctrl-C. A draw counts as divergent if any on the way to it was."""
+    stopped, which is early after Ctrl-C. A draw's `diverging` counts all those on the way to it."""
     filled, every, pending = span.start, store.thinning, np.zeros((chains.count, 0))
     with contextlib.suppress(KeyboardInterrupt):
         for window in chains.chunks(every * len(span), tuning):
@@ -146,7 +146,7 @@ def _collect(chains: Chains, tuning: Tuning, store: Samples, span: range) -> int
             for column, values in zip(store.stats, window.stats):
                 column[:, target] = values[:, kept]
             whole, pending = np.hsplit(pending, [count * every])
-            store.stats.diverging[:, target] = whole.reshape(chains.count, count, every).max(axis=2)
+            store.stats.diverging[:, target] = whole.reshape(chains.count, count, every).sum(axis=2)
             filled += count
             chains.report(filled, store.positions.shape[1])
     return filled

@@ -12,8 +12,9 @@ from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import Point
-from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape
+from bayesjax.optimize.solver import Solver
 
 _DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
 _PROBES = 8

@@ -10,11 +10,13 @@ import numpy as np
 
 from bayesjax.density import Density, Kind
 from bayesjax.execution import in_parallel
-from bayesjax.optimize.outcome import Outcome, Solver, Verdict
+from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.optimize.solver import DENSE_LIMIT, Solver
 
 _UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
 Locate = Callable[[np.ndarray, float], Verdict | None]
 
+_DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
 _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
 
 
@@ -22,17 +24,20 @@ _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest 
 class Landscape:
     """A density, and what is known of it before any search.
 
-    `centre` and `width` describe the prior, with a NaN width where it says nothing. If the density
-    has kinks or walls, `smoothed(position)` gives a version without them, and a function that says
-    which of the two, if either, holds a mode found at some width of smoothing.
+    `centre` and `width` describe the prior, with a NaN width where it says nothing. `span` is the
+    range of the observations. If the density has kinks or walls, `smoothed(positions)` gives a
+    version without them that suits those, and a function that says which of the two, if either,
+    holds a mode found at some width of smoothing.
     """
 
     density: Density
     kinds: np.ndarray
     centre: np.ndarray
     width: np.ndarray
+    span: float = np.nan
     concave: bool = False
-    smoothed: Callable[[np.ndarray], tuple[Density, Locate] | None] = lambda position: None
+    thorough: bool = True  # whether a failure is worth compiling another solver for
+    smoothed: Callable[[list[np.ndarray]], tuple[Density, Locate] | None] = lambda positions: None
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ def _alternatives(
     yield start
     if fixed.all():
         return
+    yield np.where(fixed, start, 0.0)
     width = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
     for radius in [0.1, 1e-3, 1e-9, *np.repeat([1.0, 2.0, 4.0, 8.0, 16.0], 8)]:
         noise = np.where(fixed, 0.0, radius * np.minimum(width, 1.0) * rng.normal(size=start.size))
@@ -89,34 +95,50 @@ def _first(
 
 def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -> Outcome:
     """Follow the mode of the smoothed density as the smoothing is taken away."""
-    if stalled.verdict is not Verdict.UNFINISHED:
+    if stalled.verdict is not Verdict.UNFINISHED or not landscape.thorough:
         return stalled
-    if (smoothed := landscape.smoothed(stalled.position)) is None:
+    # About one unit of log density away, whether or not there is any curvature.
+    aside = 1 / np.fmax(np.abs(stalled.gradient), 1 / stalled.spread)
+    if (smoothed := landscape.smoothed([stalled.position, stalled.position + aside])) is None:
         return stalled
     density, locate = smoothed
     density = replace(density, settings=landscape.density.settings)
     smooth = Solver(density, landscape.kinds, "newton", solver.max_steps)
     # A step back towards the start, since the barrier is infinite on a wall itself.
     position = stalled.position + 1e-3 * (stalled.start - stalled.position)
-    reached, history = None, list(stalled.history)
-    for width in 10.0 ** -np.arange(11):
-        outcome = smooth.run(position, density.configured(smoothing=width))
+    history, height, change, width = list(stalled.history), -np.inf, np.inf, 10.0
+    # The rounding off costs about the width in log density, in whatever units the kink has.
+    while change > 1e-9 and width > 1e-30:
+        outcome = smooth.run(position, density.configured(smoothing=width / 10))
         if not outcome.found:
             break
-        position, reached = outcome.position, (width, outcome)
-        history += outcome.history
-    if reached is None or reached[0] > 1e-5:
-        return outcome if outcome.verdict is Verdict.SINGULAR and reached else stalled
+        position, width, history = outcome.position, width / 10, history + outcome.history
+        change, height = abs(outcome.log_density - height), outcome.log_density
+    if change > 1e-4:
+        return outcome if outcome.verdict is Verdict.SINGULAR and width < 10 else stalled
     exact = solver.inspect(position)
-    verdict = locate(position, reached[0])
-    if verdict is None:
+    if not exact.log_density > height - 1e-3:  # a jump, which smoothing cannot stand in for
+        return stalled
+    if (verdict := locate(position, width)) is None:
         return solver.run(position)
     return replace(exact, verdict=verdict, history=history, out_of_steps=False)
 
 
+def _with_dense_hessian(landscape: Landscape, solver: Solver, failed: Outcome) -> Outcome:
+    """Conjugate gradients give out long before a dense factor does, so ask that where it fits."""
+    doubtful = failed.verdict in (Verdict.UNFINISHED, Verdict.SINGULAR)
+    if not (
+        doubtful and landscape.thorough and DENSE_LIMIT < failed.position.size <= _DENSE_AT_NEED
+    ):
+        return failed
+    dense = Solver(landscape.density, landscape.kinds, "dense", min(solver.max_steps, 30))
+    outcome = dense.run(failed.position)
+    return replace(outcome, history=failed.history + outcome.history)
+
+
 def _dispersed(rng: np.random.Generator, landscape: Landscape, first: Outcome) -> list[np.ndarray]:
-    """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, and
-    tens of standard errors from the first answer, which is all that a flat prior leaves."""
+    """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, or
+    as the data if it is flat, and tens of standard errors from the first answer."""
     density, real = landscape.density, landscape.kinds == Kind.REAL
     effort = density.size * density.traits.work
     pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
@@ -125,6 +147,8 @@ def _dispersed(rng: np.random.Generator, landscape: Landscape, first: Outcome) -
     for index in range(pairs):
         noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
         local = first.spread * 10.0 ** (1 + index // 2) if near else np.ones(density.size)
+        if near and index % 2 == 0:
+            local = np.fmax(local, landscape.span)
         from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or not near)
         centre = np.where(from_prior | (not near), landscape.centre, first.position)
         width = np.where(from_prior, landscape.width, local)
@@ -146,6 +170,7 @@ def survey(
     """
     solver.wait()
     first = _through_smoothing(landscape, solver, _first(rng, landscape, solver, start, fixed))
+    first = _with_dense_hessian(landscape, solver, first)
     hopeless = first.verdict in _UNUSABLE or (not first.found and landscape.density.size > _SMALL)
     if landscape.concave or hopeless:
         return Survey(first, [], 1, first)

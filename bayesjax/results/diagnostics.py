@@ -90,8 +90,9 @@ def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:
         sentences.append(f"Sampling was interrupted; the fit holds {draws} draws of each chain.")
     if found.divergences:
         sentences.append(
-            f"{found.divergences} of {total} transitions diverged at a target acceptance of "
-            f"{found.target_accept}, so the chains may be missing a narrow part of the posterior. "
+            f"{found.divergences} of {total * found.thinning} transitions diverged at a target "
+            f"acceptance of {found.target_accept}, "
+            "so the chains may be missing a narrow part of the posterior. "
             "If a scale has effects drawn around it, write them non-centred (`mu + tau * z`); if "
             "the data bound a parameter, declare that bound in its prior."
         )

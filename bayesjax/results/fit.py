@@ -13,8 +13,6 @@ from bayesjax.approximate import importance
 from bayesjax.batched import at_draws
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
-from bayesjax.frontend.sites import Role
-from bayesjax.graph.evaluate import value_of
 from bayesjax.options import Stream, require_count, resolve_seed, stream
 from bayesjax.results import export
 from bayesjax.results.diagnostics import Diagnostics
@@ -151,12 +149,7 @@ class Fit(Stored):
         """The fit as the installed ArviZ wants it, with named dimensions, sample statistics and
         observed data; the pointwise log likelihood; and, if asked, replicated data."""
         posterior = self._source.get()
-        observed = {
-            term.name: value_of(term.value)
-            for term in posterior._trace.terms
-            if term.role is Role.LIKELIHOOD and not term.is_factor
-            if term.value is not None and not term.value.varies
-        }
+        observed = posterior._observed
         groups = {
             "posterior": self.draws,
             "sample_stats": self.sample_stats,

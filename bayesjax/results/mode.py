@@ -15,7 +15,8 @@ from bayesjax.density import split
 from bayesjax.errors import ConvergenceError
 from bayesjax.execution import Compiled, require_memory, serial_blas
 from bayesjax.graph.closure import Closure, close
-from bayesjax.optimize.outcome import Solver, Verdict
+from bayesjax.optimize.outcome import Verdict
+from bayesjax.optimize.solver import Solver
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import select
 from bayesjax.results.storage import Source, Stored

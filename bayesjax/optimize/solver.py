@@ -1,0 +1,142 @@
+"""A compiled solver, run from one start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from bayesjax.density import Density
+from bayesjax.execution import Compiled
+from bayesjax.optimize.ascent import HISTORY, TOLERANCE, Limits, Search, Status
+from bayesjax.optimize.judging import collapsing, judge, pulled_inwards
+from bayesjax.optimize.matrix_free import lbfgs, newton_cg
+from bayesjax.optimize.newton import newton
+from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
+
+DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
+# By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
+_REACH = np.array([np.inf, 10.0, 3.0])
+_SECOND_LOOKS = (
+    8  # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
+)
+
+
+class Solver:
+    """A compiled search: `method`, then Newton's method to confirm its answer. Compiling starts
+    at once, in the background."""
+
+    def __init__(
+        self, density: Density, kinds: np.ndarray, method: str, max_steps: int, exact: bool = True
+    ) -> None:
+        stages: dict[str, Callable[..., Search]] = {"lbfgs": lbfgs} if method == "lbfgs" else {}
+        dense = method == "dense" or density.size <= DENSE_LIMIT
+        stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
+        self.density, self.kinds, self.max_steps = density, kinds, max_steps
+        self.exact = exact  # whether a mode must come with its exact Hessian
+        example = (density, np.zeros(density.size), Limits(np.int32(0), _REACH[kinds]))
+        self._stages = {
+            name: Compiled(solver, *example, large=density.traits.large or density.size > 64)
+            for name, solver in stages.items()
+        }
+
+    def wait(self) -> None:
+        for stage in self._stages.values():
+            stage.wait()
+
+    def _climb(
+        self,
+        name: str,
+        density: Density,
+        position: np.ndarray,
+        steps: int,
+        tolerance: float = TOLERANCE,
+    ) -> Search:
+        # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
+        most = np.int32(min(steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
+        return self._stages[name](
+            density, position, Limits(most, _REACH[self.kinds], np.float64(tolerance))
+        )
+
+    def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
+        """The value and curvature at a point, or where a few steps from it lead."""
+        first, *_, last = [*self._stages] * 2
+        if first != last and steps:
+            position, steps = self._climb(first, self.density, position, steps).position, 0
+        return unjudged(self._climb(last, self.density, position, steps), last)
+
+    def run(
+        self, start: np.ndarray, density: Density | None = None, rival: Outcome | None = None
+    ) -> Outcome:
+        """Search from `start`, on the solver's density or on another of the same structure.
+
+        A search that ends at the mode `rival`, or fails below it, returns that.
+        """
+        density, position = density or self.density, start
+        history: History = []
+        if density.traits.thins and list(self._stages) == ["newton"]:
+            position, history, estimate = self._thinned(density, start)
+            if estimate is not None and not self.exact:
+                return estimate
+        for name in self._stages:
+            search = self._climb(name, density, position, self.max_steps)
+            history.append((name, search.history[: min(int(search.steps), HISTORY)].copy()))
+            position = search.position
+            if name == "lbfgs" and collapsing(search, start, self.kinds).any():
+                break
+            if rival is not None and rival.is_at(search.position, search.log_density):
+                return rival
+        beaten = rival is not None and not search.log_density > rival.log_density + 1e-3
+        if rival is not None and beaten and search.status != Status.CONVERGED:
+            return rival
+        outcome = replace(unjudged(search, name), history=history, start=start)
+        return self._second_look(density, judge(density, outcome, search, self.kinds))
+
+    def _second_look(self, density: Density, outcome: Outcome) -> Outcome:
+        """Where the density has levelled out, a mode may still lie ahead, under a very wide prior,
+        or behind, where a transform hides the gradient. Go on from there, and see."""
+        name, history, later = list(self._stages)[-1], outcome.history, outcome
+        for _ in range(_SECOND_LOOKS):
+            position = later.position
+            if later.verdict is Verdict.BOUNDARY:
+                if not (
+                    inwards := pulled_inwards(later, self.kinds, self._gradient(density))
+                ).any():
+                    return later
+                position = np.where(inwards, np.clip(outcome.start, -3, 3), position)
+            elif later.verdict is not Verdict.RUNAWAY:
+                break
+            search = self._climb(name, density, position, self.max_steps)
+            history = [*history, (name, search.history[: min(int(search.steps), HISTORY)].copy())]
+            later = replace(unjudged(search, name), history=history, start=outcome.start)
+            later = judge(density, later, search, self.kinds)
+        return later if later.found else outcome
+
+    def _gradient(self, density: Density) -> Callable[[np.ndarray], np.ndarray]:
+        return lambda position: self._climb(next(iter(self._stages)), density, position, 0).gradient
+
+    def _thinned(
+        self, density: Density, start: np.ndarray
+    ) -> tuple[np.ndarray, History, Outcome | None]:
+        """On many rows: find the mode of a share of them, then go on with the true gradient and
+        the Hessian of that share. Returns where that leads, and the mode if it is one."""
+        # With 200 rows for each coordinate, such a step gains about one digit. So the share's
+        # mode is many standard deviations out, and the last step leaves about 1e-5 of one.
+        stride = min(density.traits.work // (200 * density.size**2), 32)
+        position = start
+        history: History = []
+        for thinning, tolerance in [(stride, 100.0), (1, 1e-8)] if stride > 1 else []:
+            variant = density.configured(thinning=thinning, hessian_thinning=stride)
+            search = self._climb("newton", variant, position, min(self.max_steps, 20), tolerance)
+            if search.status != Status.CONVERGED:
+                break
+            history.append(("newton", search.history[: int(search.steps)].copy()))
+            position = search.position
+            if thinning == 1:
+                outcome = judge(
+                    density, replace(unjudged(search, "newton"), start=start), search, self.kinds
+                )
+                if outcome.verdict is Verdict.MODE:
+                    return position, history, replace(outcome, factor=None, history=history)
+        return position, history, None
