@@ -79,7 +79,7 @@ def _freedom(density: Density, outcome: Outcome, search: Search, kinds: np.ndarr
         suspicion = np.fmax(search.spread / usual, outcome.inflation()) / 1e5
         suspicion = np.nan_to_num(np.fmax(suspicion, search.growth / _GROWN), nan=1e300)
     converged, order = search.status == Status.CONVERGED, np.argsort(-suspicion)
-    suspects = order[: max(np.sum(suspicion > 1), 0 if converged else _PROBED)]
+    suspects = order[: np.sum(suspicion > 1) or (0 if converged else _PROBED)]
     # A mode close to a boundary is lopsided too, but on it a logarithm's spread would be 1e6.
     suspects = suspects[(kinds[suspects] == Kind.REAL) | (search.spread[suspects] > 1e4)]
     if not suspects.size:
