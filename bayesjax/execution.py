@@ -24,7 +24,6 @@ T = TypeVar("T")
 _CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
 _UNCHECKED_BYTES = 2**27  # smaller requests are not worth a system call
 
-_NEEDS_TELLING = jax.__version_info__ < (0, 11)
 _LIBRARY_CALLS = re.compile(
     r"custom_call|hlo\.(sort|fft|convolution|rng|top_k|cholesky|triangular)"
 )
@@ -87,13 +86,7 @@ class Compiled:
                     return (function(*jax.tree.unflatten(treedef, leaves)),)
 
                 flat.__name__ = function.__name__
-                told = whole and _NEEDS_TELLING and not large and jax.default_backend() == "cpu"
-                lowered = (
-                    _as_one_function(jax.jit(flat), leaves)
-                    if told
-                    else jax.jit(flat).lower(*leaves)
-                )
-                _cache[key] = _pool("compile").submit(lowered.compile, _options(large))
+                _cache[key] = _compile(jax.jit(flat), leaves, large, whole)
                 if len(_cache) > _CACHED_PROGRAMS:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
@@ -106,10 +99,15 @@ class Compiled:
         return self
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.many([arguments])[0]
+
+    def many(self, calls: Iterable[Any]) -> list[Any]:
+        """The results for several tuples of arguments. All are queued before any is awaited,
+        since waking JAX's thread takes longer than a small call."""
         executable = (self if self._future.done() else self.wait())._future.result()
         with jax.enable_x64():
-            leaves, treedef = jax.tree.flatten(executable(*jax.tree.leaves(arguments))[0])
-        return jax.tree.unflatten(treedef, map(np.asarray, leaves))
+            results = [executable(*jax.tree.leaves(arguments))[0] for arguments in calls]
+        return jax.tree.map(np.asarray, results)
 
 
 def in_batches(
@@ -143,10 +141,8 @@ def in_batches(
 
 def _as_one_function(function: Any, leaves: list[Any]) -> Any:
     """XLA runs a loop on small arrays some 20 times faster if it compiles all of it into one
-    function. JAX 0.12 does that by itself. JAX 0.10 must be told, and can then call no library."""
-    lowered = function.lower(*leaves)
-    if _LIBRARY_CALLS.search(lowered.as_text()):
-        return lowered
+    function. JAX 0.12 does that by itself. JAX 0.10 must be told, and can then call no library:
+    None if this one does."""
 
     def reading_all(*leaves: Any) -> Any:
         # XLA aborts the process if it finds that such a function ignores one of its arguments.
@@ -158,15 +154,20 @@ def _as_one_function(function: Any, leaves: list[Any]) -> Any:
         first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
         return jax.tree.unflatten(treedef, [first, *rest])
 
-    return jax.jit(marked).lower(*leaves)
+    lowered = jax.jit(marked).lower(*leaves)
+    return None if _LIBRARY_CALLS.search(lowered.as_text()) else lowered
 
 
-def _options(large: bool) -> dict[str, Any]:
-    if jax.default_backend() != "cpu" or large:
-        return {}
-    # A call to the library of kernels would keep a loop from becoming one function.
-    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": ""}
-    return options | {"xla_cpu_use_fusion_emitters": False} if _NEEDS_TELLING else options
+def _compile(function: Any, leaves: list[Any], large: bool, whole: bool) -> Future[Any]:
+    options: dict[str, Any] = {}
+    lowered = None
+    if jax.default_backend() == "cpu" and not large:
+        # A call to the library of kernels would keep a loop from becoming one function.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        if jax.__version_info__ < (0, 11):  # Its older emitters are faster, and inline a scatter.
+            options["xla_cpu_use_fusion_emitters"] = False
+            lowered = _as_one_function(function, leaves) if whole else None
+    return _pool("compile").submit((lowered or function.lower(*leaves)).compile, options)
 
 
 class _SerialBlas(contextlib.ContextDecorator):

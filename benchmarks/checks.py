@@ -1,6 +1,6 @@
 """What the checks cost: their share of a first fit, and their growth with the rows.
 
-The checks are those of the data at binding, the further starts of the search, the test of the mode
+The checks are those of the data at binding, the test of the mode
 and the convergence diagnostics. They are timed by wrapping their functions. The cases run in one
 process, so later first fits find the libraries warm, which overstates the share.
 """
@@ -20,7 +20,6 @@ from benchmarks.tables import TARGET_HEADER, number, table, target_row
 
 CHECKS = {
     "bayesjax.posterior": "check",
-    "bayesjax.optimize.search": "in_parallel",
     "bayesjax.mcmc.start": "_is_typical",
     "bayesjax.api.nuts": "_diagnose",
 }

@@ -9,13 +9,14 @@ import numpy as np
 from bayesjax.api.find_map import Init, place
 from bayesjax.batched import at_draws
 from bayesjax.compiler.centring import Centring, find_effects
+from bayesjax.mcmc.scout import Scout
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape
 from bayesjax.optimize.solver import Solver
 from bayesjax.posterior import Posterior
 
 # Steps between updates of the guesses. With stale ones, a long search overfits the effects.
-_ROUNDS = (0, 2, 4, 8, 16, 16)
+_ROUNDS = (0, 2, 3, 5, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the guesses have settled
 
 
@@ -27,6 +28,7 @@ class Coordinates:
         self.landscape: Landscape = replace(posterior._landscape(jacobian=True), thorough=False)
         effects = find_effects(posterior._trace) if posterior._definition.optimize else []
         self.names = [effect.name for effect in effects]
+        self.has_funnel = False  # whether there are effects that could not be rescaled
         self._rescaled = posterior._layout.coordinates_of(self.names)
         self._centre, self._width = self.landscape.centre, self.landscape.width
         if effects:
@@ -45,7 +47,7 @@ class Coordinates:
         )
 
     @np.errstate(all="ignore")
-    def tune(self, solver: Solver) -> np.ndarray:
+    def tune(self, solver: Solver | Scout) -> np.ndarray:
         """Fit the coordinates to the data, and return a position to search from.
 
         Guesses and search take turns until they agree. Where they never do, as when effects
@@ -68,7 +70,7 @@ class Coordinates:
                 return moved
             position = moved
         self._adopt(replace(self.centring, information=np.full_like(position, -1.0)))
-        self.names, solver.density = [], self.landscape.density
+        self.names, self.has_funnel, solver.density = [], True, self.landscape.density
         self.landscape = replace(self.landscape, centre=self._centre, width=self._width)
         return self._centre
 

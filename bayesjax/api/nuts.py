@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 
@@ -19,6 +20,7 @@ from bayesjax.linalg.factors import Dense
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
 from bayesjax.mcmc.sampler import Samples, Settings, doubled, sample
+from bayesjax.mcmc.scout import LARGEST, Scout
 from bayesjax.mcmc.start import Start, choose_start
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Survey, make_solver, survey
@@ -32,6 +34,7 @@ from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
 _SEARCH_STEPS = 50  # A mode that takes longer to find is seldom a good start.
+_FUNNEL_STEPS = 4  # enough to find the units, where going on would only descend a funnel
 _REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
@@ -46,14 +49,15 @@ def _is_improper(posterior: Posterior, chains: Chains, outcome: Outcome) -> bool
     sizes = np.abs(outcome.position) + outcome.spread / outcome.inflation()
     reach = np.min(sizes[moving] / np.abs(outcome.direction[moving]))
     point = chains.evaluate(outcome.position + 1e4 * reach * outcome.direction)
-    return point is not None and point.log_density > outcome.log_density - 0.01
+    return bool(point.log_density > outcome.log_density - 0.01)
 
 
 def _why_dispersed(posterior: Posterior, outcome: Outcome) -> str:
     if outcome.verdict is Verdict.MODE:
         return "dispersed starts, since the mode is not typical of the posterior"
     reason = "the mode is on an edge" if outcome.found else "no mode was found"
-    return f"dispersed starts, since {reason} ({names_of(posterior._layout, outcome)})"
+    names = names_of(posterior._layout, outcome)
+    return f"dispersed starts, since {reason}" + (f" ({names})" if names else "")
 
 
 def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> list[str]:
@@ -93,12 +97,27 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
 
 def _begin(space: Coordinates, seed: int, count: int, init: Init) -> tuple[Chains, Start, Survey]:
     chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    solver = make_solver(space.landscape, "auto", _SEARCH_STEPS)
-    chains = Chains(space.landscape.density, count, chain_seed)
-    position = space.tune(solver)
-    landscape, rng = space.landscape, np.random.default_rng(start_seed)
-    chains.density = landscape.density
-    found = survey(rng, landscape, solver, *space.place(init, position))
+    density, rng = space.landscape.density, np.random.default_rng(start_seed)
+    chains = Chains(density, count, chain_seed)
+    scouting = density.size <= LARGEST and not density.traits.large
+    solver = (
+        Scout(chains, space.landscape.kinds)
+        if scouting
+        else make_solver(space.landscape, "auto", _SEARCH_STEPS)
+    )
+    begin = space.place(init, space.tune(solver))
+    landscape, chains.density = space.landscape, space.landscape.density
+    found = None
+    if (
+        space.has_funnel
+        and (nearby := solver.inspect(begin[0], _FUNNEL_STEPS)).verdict is Verdict.UNFINISHED
+    ):
+        found = Survey(nearby, [], 1)
+    elif isinstance(solver, Scout):
+        found = solver.survey(rng, landscape, *begin)
+    if found is None:
+        solver = make_solver(landscape, "auto", _SEARCH_STEPS)
+        found = survey(rng, landscape, solver, *begin)
     best, start = found.best, None
     if best.verdict is not Verdict.BAD_VALUE and not _is_improper(space.posterior, chains, best):
         start = choose_start(rng, chains, landscape, solver, best, partial(space.place, init))
@@ -152,6 +171,8 @@ def quiet_nuts(
             samples = doubled(chains, samples)
     warnings = posterior._doubts + problems(diagnostics, *samples.positions.shape[:2])
     warnings += _missed_modes(space, found, samples.positions)
+    # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
+    found = replace(found, best=replace(found.best, factor=None))
     mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
     return Fit(
         draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),

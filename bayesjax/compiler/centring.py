@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -57,7 +58,8 @@ def _conditional(loc: Any, scale: Any, estimate: Any, information: Any) -> tuple
 
 
 def _restored(standard: Any, mean: Any, spread: Any) -> tuple[Any, Any]:
-    return mean + spread * standard, jnp.log(spread)
+    # Without the barrier XLA repeats this arithmetic for every row that reads an effect.
+    return jax.lax.optimization_barrier(mean + spread * standard), jnp.log(spread)
 
 
 @dataclass(frozen=True)

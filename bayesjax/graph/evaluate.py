@@ -149,6 +149,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "integer_pow": lambda node, operand: operand ** node.params["y"],
     "iota": _iota,
+    "optimization_barrier": lambda node, operand, *rest: [operand, *rest],
     "pad": _pad,
     "pick": lambda node, results: results[node.params["index"]],
 }

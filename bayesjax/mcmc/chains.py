@@ -18,7 +18,7 @@ from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk
 
-_WORST = np.finfo(float).min
+_WORST = -1e300
 _CHUNK_SECONDS = 0.4  # between updates of the progress bar, and so the delay of Ctrl-C
 
 
@@ -51,23 +51,30 @@ class Chains:
         self._capacity = int(np.clip(2**16 // self.size, 8, 500))  # a megabyte of output
         self._pace = 1e-8 * density.traits.work  # a guess at the seconds for a transition of all
         self._unit = metrics.from_scales(np.ones(self.size), self.dense)
-        probe = self._probe(np.zeros(self.size))
+        probe = self._probe(np.zeros((1, self.size)))
         self._kernel = Compiled(run_chunk, *probe, large=density.traits.large, whole=True)
 
-    def _probe(self, position: np.ndarray) -> tuple[object, ...]:
-        """A transition that does not move, and must accept since its start looks so bad."""
-        point = Point(position, _WORST, np.zeros(self.size))
-        momenta = np.zeros((self._capacity, self.size))
-        return pack(point, Control(1, 1, 0, 0, 0), 0, 0, momenta), self.density, self._unit
+    def _probe(self, positions: np.ndarray) -> tuple[object, ...]:
+        """Transitions that do not move, and must accept since their starts look so bad."""
+        rows, nowhere = np.zeros((self._capacity, self.size)), np.zeros(self.size)
+        rows[: len(positions)] = positions
+        control = Control(len(positions), 1, 0, 0, 0)
+        return pack(Point(nowhere, _WORST, nowhere), control, 0, 0, rows), self.density, self._unit
 
-    def evaluate(self, position: np.ndarray) -> Point | None:
-        """The state at a position, or None if the density or its gradient is not finite there.
-        It borrows the kernel, which spares compiling a gradient."""
-        point = self._point(self._kernel(*self._probe(position))[0])
-        return point if point.log_density > _WORST else None
+    def evaluate(self, positions: np.ndarray) -> Point:
+        """The states at positions with any leading axes. The log density is minus infinity wherever
+        it or its gradient is not finite. This borrows the kernel, to spare compiling a gradient."""
+        flat = positions.reshape(-1, self.size)
+        parts = [flat[at : at + self._capacity] for at in range(0, len(flat), self._capacity)]
+        results = self._kernel.many(map(self._probe, parts))
+        rows = np.concatenate([rows[: len(part)] for rows, part in zip(results, parts)])
+        _, values, gradients = self._point(rows.reshape(*positions.shape[:-1], -1))
+        return Point(positions, np.where(values > _WORST, values, -np.inf), gradients)
 
     def _point(self, row: np.ndarray) -> Point:
-        return Point(row[: self.size], row[2 * self.size], row[self.size : 2 * self.size])
+        return Point(
+            row[..., : self.size], row[..., 2 * self.size], row[..., self.size : 2 * self.size]
+        )
 
     def chunks(self, length: int, tuning: Tuning, gain: float = 0.0) -> Iterator[Window]:
         """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`."""

@@ -248,6 +248,7 @@ def pack(point: Point, control: Control, seed: int, first: int, momenta: np.ndar
 def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
     """`control.count` transitions, one for each leading row of the momenta.
 
+    With a step size of zero the rows are positions instead, each a start of its own.
     Returns a row for each: its position, its gradient, its `Stats` and the next step size.
     """
     size, header = density.size, 3 + len(Control._fields)
@@ -259,8 +260,10 @@ def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
     def advance(index: Array, state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         point, rows, step_size = state
         stream = random_bits(seed.astype(np.uint64), first + index)
+        vector = _row(vectors, index + 2)
+        point = _select(step_size == 0, Point(vector, log_density, point.gradient), point)
         point, stats = transition(
-            stream, _row(vectors, index + 2), point, density.value_and_gradient, metric,
+            stream, vector, point, density.value_and_gradient, metric,
             control._replace(step_size=step_size),
         )  # fmt: skip
         step_size *= lax.exp(control.gain * (stats.acceptance_rate - control.target_accept))

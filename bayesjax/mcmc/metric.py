@@ -7,6 +7,7 @@ exact from any draws that span the space, so it needs far fewer than a sample co
 
 from __future__ import annotations
 
+import jax
 import numpy as np
 
 from bayesjax.density import Density
@@ -17,8 +18,9 @@ _SUBSPACE = 100  # draws that the search for those directions uses, at a cost cu
 
 
 def is_dense(density: Density) -> bool:
-    """Whether a dense metric costs little, in itself or beside the gradient."""
-    return density.size <= 64 or (density.size <= 1000 and density.size**2 <= density.traits.work)
+    """Whether a dense metric costs little, in itself or beside the data that a gradient reads."""
+    data = sum(leaf.size for leaf in jax.tree.leaves(density))
+    return density.size <= 100 or (density.size <= 1000 and density.size**2 <= 2 * data)
 
 
 def from_scales(scales: np.ndarray, dense: bool) -> Factor:

@@ -12,6 +12,7 @@ from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import Point
+from bayesjax.mcmc.scout import Scout
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape
 from bayesjax.optimize.solver import Solver
@@ -41,10 +42,9 @@ def _is_typical(
     In a funnel or on a spike, the log density at draws from the approximation misses the
     predicted value by far more than the predicted drop itself.
     """
-    misses = []
-    for noise in rng.standard_normal((_PROBES, mode.size)):
-        point = chains.evaluate(mode + factor.apply(noise))
-        misses.append(np.inf if point is None else height - point.log_density - 0.5 * noise @ noise)
+    noise = rng.standard_normal((_PROBES, mode.size))
+    values = chains.evaluate(mode + factor.apply(noise)).log_density
+    misses = height - 0.5 * np.sum(noise**2, axis=1) - values
     return bool(np.median(np.abs(misses)) < 1 + 0.5 * mode.size**0.5)
 
 
@@ -53,19 +53,17 @@ def _scatter(
 ) -> list[Point] | None:
     """Over-dispersed states around `centre`, each pulled in until its density is reasonable.
     Coordinates that are `fixed` stay. None if the centre itself is unusable."""
-    middle, points = chains.evaluate(centre), []
-    for _ in range(chains.count):
-        offset = _DISPERSION * metric.apply(rng.standard_normal(centre.size)) * ~fixed
-        for shrink in [*0.5 ** np.arange(12), 0.0]:
-            point = chains.evaluate(centre + shrink * offset)
-            # A Gaussian would drop by about twice the dimension.
-            floor = -np.inf if middle is None else middle.log_density - 8 * centre.size - 20
-            if point is not None and point.log_density > floor:
-                points.append(point)
-                break
-        else:
-            return None
-    return points
+    offsets = _DISPERSION * metric.apply(rng.standard_normal((chains.count, centre.size))) * ~fixed
+    middle, *points = map(Point, *chains.evaluate(np.vstack([centre, centre + offsets])))
+    # A Gaussian would drop by about twice the dimension.
+    floor = middle.log_density - 8 * centre.size - 20
+    for shrink in [*0.5 ** np.arange(1, 12), 0.0]:
+        far = [chain for chain, point in enumerate(points) if not point.log_density > floor]
+        if not far:
+            break
+        for chain, point in zip(far, map(Point, *chains.evaluate(centre + shrink * offsets[far]))):
+            points[chain] = point
+    return points if all(point.log_density > floor for point in points) else None
 
 
 def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:
@@ -94,7 +92,7 @@ def choose_start(
     rng: np.random.Generator,
     chains: Chains,
     landscape: Landscape,
-    solver: Solver,
+    solver: Solver | Scout,
     outcome: Outcome,
     place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> Start | None:

@@ -47,7 +47,6 @@ class Survey:
     best: Outcome
     others: list[Outcome]
     starts: int
-    first: Outcome
 
 
 def make_solver(landscape: Landscape, method: str, max_steps: int, exact: bool = True) -> Solver:
@@ -136,21 +135,24 @@ def _with_dense_hessian(landscape: Landscape, solver: Solver, failed: Outcome) -
     return replace(outcome, history=failed.history + outcome.history)
 
 
-def _dispersed(rng: np.random.Generator, landscape: Landscape, first: Outcome) -> list[np.ndarray]:
+def dispersed(
+    rng: np.random.Generator, landscape: Landscape, first: Outcome | None
+) -> list[np.ndarray]:
     """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, or
     as the data if it is flat, and tens of standard errors from the first answer."""
     density, real = landscape.density, landscape.kinds == Kind.REAL
     effort = density.size * density.traits.work
     pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
-    near = first.verdict is Verdict.MODE
+    mode = first if first is not None and first.verdict is Verdict.MODE else None
     starts = []
     for index in range(pairs):
         noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
-        local = first.spread * 10.0 ** (1 + index // 2) if near else np.ones(density.size)
-        if near and index % 2 == 0:
-            local = np.fmax(local, landscape.span)
-        from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or not near)
-        centre = np.where(from_prior | (not near), landscape.centre, first.position)
+        local = np.ones(density.size) if mode is None else mode.spread * 10.0 ** (1 + index // 2)
+        local = local if index % 2 else np.fmax(local, landscape.span)
+        from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or mode is None)
+        centre = np.where(
+            from_prior, landscape.centre, landscape.centre if mode is None else mode.position
+        )
         width = np.where(from_prior, landscape.width, local)
         width = np.where(real, width, np.minimum(width, 2.0))
         starts += [centre + width * noise, centre - width * noise]
@@ -166,15 +168,15 @@ def survey(
 ) -> Survey:
     """Search from `start` and, unless the density is known to have one mode, from further starts.
 
-    The highest mode wins, unless the user chose the start, whose coordinates `fixed` marks.
+    `fixed` marks the coordinates that the user chose.
     """
     solver.wait()
     first = _through_smoothing(landscape, solver, _first(rng, landscape, solver, start, fixed))
     first = _with_dense_hessian(landscape, solver, first)
     hopeless = first.verdict in _UNUSABLE or (not first.found and landscape.density.size > _SMALL)
     if landscape.concave or hopeless:
-        return Survey(first, [], 1, first)
-    starts = _dispersed(rng, landscape, first)
+        return Survey(first, [], 1)
+    starts = dispersed(rng, landscape, first)
     ends = [first]
     rival = first if first.found else None
     effort = landscape.density.size * landscape.density.traits.work
@@ -184,7 +186,12 @@ def survey(
         known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
         if np.isfinite(outcome.log_density) and not known:
             ends.append(outcome)
-    best = first
+    return ranked(ends, fixed, 1 + len(starts))
+
+
+def ranked(ends: list[Outcome], fixed: np.ndarray, starts: int) -> Survey:
+    """The highest mode wins, unless the user chose the first start, in the `fixed` coordinates."""
+    best = first = ends[0]
     if not (first.found and fixed.any()):
         # A failure that is no higher than a mode says nothing against it, but a ridge does.
         ridge = first.verdict in (Verdict.SINGULAR, Verdict.RUNAWAY)
@@ -192,4 +199,4 @@ def survey(
             floor = best.log_density + 1e-3 if best.found or ridge else -np.inf
             if outcome.found and outcome.log_density > floor:
                 best = outcome
-    return Survey(best, [end for end in ends if end is not best], 1 + len(starts), first)
+    return Survey(best, [end for end in ends if end is not best], starts)

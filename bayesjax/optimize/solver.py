@@ -17,7 +17,7 @@ from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
 
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
-_REACH = np.array([np.inf, 10.0, 3.0])
+REACH = np.array([np.inf, 10.0, 3.0])
 _SECOND_LOOKS = (
     8  # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
 )
@@ -35,7 +35,7 @@ class Solver:
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.exact = exact  # whether a mode must come with its exact Hessian
-        example = (density, np.zeros(density.size), Limits(np.int32(0), _REACH[kinds]))
+        example = (density, np.zeros(density.size), Limits(np.int32(0), REACH[kinds]))
         self._stages = {
             name: Compiled(solver, *example, large=density.traits.large or density.size > 64)
             for name, solver in stages.items()
@@ -56,7 +56,7 @@ class Solver:
         # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
         most = np.int32(min(steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
         return self._stages[name](
-            density, position, Limits(most, _REACH[self.kinds], np.float64(tolerance))
+            density, position, Limits(most, REACH[self.kinds], np.float64(tolerance))
         )
 
     def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
