@@ -71,7 +71,9 @@ class Compiled:
 
     Code is cached by the function, which must be hashable, and by the structure of the arguments.
     Calls run in float64, whatever the user's settings, and return NumPy arrays. `large` is for
-    big arrays, which gain from library kernels; `whole`, for a hot loop that returns one array.
+    a few operations on big arrays, which gain from XLA's library of kernels. In a long loop that
+    several threads run, that library leaks gigabytes. `whole` is for a hot loop on small arrays
+    that returns one array.
     """
 
     def __init__(

@@ -2,6 +2,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import arviz
 import numpy as np
@@ -172,6 +173,16 @@ def test_results_pickle_into_a_new_process(tmp_path):
     assert run.stdout.endswith(
         comparison.results["nuts"].predict([1.0, 2.0])["y"].sum().hex() + "\n"
     ), run.stderr
+
+
+def test_results_stored_in_format_1_open():
+    comparison = pickle.loads((Path(__file__).parent / "format_1.pickle").read_bytes())
+    mode, laplace, nuts = comparison.results.values()
+    assert mode.params["p"] == pytest.approx(0.3) and mode.iterations > 1
+    assert mode.standard_errors["p"] == pytest.approx(np.sqrt(0.21 / 100))
+    assert laplace.corrected().draws["p"].shape == (1, 400) and nuts.diagnostics.divergences == 0
+    assert_moments(nuts.draws["p"], *stats.beta(31, 71).stats("mv") ** np.array([1, 0.5]), 100)
+    assert "NUTS" in repr(nuts) and "Methods" in repr(comparison)
 
 
 def test_draws_survive_a_model_that_cannot_be_pickled():

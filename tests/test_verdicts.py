@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from scipy import optimize, special
+from scipy import linalg, optimize, special
 
 import bayesjax as bj
 from bayesjax import dist
@@ -121,3 +121,19 @@ def test_a_large_offset_among_many_coordinates():
     truth = sm.GLS(y, sm.add_constant(z), covariance).fit().params[1]
     mode = bj.find_map(grouped(sm.add_constant(z + 1e7), group, y))
     assert mode.params["b"][1] == pytest.approx(truth, abs=1e-6)
+
+
+def test_a_long_random_walk_is_not_mistaken_for_singular():
+    @bj.model
+    def smooth(y):
+        level = bj.sample("level", dist.Normal().expand([len(y)]))
+        bj.factor("steps", -200 * jnp.sum(jnp.diff(level) ** 2))
+        bj.sample("y", dist.Normal(level), obs=y)
+
+    y = np.random.default_rng(0).normal(size=100_000)
+    bands = np.array([[-400.0], [802], [-400]]) * np.ones(len(y))
+    bands[1, [0, -1]] = 402
+    mode = bj.find_map(smooth(y), method="newton", seed=0)
+    np.testing.assert_allclose(
+        mode.params["level"], linalg.solve_banded((1, 1), bands, y), atol=1e-7
+    )

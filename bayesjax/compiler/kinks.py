@@ -102,7 +102,7 @@ def typical_gaps(
         n: np.fmax.reduce([np.mean(np.abs(t[gap])) for t in tables]) for n, gap in kinks.items()
     }
     return {
-        node: size if 0 < size < np.inf else 1.0
+        node: float(size) if 0 < size < np.inf else 1.0
         for node, size in sizes.items()
         # A switch that guards against an infinite branch must stay sharp.
         if all(np.isfinite(tables[0].get(child, 0.0)).all() for child in node.inputs[1:])

@@ -220,7 +220,7 @@ def _private(array: np.ndarray) -> np.ndarray:
         if parts
         else [(private, array)]
     )
-    in_parallel(lambda pair: np.copyto(*pair, casting="unsafe"), pairs)
+    in_parallel(lambda pair: np.copyto(pair[0], pair[1], "unsafe"), pairs)
     store.flags.writeable = private.flags.writeable = False
     return private
 

@@ -25,7 +25,7 @@ _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 class _Lookup(NamedTuple):
     """`lenient` marks an operation that may be meant to ignore what is out of range."""
 
-    index: Node
+    indices: Node
     size: int
     lenient: bool = False
 
@@ -60,12 +60,12 @@ def _lookups(
             operands = {inner: outer.get(n, n) for inner, n in body.operands.items()}
             yield from _lookups(body.outputs, operands, seen)
         for lookup in _indices(node):
-            index = _as_given(lookup.index)
+            index = _as_given(lookup.indices)
             if outer and index.op == "dynamic_slice":  # a loop that reads them one at a time
                 index = index.inputs[0]
             index = outer.get(index, index)
             if not index.varies:
-                yield node, lookup._replace(index=index)
+                yield node, lookup._replace(indices=index)
 
 
 def _indices(node: Node) -> list[_Lookup]:

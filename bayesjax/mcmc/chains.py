@@ -52,7 +52,7 @@ class Chains:
         self._pace = 1e-8 * density.traits.work  # a guess at the seconds for a transition of all
         self._unit = metrics.from_scales(np.ones(self.size), self.dense)
         probe = self._probe(np.zeros((1, self.size)))
-        self._kernel = Compiled(run_chunk, *probe, large=density.traits.large, whole=True)
+        self._kernel = Compiled(run_chunk, *probe, whole=not density.traits.large)
 
     def _probe(self, positions: np.ndarray) -> tuple[object, ...]:
         """Transitions that do not move, and must accept since their starts look so bad."""

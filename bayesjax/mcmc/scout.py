@@ -85,7 +85,7 @@ class Scout:
                 if active[row] and any(end.is_at(position, values[row]) for end in ends.values()):
                     continue
                 history = [("newton", np.array([table[active[row]] for table in rows]))]
-                ends[active[row]] = _outcome(
+                ends[int(active[row])] = _outcome(
                     position,
                     values[row],
                     gradients[row],

@@ -34,7 +34,8 @@ def equilibrate(multiply: Multiply, scale: Array, rounds: Any) -> Array:
 
     def probe(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         scale, total = state
-        total += (scale * multiply(scale * jnp.sign(_noise(scale.size, index % _PROBES)))) ** 2
+        # Not random signs: in a row such as (1, -2, 1), those often cancel exactly.
+        total += (scale * multiply(scale * _noise(scale.size, index % _PROBES))) ** 2
         update = jnp.where(total > 0, lax.rsqrt(jnp.sqrt(total / _PROBES)), 1.0)
         last = index % _PROBES == _PROBES - 1
         return jnp.where(last, scale * update, scale), jnp.where(last, 0.0, total)

@@ -8,13 +8,14 @@ indefinite Hessian has its eigenvalues replaced by their magnitudes (Nocedal and
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bayesjax.density import Density
+from bayesjax.density import Density, Settings
 from bayesjax.optimize.ascent import STEADY, Limits, Proposal, Search, ascend
 
 _FLOOR = 1e-12  # smaller eigenvalues of an equilibrated matrix are mostly rounding error
@@ -26,12 +27,13 @@ SINGULAR = 1e12
 class Curvature(NamedTuple):
     factor: Array  # upper triangular, of the covariance
     definite: Array  # whether that is the true Hessian's, unmodified
+    steady: Array
     keep: Array  # whether the next step should differentiate along it
 
 
 def newton(density: Density, position: Array, limits: Limits) -> Search:
     """Find a mode. The result's `memory` is the `Curvature` there."""
-    start = Curvature(jnp.eye(position.size), jnp.array(False), jnp.array(False))
+    start = Curvature(jnp.eye(position.size), *[jnp.array(False)] * 3)
     return ascend(density, position, start, _propose, limits)
 
 
@@ -59,8 +61,14 @@ def _made_definite(matrix: Array) -> tuple[Array, Array]:
 def _propose(density: Density, search: Search) -> Proposal:
     identity = jnp.eye(search.position.size)
     basis = jnp.where(search.memory.keep, search.memory.factor, identity)
+    reuse: Any = False
+    if density.traits.thins:  # A Hessian that is only an estimate is not worth making again.
+        settings = Settings(*density.settings)
+        reuse = search.memory.steady & (settings.hessian_thinning > 1)
+        least = settings._replace(hessian_thinning=settings.hessian_thinning + 1e9 * reuse)
+        density = replace(density, settings=jnp.array(least))
     value, gradient, products = hessian_products(density, search.position, basis.T)
-    curvature = -products @ basis
+    curvature = jnp.where(reuse, identity, -products @ basis)
     diagonal = jnp.abs(jnp.sum(curvature * identity, axis=1))
     scale = jnp.where(diagonal > 1e-200, lax.rsqrt(diagonal), 1.0)
     balanced = scale[:, None] * curvature * scale
@@ -79,11 +87,12 @@ def _propose(density: Density, search: Search) -> Proposal:
     inflation = jnp.max(jnp.sqrt(jnp.sum(solve_triangular(factor, identity) ** 2, axis=0)) * spread)
     usable = inflation < SINGULAR
     finite = jnp.all(jnp.isfinite(products))
+    steady = definite & jnp.all(jnp.abs(curvature - identity) < STEADY)
     return Proposal(
         value, gradient, step, decrement,
         escaping=jnp.any(escape != 0),
-        steady=definite & jnp.all(jnp.abs(curvature - identity) < STEADY),
+        steady=steady,
         singular=~usable & finite & (search.decrement < 1),
         spread=spread,
-        memory=Curvature(factor, definite, usable & (definite | (decrement < 1))),
+        memory=Curvature(factor, definite, steady, usable & (definite | (decrement < 1))),
     )  # fmt: skip

@@ -37,7 +37,11 @@ class Solver:
         self.exact = exact  # whether a mode must come with its exact Hessian
         example = (density, np.zeros(density.size), Limits(np.int32(0), REACH[kinds]))
         self._stages = {
-            name: Compiled(solver, *example, large=density.traits.large or density.size > 64)
+            name: Compiled(
+                solver,
+                *example,
+                large=name == "newton" and (density.traits.large or density.size > 64),
+            )
             for name, solver in stages.items()
         }
 

@@ -132,7 +132,12 @@ class Mode(Stored):
         require_dense(self.position.size)
         density = posterior._density.configured(jacobian=self.jacobian)
         start = np.where(self._on_boundary, np.clip(self.position, -30, 30), self.position)
-        outcome = Solver(density, posterior._layout.kinds, "dense", 20).run(start)
+        solver = Solver(density, posterior._layout.kinds, "dense", 20)
+        outcome = solver.inspect(start)
+        # One Hessian is enough, unless it is so ill-conditioned that a second can add digits.
+        if outcome.factor is not None and outcome.definite and outcome.inflation().max() < 1e3:
+            return outcome.factor
+        outcome = solver.run(start)
         if outcome.verdict not in (Verdict.MODE, Verdict.BOUNDARY) or outcome.factor is None:
             name = posterior._layout.name(int(np.argmax(outcome.direction != 0)))
             raise ConvergenceError(
