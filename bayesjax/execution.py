@@ -106,10 +106,10 @@ class Compiled:
     def many(self, calls: Iterable[Any]) -> list[Any]:
         """The results for several tuples of arguments. All are queued before any is awaited,
         since waking JAX's thread takes longer than a small call."""
-        executable = (self if self._future.done() else self.wait())._future.result()
-        with jax.enable_x64():
+        executable, calls_back = (self if self._future.done() else self.wait())._future.result()
+        with jax.enable_x64(), _x64_everywhere if calls_back else contextlib.nullcontext():
             results = [executable(*jax.tree.leaves(arguments))[0] for arguments in calls]
-        return jax.tree.map(np.asarray, results)
+            return jax.tree.map(np.asarray, results)
 
 
 def in_batches(
@@ -169,38 +169,53 @@ def _compile(function: Any, leaves: list[Any], large: bool, whole: bool) -> Futu
         if jax.__version_info__ < (0, 11):  # Its older emitters are faster, and inline a scatter.
             options["xla_cpu_use_fusion_emitters"] = False
             lowered = _as_one_function(function, leaves) if whole else None
-    return _pool("compile").submit((lowered or function.lower(*leaves)).compile, options)
+    ready = lowered or function.lower(*leaves)
+    return _pool("compile").submit(lambda: (ready.compile(options), "_callback" in ready.as_text()))
 
 
-class _SerialBlas(contextlib.ContextDecorator):
-    """Holds BLAS to one thread while any fit runs. Its rounding depends on its thread count, which
-    would make draws depend on the number of cores, and its idle threads spin on the chains' cores.
-    """
+class _Shared(contextlib.ContextDecorator):
+    """A process-wide setting that holds from the first entry of any thread to the last exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, setting: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._setting, self._held = setting, contextlib.ExitStack()
         self._lock, self._users = threading.Lock(), 0
-
-    @functools.cached_property
-    def _controller(self) -> Any:
-        import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls)
-        from threadpoolctl import ThreadpoolController
-
-        return ThreadpoolController().select(user_api="blas")
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit = self._controller.limit(limits=1)
+                self._held.enter_context(self._setting())
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._limit.restore_original_limits()
+                self._held.close()
 
 
-serial_blas = _SerialBlas()
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def _global_x64() -> Iterator[None]:
+    before = jax.enable_x64.get_global()
+    jax.config.update("jax_enable_x64", True)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_x64", before)
+
+
+# The rounding of BLAS depends on its thread count, which would make draws depend on the number of
+# cores, and its idle threads spin on the chains' cores.
+serial_blas = _Shared(lambda: _blas().limit(limits=1))
+# A model's Python callback may run on one of XLA's threads, which sees only the global setting.
+_x64_everywhere = _Shared(_global_x64)
 
 
 def require_memory(numbers: float, what: str, remedy: str) -> None:

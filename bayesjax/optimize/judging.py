@@ -89,6 +89,10 @@ def _freedom(density: Density, outcome: Outcome, search: Search, kinds: np.ndarr
     drops = outcome.log_density - values.reshape(2, -1)  # 0.005 by the Hessian
     # A steady curvature vouches for a mode with one steep side, as under separation with a prior.
     sound = (drops.min(axis=0) > 5e-5) & ((drops.min if converged else drops.max)(axis=0) < 0.5)
+    if sound.all() and not converged and (outcome.inflation().max() > 1e5 or not outcome.definite):
+        sound[:] = (
+            False  # A Hessian that is all noise bends the walk too, which then falls by luck.
+        )
     cleared = np.append(sound, np.full(len(suspects) - len(sound), sound[-1]))
     return np.where(np.isin(np.arange(len(suspicion)), suspects[~cleared]), suspicion, 0.0)
 
