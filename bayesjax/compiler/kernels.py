@@ -20,7 +20,9 @@ Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 _FACTORS = 16  # numbers that are multiplied before one logarithm is taken
 _CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache
 _LANES = 4  # loops that share a pass; each adds to the time to compile
-_GRAM_ROWS = 2048  # in a block of the Hessian, which is bound by arithmetic rather than by memory
+# Rows in a block of the Hessian. XLA shares a longer sum among its threads, and the rounding would
+# then depend on their number.
+_GRAM_ROWS = 512
 
 
 def _times(count: Array, logarithm: Array) -> Array:
