@@ -6,6 +6,7 @@ from numpyro import distributions as dist
 from bayesjax.api.compare import compare
 from bayesjax.api.find_map import find_map
 from bayesjax.api.laplace import laplace
+from bayesjax.api.marginalize import marginalize
 from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
 from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
@@ -20,6 +21,6 @@ __version__ = "0.1.0"
 __all__ = [
     "Comparison", "ConvergenceError", "DataError", "Error", "Fit", "InferenceWarning", "Mode",
     "Model", "ModelError", "Posterior", "compare", "deterministic", "dist", "enable_cache",
-    "factor", "find_map", "from_log_density", "laplace", "model", "nuts", "plate",
+    "factor", "find_map", "from_log_density", "laplace", "marginalize", "model", "nuts", "plate",
     "prior_predictive", "sample",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -43,6 +44,7 @@ class Traits:
     work: int = 0  # array elements touched by one evaluation
     footprint: int = 0  # elements of the largest intermediate array
     thins: bool = False  # whether it heeds the settings for thinning
+    bounded: tuple[bool, ...] = ()  # which pieces are logarithms or logits, if that is known
 
     @property
     def large(self) -> bool:
@@ -69,7 +71,7 @@ class Density:
 
     @property
     def size(self) -> int:
-        return sum(int(np.prod(shape)) for shape in self.traits.shapes)
+        return sum(math.prod(shape) for shape in self.traits.shapes)
 
     def configured(self, **changes: float) -> Density:
         """The same density with other `Settings`."""
@@ -100,22 +102,26 @@ class Density:
             return value, gradient, lambda direction: pull((jnp.zeros_like(value), direction))[0]
 
         def difference(direction: Array) -> Array:
-            shifts = jnp.stack([direction, -direction]) * _DIFFERENCE_STEP
+            # Near a boundary a standard deviation spans millions of units of a logarithm.
+            pieces = zip(split(direction, self.traits.shapes), self.traits.bounded)
+            reach = [jnp.abs(piece).max(initial=0) / 100 for piece, bounded in pieces if bounded]
+            step = _DIFFERENCE_STEP / jnp.max(jnp.array([1.0, *reach]))
+            shifts = jnp.stack([direction, -direction]) * step
             ahead, behind = jax.lax.map(lambda s: self.value_and_gradient(position + s)[1], shifts)
-            return (ahead - behind) / (2 * _DIFFERENCE_STEP)
+            return (ahead - behind) / (2 * step)
 
         return *self.value_and_gradient(position), difference
 
 
 def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
-    """Cut a flat vector, of NumPy or JAX, into arrays of these shapes."""
-    sizes = [int(np.prod(shape)) for shape in shapes]
+    """Cut the last axis of an array, of NumPy or JAX, into these shapes."""
+    sizes = [math.prod(shape) for shape in shapes]
     pieces: Sequence[Any]
     if isinstance(position, np.ndarray):
-        pieces = np.split(position, np.cumsum(sizes)[:-1])
+        pieces = np.split(position, np.cumsum(sizes)[:-1], axis=-1)
     else:
-        pieces = jax.lax.split(position, sizes)
-    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes)]
+        pieces = jax.lax.split(position, sizes, position.ndim - 1)
+    return [piece.reshape(position.shape[:-1] + shape) for piece, shape in zip(pieces, shapes)]
 
 
 def _value(density: Density, position: Array) -> Array:

@@ -26,6 +26,7 @@ class Stream(IntEnum):
     DISCRETE = 2
     PREDICT = 3
     RESAMPLE = 4
+    EFFECTS = 5
 
 
 def stream(seed: int, use: Stream) -> np.random.SeedSequence:

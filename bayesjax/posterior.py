@@ -13,7 +13,8 @@ import numpy as np
 from bayesjax.batched import at_draws, random_bits
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
-from bayesjax.density import Density
+from bayesjax.compiler.hierarchy import random_effects
+from bayesjax.density import Density, split
 from bayesjax.errors import Error, ModelError
 from bayesjax.execution import Compiled, require_memory, serial_blas
 from bayesjax.frontend.arguments import Arguments
@@ -22,11 +23,13 @@ from bayesjax.frontend.gaps import check_compared_gaps
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
 from bayesjax.frontend.tracing import bind
+from bayesjax.graph.closure import close
 from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import variable
+from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import Landscape
+from bayesjax.variances import variances
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Posterior:
     `params` are mappings from site names to values on the declared scale. A `position` is a flat
     vector of the unconstrained coordinates that the algorithms work in, named by `coordinates`.
     """
+
+    _integrated: tuple[str, ...] = ()  # the sites that are not among the coordinates
 
     @serial_blas
     def __init__(self, definition: Definition, arguments: Arguments) -> None:
@@ -165,13 +170,85 @@ class Posterior:
             density, locate = found
             return density, lambda at, width: verdicts.get(locate(layout.point(at), width) or "")
 
-        centre, width = layout.prior_box
-        if self._definition.start is not None:
-            centre = self.unconstrain(self._definition.start)
-        density = self._density.configured(jacobian=jacobian)
+        density, width = self._density.configured(jacobian=jacobian), layout.prior_box[1]
         return Landscape(
-            density, layout.kinds, centre, width, self._span, self._concave, smoothed=smoothed
+            density, layout.kinds, self._centre, width, self._span, self._concave, smoothed=smoothed
         )
+
+    @property
+    def _centre(self) -> np.ndarray:
+        """Where searches start."""
+        latents, centre = self._layout.trace.latents, self._layout.prior_box[0]
+        given = {s.name: s.initial for s in latents if s.initial and not s.initial.varies}
+        start = {name: value_of(node) for name, node in given.items()}
+        if self._definition.start is not None:
+            named = self._by_site(self._definition.start)
+            start = {site.name: named[site.name] for site in latents}
+        position = self._layout.unconstrain(start, centre)
+        return np.where(np.isfinite(position), position, centre)
+
+    def _started(self, init: Any) -> tuple[Posterior, Any]:
+        """The posterior and the `init` of its coordinates, given one that may name any site."""
+        return self, init
+
+    def _placed(self, init: Any, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The position with the user's initial values set in it, and which coordinates they are."""
+        layout, values = self._layout, self._by_site({} if init is None else init)
+        position, fixed = layout.unconstrain(values, position), layout.coordinates_of(values)
+        for index in np.flatnonzero(fixed & ~np.isfinite(position))[:1]:
+            raise Error(
+                f"The `init` of '{layout.name(int(index))}' is outside its support, or on its "
+                "edge. Give a finite value strictly inside it, on the scale that the model declares."
+            )
+        return position, fixed
+
+    @property
+    def _whole(self) -> Posterior:
+        """The posterior with nothing integrated out."""
+        return self
+
+    @cached_property
+    def _effects(self) -> list[str]:
+        """The random effects among the coordinates."""
+        return [name for name in random_effects(self._trace) if name not in self._integrated]
+
+    @property
+    def _estimated(self) -> list[str]:
+        """The `numpyro.param` sites."""
+        return [site.name for site in self._trace.latents if site.initial is not None]
+
+    def _require_priors(self) -> None:
+        for name in self._estimated:
+            raise ModelError(
+                f"'{name}' is a numpyro.param site, which has no prior. Only empirical Bayes "
+                "estimates it: `bj.find_map(bj.marginalize(posterior))`. For other methods give it "
+                "a prior with `sample`, or fix it with `numpyro.handlers.substitute`."
+            )
+
+    def _whole_position(self, position: np.ndarray) -> np.ndarray:
+        """A position of `_whole`, with any integrated sites at their conditional mode."""
+        return position
+
+    def _whole_draws(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The same for draws shaped (chain, draw, coordinate), with those sites drawn."""
+        return positions
+
+    def _params(self, position: np.ndarray) -> dict[str, np.ndarray]:
+        """Every latent and deterministic site, with discrete ones at their most probable."""
+        sites = self._compilation.reported(None)
+        point = self._whole._layout.point(self._whole_position(position))
+        return dict(zip(sites, map(np.array, evaluate(list(sites.values()), point))))
+
+    @property
+    def _real_sites(self) -> dict[str, Node]:
+        sites = self._compilation.reported(None)
+        return {name: node for name, node in sites.items() if node.dtype == np.float64}
+
+    def _variances(self, position: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
+        """Of the real sites, where the rows of `columns` factor the position's covariance."""
+        sites = self._real_sites
+        function = close(list(sites.values()), self._trace.variables)
+        return dict(zip(sites, variances(function, split(position, self._layout.shapes), columns)))
 
     @cached_property
     def _observed(self) -> dict[str, np.ndarray]:
@@ -258,19 +335,14 @@ class Posterior:
         return own + (joint - prior if likelihood else prior)
 
     def _variables_at(self, positions: np.ndarray) -> dict[Any, np.ndarray]:
-        sizes = [node.size for node in self._trace.variables]
-        pieces = np.split(positions, np.cumsum(sizes)[:-1], axis=-1)
-        return {
-            node: piece.reshape(positions.shape[:2] + node.shape)
-            for node, piece in zip(self._trace.variables, pieces)
-        }
+        return dict(zip(self._trace.variables, split(positions, self._whole._layout.shapes)))
 
     def _require_room(self, draws: int) -> None:
         """Refuse, before any work, a fit whose draws could not be stored."""
         sites = self._trace.reported
         largest = max(sites, key=lambda name: sites[name].size)
         require_memory(
-            draws * (2 * self._layout.size + sum(node.size for node in sites.values())),
+            draws * (2 * self._whole._layout.size + sum(node.size for node in sites.values())),
             f"Storing {draws:,} draws, mostly of '{largest}',",
             "Ask for fewer draws, or if that site is deterministic, compute it afterwards.",
         )

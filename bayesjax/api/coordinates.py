@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.api.find_map import Init, place
+from bayesjax.api.find_map import Init
 from bayesjax.batched import at_draws
 from bayesjax.compiler.centring import Centring, find_effects
 from bayesjax.mcmc.scout import Scout
@@ -26,7 +26,11 @@ class Coordinates:
         self.centring: Centring | None = None
         # The chains need no exact mode, so a kink is not worth a second solver.
         self.landscape: Landscape = replace(posterior._landscape(jacobian=True), thorough=False)
-        effects = find_effects(posterior._trace) if posterior._definition.optimize else []
+        effects = (
+            find_effects(posterior._trace)
+            if posterior._definition.optimize and not posterior._integrated
+            else []
+        )
         self.names = [effect.name for effect in effects]
         self.has_funnel = False  # whether there are effects that could not be rescaled
         self._rescaled = posterior._layout.coordinates_of(self.names)
@@ -77,8 +81,8 @@ class Coordinates:
     def place(self, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The position with the user's initial values set in it, and the coordinates to hold."""
         if self.centring is None or not self.names or not init:
-            return place(self.posterior, init, position)
-        original, fixed = place(self.posterior, init, self.centring.original(position))
+            return self.posterior._placed(init, position)
+        original, fixed = self.posterior._placed(init, self.centring.original(position))
         # An effect keeps its value only if its parents keep theirs.
         return self.centring.standardised(original), fixed | (fixed & self._rescaled).any()
 

@@ -12,7 +12,8 @@ from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, user_line, varying
-from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.marginal import Marginal
+from bayesjax.optimize.outcome import FOUND, Outcome, Verdict
 from bayesjax.posterior import Posterior
 
 _NAMED = 6  # coordinates in one message
@@ -138,11 +139,18 @@ def _origin(terms: list[Term], point: dict[Node, object]) -> str:
 def failure(posterior: Posterior, outcome: Outcome) -> Error:
     """The error for a search that found no mode."""
     layout = posterior._layout
+    if isinstance(posterior, Marginal) and outcome.verdict not in (Verdict.SINGULAR, *FOUND):
+        # A search stalls just short of where the inner one fails.
+        ahead = np.nan_to_num(outcome.gradient * outcome.spread**2)
+        for length in (0, 1e-3, 0.03, 1)[: 4 if outcome.verdict is Verdict.UNFINISHED else 1]:
+            if error := posterior._inner_failure(outcome.position + length * ahead):
+                return error
     if outcome.verdict is Verdict.BAD_VALUE:
-        return _bad_value(posterior, outcome.position)
+        return _bad_value(posterior._whole, posterior._whole_position(outcome.position))
     if outcome.verdict is not Verdict.BAD_DERIVATIVE:
         return ConvergenceError(no_mode(layout, outcome), layout.constrain(outcome.position))
-    origin = _origin(list(posterior._trace.terms), layout.point(outcome.position))
+    point = posterior._whole._layout.point(posterior._whole_position(outcome.position))
+    origin = _origin(list(posterior._trace.terms), point)
     names = names_of(layout, outcome)
     what = f"gradient with respect to {names}" if names else "Hessian"
     return ModelError(

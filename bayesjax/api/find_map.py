@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bayesjax.api.failures import failure, names_of, values_of
+from bayesjax.api.marginalize import joint_mode_doubt, marginal_advice
 from bayesjax.api.model import require_posterior
 from bayesjax.compiler.kinks import stepwise_sites
-from bayesjax.errors import Error, ModelError, warn
+from bayesjax.errors import ConvergenceError, ModelError, warn
 from bayesjax.execution import serial_blas
-from bayesjax.graph.evaluate import evaluate
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape, Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
@@ -41,18 +42,6 @@ _KINDS = {
 }
 
 
-def place(posterior: Posterior, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The position with the user's initial values set in it, and which coordinates they are."""
-    layout, values = posterior._layout, posterior._by_site({} if init is None else init)
-    position, fixed = layout.unconstrain(values, position), layout.coordinates_of(values)
-    for index in np.flatnonzero(fixed & ~np.isfinite(position))[:1]:
-        raise Error(
-            f"The `init` of '{layout.name(int(index))}' is outside its support, or on its edge. "
-            "Give a finite value strictly inside it, on the scale that the model declares."
-        )
-    return position, fixed
-
-
 def search(
     posterior: Posterior, landscape: Landscape, solver: Solver, init: Init, seed: int
 ) -> Survey:
@@ -63,7 +52,7 @@ def search(
             "`jax.nn.sigmoid`, make the site discrete, or use `bj.nuts`."
         )
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
-    return survey(rng, landscape, solver, *place(posterior, init, landscape.centre))
+    return survey(rng, landscape, solver, *posterior._placed(init, landscape.centre))
 
 
 def differences(posterior: Posterior, best: Outcome, other: Outcome) -> str:
@@ -117,18 +106,16 @@ def make_mode(posterior: Posterior, found: Survey, jacobian: bool, seed: int) ->
         raise failure(posterior, best)
     on_boundary = (best.direction != 0) & (best.verdict is Verdict.BOUNDARY)
     position = np.where(on_boundary, _EDGE * best.direction, best.position)
-    sites = posterior._compilation.reported(None)
-    values = evaluate(list(sites.values()), layout.point(position))
     others = [
         {"params": layout.constrain(end.position), "log_density": end.log_density}
         for end in found.others
         if end.found
     ]
     return Mode(
-        {name: np.array(value) for name, value in zip(sites, values)}, best.log_density, jacobian,
+        posterior._params(position), best.log_density, jacobian,
         position, _KINDS[best.verdict], " then ".join(dict(best.history)), seed, found.starts,
         others, _doubts(posterior, found), best.history, best.factor, on_boundary,
-        axis_labels(posterior), _source=Source(posterior),
+        axis_labels(posterior), posterior._integrated, _source=Source(posterior),
     )  # fmt: skip
 
 
@@ -137,9 +124,19 @@ def quiet_map(
     init: Init = None, max_steps: int = MAX_STEPS,
 ) -> Mode:  # fmt: skip
     """`find_map`, with its warnings left in the result."""
+    if not posterior._integrated:
+        posterior._require_priors()
+    posterior, init = posterior._started(init)
     landscape = posterior._landscape(jacobian)
     solver = make_solver(landscape, method, max_steps, exact=False)
-    return make_mode(posterior, search(posterior, landscape, solver, init, seed), jacobian, seed)
+    found = search(posterior, landscape, solver, init, seed)
+    if posterior._integrated or not posterior._effects:
+        return make_mode(posterior, found, jacobian, seed)
+    try:
+        mode = make_mode(posterior, found, jacobian, seed)
+    except ConvergenceError as error:
+        raise ConvergenceError(f"{error} {marginal_advice(posterior)}", error.best) from None
+    return replace(mode, warnings=mode.warnings + joint_mode_doubt(posterior, solver, found.best))
 
 
 @checked_names
@@ -165,7 +162,8 @@ def find_map(
         max_steps: Newton steps from each start. L-BFGS may take ten times as many.
 
     Raises `ConvergenceError` if there is no mode, the Hessian is singular, or the search fails.
-    Warns of other modes, and of a mode on a boundary, a kink or a wall.
+    Warns of other modes, of a mode on a boundary, a kink or a wall, and of a hierarchical model's
+    misleading joint mode, for which `find_map(marginalize(posterior))` is the remedy.
 
     Example:
         >>> bj.find_map(coin([1, 0, 1])).params["p"].round(3)

@@ -8,21 +8,33 @@ import numpy as np
 
 from bayesjax.api.failures import failure, names_of
 from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search
+from bayesjax.api.marginalize import inner_doubt, latent_field
 from bayesjax.api.model import require_posterior
-from bayesjax.approximate import importance
-from bayesjax.errors import ConvergenceError, warn
+from bayesjax.approximate import hyperparameters, importance
+from bayesjax.errors import ConvergenceError, ModelError, warn
 from bayesjax.execution import serial_blas
+from bayesjax.marginal import Marginal
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.optimize.solver import Solver
-from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
+from bayesjax.options import (
+    Stream,
+    checked_names,
+    require_count,
+    require_flag,
+    resolve_seed,
+    stream,
+)
 from bayesjax.posterior import Posterior
 from bayesjax.results.fit import Fit
-from bayesjax.results.mode import require_dense
+from bayesjax.results.mode import Mode, require_dense
+from bayesjax.results.storage import Source
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
 _CHECK_WORK = 4e9  # array elements, a second or two, that the check may touch within those limits
+_NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
+_NODE_WORK = 2e9  # array elements, about a second, that they may touch within those limits
 _SHIFT = 0.5  # standard deviations by which a mean must be wrong to deserve a warning
 
 
@@ -47,12 +59,11 @@ def _doubt(posterior: Posterior, weights: importance.Weights, positions: np.ndar
     return []
 
 
-def quiet_laplace(posterior: Posterior, seed: int, draws: int = DRAWS, init: Init = None) -> Fit:
-    """`laplace`, with its warnings left in the result."""
+def _mode(posterior: Posterior, seed: int, init: Init) -> Mode:
+    """The mode of the unconstrained density, with the factor of its covariance."""
     layout, landscape = posterior._layout, posterior._landscape(jacobian=True)
     density = landscape.density
     require_dense(layout.size)
-    posterior._require_room(draws)
     found = search(posterior, landscape, make_solver(landscape, "auto", MAX_STEPS), init, seed)
     best = found.best
     if best.verdict is Verdict.WALL or (best.verdict is Verdict.KINK and not best.definite):
@@ -72,15 +83,17 @@ def quiet_laplace(posterior: Posterior, seed: int, draws: int = DRAWS, init: Ini
         if best.verdict is Verdict.MODE and not exact.found:
             raise failure(posterior, exact)
         best = replace(best, factor=exact.factor, history=best.history + exact.history)
-    mode = make_mode(posterior, replace(found, best=best), True, seed)
-    assert best.factor is not None
+    return make_mode(posterior, replace(found, best=best), True, seed)
 
+
+def _gaussian(posterior: Posterior, seed: int, draws: int, init: Init) -> Fit:
+    mode, density = _mode(posterior, seed, init), posterior._density
+    assert mode._factor is not None
     checked = int(np.clip(_CHECK_WORK / (density.traits.work + 1), *_CHECK_DRAWS))
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    positions = (
-        best.position + rng.standard_normal((max(draws, checked), layout.size)) @ best.factor.T
-    )
-    ratios = importance.log_ratios(density, best.position, best.factor, positions[:checked])
+    noise = rng.standard_normal((max(draws, checked), density.size))
+    positions = mode.position + noise @ mode._factor.T
+    ratios = importance.log_ratios(density, mode.position, mode._factor, positions[:checked])
     weights = importance.weigh(ratios)
     warnings = mode.warnings + _doubt(posterior, weights, positions[:checked])
     positions = positions[None, :draws]
@@ -91,15 +104,84 @@ def quiet_laplace(posterior: Posterior, seed: int, draws: int = DRAWS, init: Ini
     )  # fmt: skip
 
 
+def _integrated(posterior: Posterior, marginal: Marginal, seed: int, draws: int, init: Init) -> Fit:
+    marginal, init = marginal._started(init)
+    affordable = np.clip(_NODE_WORK / marginal._density.traits.work, *_NODES)
+    each = max(1, round(draws / affordable))
+    nodes = max(-(-draws // each), _NODES[0])
+    marginal._evaluator  # noqa: B018  (compiles at the same time as the drawer)
+    marginal._drawer(each)
+    mode = _mode(marginal, seed, init)
+    assert mode._factor is not None
+    rng = np.random.default_rng(stream(seed, Stream.DRAWS))
+    drawer = marginal._drawer(each, mode.position)
+    found = hyperparameters.integrate(rng, drawer, mode.position, mode._factor, (nodes, draws))
+    warnings = mode.warnings + _inner_failures(marginal, found)
+    if not found.weights.reliable:
+        warnings += _doubt(marginal, found.weights, found.nodes)
+    else:
+        outer = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
+        warnings += inner_doubt(marginal, drawer, outer, rng)
+    positions = found.positions[None]
+    return Fit(
+        posterior._report(positions, stream(seed, Stream.DISCRETE)), "marginal laplace", seed,
+        warnings, positions, mode._labels, Source(posterior), mode,
+        pareto_k=found.weights.pareto_k, _log_ratios=found.log_ratios,
+        integrated=marginal._integrated,
+    )  # fmt: skip
+
+
+def _inner_failures(marginal: Marginal, found: hyperparameters.Integrated) -> list[str]:
+    """A sentence if the inner search fails at more nodes than the far tails account for."""
+    failed = found.nodes[found.failed]
+    if len(failed) < 0.02 * len(found.nodes):
+        return []
+    scores = (failed - np.median(found.nodes, axis=0)) / found.nodes.std(axis=0)
+    error = marginal._inner_failure(failed[np.sum(scores**2, axis=1).argmin()])
+    share = len(failed) / len(found.nodes)
+    return (
+        [f"The draws leave out {share:.0%} of the points that were tried. {error}"] if error else []
+    )
+
+
+def quiet_laplace(
+    posterior: Posterior, seed: int, draws: int = DRAWS, init: Init = None, marginalize: bool = True
+) -> Fit:
+    """`laplace`, with its warnings left in the result."""
+    posterior._require_priors()
+    posterior._require_room(draws)
+    if isinstance(posterior, Marginal):
+        return _integrated(posterior, posterior, seed, draws, init)
+    if marginalize and posterior._effects:
+        try:
+            marginal = latent_field(posterior)
+            marginal._joint  # noqa: B018
+        except ModelError as reason:
+            fit = _gaussian(posterior, seed, draws, init)
+            doubt = f"This is a Gaussian at the joint mode of a hierarchical model. {reason}"
+            return replace(fit, warnings=[*fit.warnings, doubt])
+        return _integrated(posterior, marginal, seed, draws, init)
+    return _gaussian(posterior, seed, draws, init)
+
+
 @checked_names
 @serial_blas
 def laplace(
-    posterior: Posterior, *, draws: int = DRAWS, init: Init = None, seed: int | None = None
+    posterior: Posterior,
+    *,
+    draws: int = DRAWS,
+    init: Init = None,
+    seed: int | None = None,
+    marginalize: bool = True,
 ) -> Fit:
     """Approximate a posterior by a Gaussian at its mode, in unconstrained coordinates.
 
     The fit has one chain of independent `draws` on the declared scale, with `mode`, `covariance`,
     `standard_errors`, `pareto_k` and `corrected()`. `init` and `seed` are as in `find_map`.
+
+    A hierarchical model has no useful joint mode. Unless `marginalize` is False, its effects are
+    integrated out, as `fit.integrated` records; the hyperparameters are then integrated over
+    numerically, so that skewed ones come out right, and the effects are drawn given each.
 
     Raises `ConvergenceError` if there is no mode with a definite Hessian. Warns if importance
     sampling shows that the Gaussian is far from the posterior.
@@ -109,7 +191,8 @@ def laplace(
         (1, 4000)
     """
     require_posterior(posterior)
-    fit = quiet_laplace(posterior, resolve_seed(seed), require_count("draws", draws), init)
+    draws, marginalize = require_count("draws", draws), require_flag("marginalize", marginalize)
+    fit = quiet_laplace(posterior, resolve_seed(seed), draws, init, marginalize)
     for message in fit.warnings:
         warn(message)
     return fit

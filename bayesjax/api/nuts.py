@@ -11,12 +11,14 @@ import numpy as np
 from bayesjax.api.coordinates import Coordinates
 from bayesjax.api.failures import failure, names_of
 from bayesjax.api.find_map import Init, differences, make_mode
+from bayesjax.api.marginalize import inner_doubt
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.sites import Role
 from bayesjax.linalg.factors import Dense
+from bayesjax.marginal import Marginal
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
 from bayesjax.mcmc.sampler import Samples, Settings, doubled, sample
@@ -153,7 +155,10 @@ def quiet_nuts(
     progress: bool | None,
 ) -> Fit:
     """`nuts`, with its warnings left in the result."""
+    posterior._require_priors()
     posterior._require_room(count * settings.draws)
+    posterior, init = posterior._started(init)
+    rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
     space = Coordinates(posterior)
     chains, start, found = _begin(space, seed, count, init)
     where = "the mode" if start.at_mode else _why_dispersed(posterior, found.best)
@@ -163,7 +168,7 @@ def quiet_nuts(
     with progress_bar(progress) as chains.report:
         samples = sample(chains, start.metric, settings)
         while True:
-            positions = space.original(samples.positions)
+            positions = posterior._whole_draws(space.original(samples.positions), rng)
             draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
             diagnostics = _diagnose(posterior, chains, samples, draws, where)
             if not needs_longer(diagnostics, count * settings.draws, settings.max_thinning):
@@ -171,12 +176,17 @@ def quiet_nuts(
             samples = doubled(chains, samples)
     warnings = posterior._doubts + problems(diagnostics, *samples.positions.shape[:2])
     warnings += _missed_modes(space, found, samples.positions)
+    if isinstance(posterior, Marginal):
+        outer = samples.positions.reshape(-1, chains.size)
+        warnings += inner_doubt(posterior, posterior._drawer(1), outer, rng)
+        if diagnostics.divergences:
+            warnings.append(f"A failed inner search for {posterior._names} counts as a divergence.")
     # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
     found = replace(found, best=replace(found.best, factor=None))
     mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
     return Fit(
         draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),
-        mode, diagnostics, _sample_stats(samples),
+        mode, diagnostics, _sample_stats(samples), integrated=posterior._integrated,
     )  # fmt: skip
 
 

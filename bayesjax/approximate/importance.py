@@ -49,11 +49,10 @@ def weigh(ratios: np.ndarray) -> Weights:
     return Weights(np.exp(log_weights), pareto_k)
 
 
-def resample(rng: np.random.Generator, weighted: Weights) -> np.ndarray:
-    """Indices of as many draws as there are weights, by systematic resampling, in random order."""
-    count = len(weighted.weights)
-    chosen = np.searchsorted(np.cumsum(weighted.weights), (rng.random() + np.arange(count)) / count)
-    return rng.permutation(np.minimum(chosen, count - 1))
+def resample(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
+    """Indices of `count` draws, by systematic resampling, in random order."""
+    chosen = np.searchsorted(np.cumsum(weights), (rng.random() + np.arange(count)) / count)
+    return rng.permutation(np.minimum(chosen, len(weights) - 1))
 
 
 def shifts(weighted: Weights, draws: np.ndarray) -> np.ndarray:

@@ -37,13 +37,17 @@ class Effect(NamedTuple):
     scale: Node
 
 
-def find_effects(trace: Trace) -> list[Effect]:
+def find_effects(trace: Trace, multivariate: bool = False) -> list[Effect]:
+    """With `multivariate`, also those whose `scale` is a Cholesky factor."""
     terms, effects = {term.name: term for term in trace.terms}, []
     earlier: set[Node] = set()
     for latent in trace.latents:
-        term = terms[latent.name]
-        if term.family in ("Normal", "LogNormal") and term.elements.shape == latent.position.shape:
-            loc, scale = term.parameters["loc"], term.parameters["scale"]
+        term, shape = terms.get(latent.name), latent.position.shape
+        if term and (
+            (term.family in ("Normal", "LogNormal") and term.elements.shape == shape)
+            or (term.family == "MultivariateNormal" and multivariate)
+        ):
+            loc, scale = (term.parameters[name] for name in sorted(term.parameters))
             parents = {node for node in ancestors([loc, scale]) if node.op == "variable"}
             if scale.varies and parents <= earlier:
                 effects.append(Effect(latent.name, latent.position, loc, scale))

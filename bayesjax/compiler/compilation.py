@@ -12,7 +12,7 @@ import numpy as np
 from bayesjax.compiler import kinks
 from bayesjax.compiler.centring import Centring
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
-from bayesjax.compiler.lowering import Knobs, lower, total
+from bayesjax.compiler.lowering import Knobs, lower, may_lack_derivatives, total
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.density import Density
@@ -48,6 +48,11 @@ class Compilation:
         whole = total([*(node for node, _ in self.rewritten.values()), *self.summed.parts])
         log_det = total([latent.log_det for latent in self.summed.trace.latents])
         return without_lapack([whole])[0] if self.optimize else whole, log_det
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether some mode or order of derivative may be missing."""
+        return may_lack_derivatives([term.elements for term in self.trace.terms])
 
     @cached_property
     def density(self) -> Density:

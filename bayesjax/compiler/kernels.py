@@ -131,6 +131,27 @@ class Fused:
         return _fused(self.kernel, predictor, first, second)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _by_row(kernel: Kernel, predictor: Array, first: Array, second: Array) -> Array:
+    return jnp.zeros_like(predictor)
+
+
+@_by_row.defjvp
+def _by_row_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jnp.zeros_like(primals[0]), kernel(*primals)[1] * tangents[0]
+
+
+@dataclass(frozen=True)
+class ByRow:
+    """Has the derivatives of each row's log likelihood, though not its value."""
+
+    kernel: Kernel
+    elementwise = True
+
+    def __call__(self, predictor: Array, first: Array, second: Array) -> Array:
+        return _by_row(self.kernel, predictor, first, second)
+
+
 @dataclass(frozen=True)
 class Blocked:
     """A kernel of `(X - means) @ coefficients[:-1] + coefficients[-1] + offset`, a block of rows

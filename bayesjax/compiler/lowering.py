@@ -49,11 +49,11 @@ def total(parts: Sequence[Node]) -> Node:
     return apply(_sum, fixed, *(part for part in parts if part.varies))
 
 
-def _cost(outputs: Sequence[Node]) -> tuple[int, int]:
+def cost(outputs: Sequence[Node]) -> tuple[int, int]:
     """The elements that one evaluation touches, and the most that one result holds."""
     work = footprint = 0
     for node in varying(outputs):
-        inner = _cost(body.outputs)[0] if (body := body_of(node)) else 0
+        inner = cost(body.outputs)[0] if (body := body_of(node)) else 0
         work += node.size + sum(child.size for child in node.inputs if not child.varies)
         work += inner * getattr(node.function, "length", 1)
         own_work, own_footprint = getattr(node.function, "cost", (0, 0))
@@ -61,7 +61,7 @@ def _cost(outputs: Sequence[Node]) -> tuple[int, int]:
     return work, footprint
 
 
-def _may_lack_derivatives(outputs: Sequence[Node]) -> bool:
+def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
     for node in varying(outputs):
         if node.op in _OPAQUE or type(node.function).__name__ in ("While", "Switch"):
             return True
@@ -69,7 +69,7 @@ def _may_lack_derivatives(outputs: Sequence[Node]) -> bool:
             return True
         if node.op in ("igamma", "igammac", "regularized_incomplete_beta", "checkpoint", "remat"):
             return True
-        if (body := body_of(node)) and _may_lack_derivatives(body.outputs):
+        if (body := body_of(node)) and may_lack_derivatives(body.outputs):
             return True
     return False
 
@@ -97,11 +97,11 @@ def lower(variables: Sequence[Node], log_density: Node, log_det: Node, knobs: Kn
     """The density of the variables, from its value before the Jacobian and the log of that."""
     outputs = one_sided([log_density, log_det])
     function = close(outputs, [*variables, *knobs])
-    work, footprint = _cost(outputs)
+    work, footprint = cost(outputs)
     shapes, thins = (
         tuple(node.shape for node in variables),
         knobs.thinning in varying(outputs),
     )
     traits = Traits(shapes, work=work, footprint=footprint, thins=thins)
     density = Density(function, np.array(Settings(), float), traits)
-    return _with_modes(density) if _may_lack_derivatives(outputs) else density
+    return _with_modes(density) if may_lack_derivatives(outputs) else density

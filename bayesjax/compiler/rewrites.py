@@ -35,7 +35,7 @@ _WIDEST = 500  # columns for which a Hessian by `X' W X` is cheap enough to form
 class _Rewrite:
     """The rewriting of one term, and the notes for `explain`."""
 
-    def __init__(self, term: Term, thinning: Node) -> None:
+    def __init__(self, term: Term, thinning: Node | None) -> None:
         self.term, self.thinning, self.shape = term, thinning, term.elements.shape
         self.notes: list[str] = []
 
@@ -95,7 +95,12 @@ class _Rewrite:
             self.notes.append("no QR: the scale differs by row")
             arrays = map(owned, (response, weights, scatter, counts))
             return apply(_normal_by_row, self.laid_out(mean, parts), scale, *arrays, constant)
-        if parts and (qr := self.attempt("QR", lambda: compressed(parts, weights, response))):
+        dense = parts and (self.thinning or not (parts.lookups or parts.width > _WIDEST))
+        if (
+            dense
+            and parts
+            and (qr := self.attempt("QR", lambda: compressed(parts, weights, response)))
+        ):
             self.notes.append("compressed by QR: the cost no longer depends on the rows")
             squares, scatter = qr[0], scatter.sum() + qr[1]
         else:
@@ -163,6 +168,7 @@ class _Rewrite:
         parts = self.design(predictor)
         if (
             parts
+            and self.thinning
             and not parts.lookups
             and predictor.size * parts.width > _STREAMED
             and parts.width <= _WIDEST
@@ -275,8 +281,11 @@ _BY_FAMILY = {
 }  # fmt: skip
 
 
-def rewrite_term(term: Term, thinning: Node) -> tuple[Node, list[str]]:
-    """A node with the same sum as the term's elements, and notes on what was done and what not."""
+def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
+    """A node with the same sum as the term's elements, and notes on what was done and what not.
+
+    Without the `thinning` knob, the result keeps group effects apart and has third derivatives.
+    """
     if (
         term.role in (Role.PRIOR, Role.IMPROPER)
         or (term.is_factor and not term.elements.shape)

@@ -69,6 +69,13 @@ class Recorder(Messenger):
         """The value of a sample site, or None to leave it be. Loop bodies call this too."""
         raise NotImplementedError
 
+    def estimate(self, site: Message) -> Any:
+        """The value of a site that has no prior."""
+        raise ModelError(
+            f"'{site['name']}' is a numpyro.{site['type']} site, which has no prior and would stay "
+            "at its initial value. Give it a prior with `sample`, or replace it with a constant."
+        )
+
     def results(self) -> Any:
         """A pytree of the traced arrays to keep."""
         raise NotImplementedError
@@ -88,10 +95,7 @@ class Recorder(Messenger):
     def process_message(self, msg: Message) -> None:
         kind, name = msg["type"], msg.get("name")
         if kind in ("param", "mutable") and msg["value"] is None:
-            raise ModelError(
-                f"'{name}' is a numpyro.{kind} site, which has no prior and would stay at its "
-                "initial value. Give it a prior with `sample`, or replace it with a constant."
-            )
+            msg["value"] = self.estimate(msg)
         if kind == "plate" and msg["value"] is None:
             raise ModelError(
                 f"Plate '{name}' subsamples {msg['args'][1]} of its {msg['args'][0]} rows, and "

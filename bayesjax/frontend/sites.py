@@ -33,6 +33,7 @@ class Latent:
     transform: Any
     scanned: bool
     kinds: np.ndarray  # the `Kind` of each coordinate of `position`
+    initial: Node | None = None  # for a `numpyro.param`, which has no prior and no Jacobian
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -
 
 
 FAMILIES: dict[str, Any] = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
+FAMILIES.update(MultivariateNormal=dist.MultivariateNormal)
 FAMILIES.update(NormalMixture=_normal_mixture, BernoulliProbs=_Binomial, BinomialProbs=_Binomial)
 
 
@@ -208,6 +209,9 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     if _is_known(site, base):
         return replace(term, family=type(base).__name__, parameters=base.get_args())
     stacked = "_control_flow_done" in site
+    if type(base) is dist.MultivariateNormal and not stacked:
+        parameters = {"loc": base.loc, "scale_tril": base.scale_tril}
+        return replace(term, family="MultivariateNormal", parameters=parameters)
     if type(base) is dist.MixtureSameFamily and not stacked:
         parts = base.component_distribution
         if type(parts) is dist.Normal:

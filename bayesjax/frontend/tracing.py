@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-from numpyro.distributions import Unit, biject_to, constraints
+from numpyro.distributions import ImproperUniform, Unit, biject_to, constraints
 
 from bayesjax.density import Kind
 from bayesjax.errors import ModelError, suggestion
@@ -54,6 +54,7 @@ class _Binder(Recorder):
         self.kinds: dict[str, np.ndarray] = {}
         self.scanned: dict[str, bool] = {}
         self.details: dict[str, Any] = {}
+        self.initial: dict[str, Any] = {}
         self._in_control_flow = False
 
     def process_message(self, msg: Message) -> None:
@@ -100,6 +101,26 @@ class _Binder(Recorder):
             self.details[name] = details
         return value
 
+    def estimate(self, site: Message) -> Any:
+        """An array `param` becomes a latent site with a flat prior."""
+        name, initial = site["name"], site["args"][0] if site["args"] else None
+        if name in self.initial:
+            return self.sites[name]["value"]
+        is_array = np.isscalar(initial) or hasattr(initial, "shape")
+        if site["type"] != "param" or self._in_control_flow or not is_array:
+            return super().estimate(site)
+        fn = ImproperUniform(
+            site["kwargs"].get("constraint", constraints.real), (), np.shape(initial)
+        )
+        latent = {
+            **site, "type": "sample", "fn": fn, "kwargs": {"sample_shape": ()}, "infer": {},
+            "is_observed": False, "scale": None, "cond_indep_stack": [],
+        }  # fmt: skip
+        latent["value"] = self.choose(latent)
+        self.postprocess_message(latent)
+        self.initial[name], self.details[name] = initial, (0.0, self.details[name][1])
+        return latent["value"]
+
     def _role(self, site: Message) -> Role:
         if type(terms.unwrap(site["fn"])[0]) is Unit:
             return Role(self.factors.get(site["name"], Role.UNLABELLED))
@@ -112,7 +133,8 @@ class _Binder(Recorder):
             for name, site in self.sites.items()
             if site["type"] == "deterministic" or name in self.variables
         }
-        return [terms.describe(site, self._role(site)) for site in samples], values, self.details
+        described = [terms.describe(site, self._role(site)) for site in samples]
+        return described, values, self.details, self.initial
 
 
 def _transform(name: str, support: Any) -> Any:
@@ -149,7 +171,7 @@ def plates_of(site: Message) -> list[str | None]:
 
 def bind(function: Callable[..., Any], arguments: Arguments, factors: Mapping[str, str]) -> Trace:
     """Trace a model on its arguments. `factors` gives the roles of `factor` sites."""
-    binder, (traced, values, details) = run_model(
+    binder, (traced, values, details, initial) = run_model(
         function, arguments, lambda declare: _Binder(declare, factors)
     )
     known = [term.name for term in traced if term.is_factor]
@@ -161,8 +183,8 @@ def bind(function: Callable[..., Any], arguments: Arguments, factors: Mapping[st
             discretes.append(Discrete(name, node, details[name]))
         else:
             log_det, transform = details[name]
-            scanned, kinds = binder.scanned[name], binder.kinds[name]
-            latents.append(Latent(name, node, values[name], log_det, transform, scanned, kinds))
+            traits = binder.scanned[name], binder.kinds[name], initial.get(name)
+            latents.append(Latent(name, node, values[name], log_det, transform, *traits))
     reported = {name: values[name] for name in binder.sites if name in values}
     plates = {name: plates_of(site) for name, site in binder.sites.items()}
     return Trace(latents, discretes, [terms.finish(term) for term in traced], reported, plates)

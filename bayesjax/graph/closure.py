@@ -25,7 +25,7 @@ class Closure:
     program: Program = field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
-    def __call__(self, *variables: Any) -> list[Any]:
+    def __call__(self, *variables: Any, only: Sequence[int] | None = None) -> list[Any]:
         count = self.scalars.shape[0]
         stored = [jax.lax.index_in_dim(self.scalars, i, keepdims=False) for i in range(count)]
         stored += self.arrays
@@ -33,7 +33,7 @@ class Closure:
             value if value.shape == shape else jnp.broadcast_to(value, shape)
             for value, shape in zip(stored, self.shapes)
         ]
-        return self.program(*data, *variables)
+        return self.program(*data, *variables, only=only)
 
 
 def close(outputs: Sequence[Node], variables: Sequence[Node]) -> Closure:

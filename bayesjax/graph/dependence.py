@@ -128,7 +128,24 @@ def _with_dtype(node: Node) -> Node:
     return Node(node.op, node.inputs, like, node.function, node.params)
 
 
+def _sparse_dot(matrix: np.ndarray, labels: Labels) -> Labels:
+    """A matrix of data times a vector. A row reads nothing where it is zero."""
+    columns = np.flatnonzero(labels[:, 0] >= 0)
+    rows, places = np.nonzero(matrix[:, columns])
+    ranks = np.arange(rows.size) - np.searchsorted(rows, rows)
+    found = np.full((len(matrix), ranks.max(initial=0) + 1, labels.shape[-1]), -1, np.int32)
+    found[rows, ranks] = labels[columns[places]]
+    return _tidy(found.reshape(len(matrix), -1))
+
+
 def _dot(node: Node, *sides: Labels) -> Labels:
+    side = int(node.inputs[0].varies)
+    data, labels = node.inputs[side], sides[1 - side]
+    if not data.varies and data.ndim == labels.ndim == 2 and node.ndim == 1:
+        contracted = node.params["dimension_numbers"][0][side]
+        matrix = np.moveaxis(value_of(data), contracted[0], 1)
+        if np.count_nonzero(matrix) < matrix.size // 2:
+            return _sparse_dot(matrix, labels)
     parts, before = [], 0
     for labels, contracted, batch in zip(sides, *node.params["dimension_numbers"]):
         free = [axis for axis in range(labels.ndim - 1) if axis not in (*contracted, *batch)]
@@ -143,7 +160,7 @@ def _dot(node: Node, *sides: Labels) -> Labels:
 def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     """The labels of a node, or a list of them if it has several results. None if unknown."""
     op, params, first = node.op, node.params, inputs[0]
-    if op in _ELEMENTWISE:
+    if op in _ELEMENTWISE or getattr(node.function, "elementwise", False):
         return _union(inputs, node.shape)
     if op in MOVES:
         return _moved(lambda *planes: MOVES[op](node, *planes), inputs)

@@ -34,7 +34,7 @@ def downstream(outputs: Sequence[Node], sources: Collection[Node]) -> set[Node]:
     return reached
 
 
-def _cut(outputs: Sequence[Node], variables: Sequence[Node]) -> tuple[Program, list[Node]]:
+def cut(outputs: Sequence[Node], variables: Sequence[Node]) -> tuple[Program, list[Node]]:
     """The outputs as a program of the nodes returned, which it shares, and then the variables."""
     inside = downstream(outputs, set(variables))
     nodes = ancestors(outputs, lambda node: node not in inside)
@@ -50,7 +50,7 @@ def _mapped(setting: tuple[Program, int], shared: list[Any], rows: list[Any]) ->
 def vectorise(outputs: Sequence[Node], rows: Mapping[Node, Node], count: int) -> list[Node]:
     """The outputs, stacked over the `count` values that `rows` gives for some variables."""
     used = [node for node in varying(outputs) if node in rows]
-    program, shared = _cut(outputs, used)
+    program, shared = cut(outputs, used)
     return apply(Static(_mapped, (program, count)), shared, [rows[node] for node in used])
 
 
@@ -68,7 +68,7 @@ def _recursion(
     """The values that these carried variables have on entering each step."""
     outputs = [*updates.values(), *updates]
     used = [node for node in varying(outputs) if node in rows]
-    program, shared = _cut(outputs, [*updates, *used])
+    program, shared = cut(outputs, [*updates, *used])
     smaller = Scan(program, len(shared), len(updates), scan.length, scan.reverse, scan.unroll)
     operands = [*shared, *(starts[node] for node in updates), *(rows[node] for node in used)]
     return apply(smaller, *operands)[len(updates) :]

@@ -63,13 +63,17 @@ class Program:
         self._key = (tuple(key), self.outputs)
         self._hash = hash(self._key)
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        values = list(inputs)
-        for step in self.steps:
-            values.append(
-                run(step.op, step.function, step.params, [values[i] for i in step.inputs])
-            )
-        return [values[index] for index in self.outputs]
+    def __call__(self, *inputs: Any, only: Sequence[int] | None = None) -> list[Any]:
+        """With `only`, the outputs of those indices, without tracing what they do not need."""
+        outputs = self.outputs if only is None else [self.outputs[index] for index in only]
+        steps, needed = list(enumerate(self.steps, len(inputs))), set(outputs)
+        for slot, step in reversed(steps):
+            needed.update(step.inputs if slot in needed else ())
+        values = dict(enumerate(inputs))
+        for slot, (op, function, params, operands) in steps:
+            if slot in needed:
+                values[slot] = run(op, function, params, [values[i] for i in operands])
+        return [values[index] for index in outputs]
 
     def __hash__(self) -> int:
         return self._hash

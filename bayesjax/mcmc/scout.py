@@ -15,13 +15,12 @@ from scipy.linalg import rq
 
 from bayesjax.density import Density, Kind
 from bayesjax.mcmc.chains import Chains
-from bayesjax.optimize.ascent import STEADY
+from bayesjax.optimize.differences import DIFFERENCE, measured
 from bayesjax.optimize.outcome import FAR, History, Outcome, Verdict
 from bayesjax.optimize.search import Landscape, Survey, dispersed, ranked
 from bayesjax.optimize.solver import REACH
 
 LARGEST = 150  # coordinates, past which the compiled L-BFGS repays its compiling
-_DIFFERENCE = 1e-4  # in standard deviations
 _TOLERANCE = 1e-5  # of the decrement, before the last step
 _LENGTHS = np.array([1.0, 4, 2, 0.4, 0.1, 0.01, 1e-4, 1e-7])  # of a step, all tried at once
 _STEPS = 40
@@ -45,19 +44,11 @@ class Scout:
     def _curvature(self, points: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each point: the value, the gradient, a factor of the covariance from differences
         along the columns of its basis, and whether that was definite, and already right."""
-        count, size = points.shape
-        shifts = np.concatenate([np.zeros((count, 1, size)), _DIFFERENCE * bases.mT], axis=1)
+        shifts = np.concatenate([0 * points[:, None], DIFFERENCE * bases.mT], axis=1)
         _, values, gradients = self.chains.evaluate(points[:, None] + shifts)
-        whitened = (gradients[:, :1] - gradients[:, 1:]) @ bases / _DIFFERENCE
-        sound = np.isfinite(values).all(axis=1) & np.isfinite(whitened).all(axis=(1, 2))
-        # Where a difference left the support, try one a thousand times smaller.
-        whitened = np.where(sound[:, None, None], (whitened + whitened.mT) / 2, 1e6 * np.eye(size))
-        diagonal = np.abs(whitened.diagonal(axis1=1, axis2=2))
-        scales = np.where(diagonal > 1e-200, diagonal, 1e-6)[:, None] ** -0.5
-        curvatures, vectors = np.linalg.eigh(scales.mT * whitened * scales)
-        factors = (bases * scales) @ vectors / np.maximum(np.abs(curvatures), 1e-8)[:, None] ** 0.5
-        steady = np.abs(whitened - np.eye(size)).max(axis=(1, 2)) < STEADY
-        return values[:, 0], gradients[:, 0], factors, sound & (curvatures[:, 0] > 0), steady
+        changes = (gradients[:, 1:] - gradients[:, :1]) / DIFFERENCE
+        changes[~np.isfinite(values).all(axis=1)] = np.nan
+        return values[:, 0], gradients[:, 0], *measured(changes, bases)
 
     @np.errstate(all="ignore")
     def _climb(self, starts: np.ndarray, steps: int) -> list[Outcome]:

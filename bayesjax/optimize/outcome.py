@@ -13,6 +13,7 @@ from scipy.linalg import solve_triangular
 from bayesjax.density import Density
 from bayesjax.execution import in_batches
 from bayesjax.optimize.ascent import Search, Status
+from bayesjax.optimize.newton import Curvature
 
 History = list[tuple[str, np.ndarray]]  # for each solver that ran, its iterations
 
@@ -87,7 +88,8 @@ def log_densities(density: Density, positions: Any) -> np.ndarray:
     return np.where(np.isnan(values), -np.inf, values)
 
 
-def unjudged(search: Search, solver: str) -> Outcome:
+def unjudged(search: Search) -> Outcome:
+    dense = isinstance(search.memory, Curvature)
     bad = {Status.BAD_VALUE: Verdict.BAD_VALUE, Status.BAD_DERIVATIVE: Verdict.BAD_DERIVATIVE}
     verdict = bad.get(Status(int(search.status)), Verdict.UNFINISHED)
     with np.errstate(all="ignore"):
@@ -96,9 +98,9 @@ def unjudged(search: Search, solver: str) -> Outcome:
     return Outcome(
         verdict, np.array(search.position), float(search.log_density), np.array(search.spread),
         direction.astype(float), np.array(search.gradient),
-        search.memory.factor if solver == "newton" else None,
+        search.memory.factor if dense else None,
         out_of_steps=bool(search.status == Status.OUT_OF_STEPS),
-        definite=bool(solver != "newton" or search.memory.definite),
+        definite=bool(not dense or search.memory.definite),
     )  # fmt: skip
 
 

@@ -68,7 +68,7 @@ class Solver:
         first, *_, last = [*self._stages] * 2
         if first != last and steps:
             position, steps = self._climb(first, self.density, position, steps).position, 0
-        return unjudged(self._climb(last, self.density, position, steps), last)
+        return unjudged(self._climb(last, self.density, position, steps))
 
     def run(
         self, start: np.ndarray, density: Density | None = None, rival: Outcome | None = None
@@ -94,7 +94,7 @@ class Solver:
         beaten = rival is not None and not search.log_density > rival.log_density + 1e-3
         if rival is not None and beaten and search.status != Status.CONVERGED:
             return rival
-        outcome = replace(unjudged(search, name), history=history, start=start)
+        outcome = replace(unjudged(search), history=history, start=start)
         return self._second_look(density, judge(density, outcome, search, self.kinds))
 
     def _second_look(self, density: Density, outcome: Outcome) -> Outcome:
@@ -113,7 +113,7 @@ class Solver:
                 break
             search = self._climb(name, density, position, self.max_steps)
             history = [*history, (name, search.history[: min(int(search.steps), HISTORY)].copy())]
-            later = replace(unjudged(search, name), history=history, start=outcome.start)
+            later = replace(unjudged(search), history=history, start=outcome.start)
             later = judge(density, later, search, self.kinds)
         return later if later.found else outcome
 
@@ -138,9 +138,7 @@ class Solver:
             history.append(("newton", search.history[: int(search.steps)].copy()))
             position = search.position
             if thinning == 1:
-                outcome = judge(
-                    density, replace(unjudged(search, "newton"), start=start), search, self.kinds
-                )
+                outcome = judge(density, replace(unjudged(search), start=start), search, self.kinds)
                 if outcome.verdict is Verdict.MODE:
                     return position, history, replace(outcome, factor=None, history=history)
         return position, history, None

@@ -14,16 +14,15 @@ from bayesjax.batched import at_draws
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
 from bayesjax.options import Stream, require_count, resolve_seed, stream
+from bayesjax.prediction import Draws
 from bayesjax.results import export
 from bayesjax.results.diagnostics import Diagnostics
-from bayesjax.results.mode import Labels, Mode
+from bayesjax.results.mode import Labels, Mode, require_dense
 from bayesjax.results.storage import Source, Stored
 from bayesjax.results.summary import html_table, summarise, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Draws = dict[str, np.ndarray]
 
 _SHOWN = 200  # elements of a site, past which a display leaves it out rather than summarise it
 
@@ -34,13 +33,14 @@ class Fit(Stored):
 
     Attributes:
         draws: Each latent and deterministic site, on the declared scale, as (chain, draw, ...).
-        method: "nuts", "laplace" or "corrected laplace".
+        method: "nuts", "laplace", "marginal laplace" or "corrected laplace".
         seed: The seed that reproduces the fit.
         warnings: What the checks found wrong; empty for a healthy fit.
         mode: The mode of the unconstrained density that the method used, if any.
         diagnostics: For NUTS, the results of its checks.
         sample_stats: For NUTS, statistics of each transition under ArviZ's names.
         pareto_k: For Laplace, the tail index of the importance ratios; above 0.7 is bad.
+        integrated: The sites that were integrated out by Laplace's method, and drawn afterwards.
     """
 
     draws: Draws
@@ -55,23 +55,34 @@ class Fit(Stored):
     sample_stats: Draws = field(default_factory=dict)
     pareto_k: float | None = None
     _log_ratios: np.ndarray | None = None  # of the first draws, or of all
+    integrated: tuple[str, ...] = ()
 
     def _laplace_mode(self, what: str) -> Mode:
-        if self.method != "laplace" or self.mode is None:
+        if self.method not in ("laplace", "marginal laplace") or self.mode is None:
             raise Error(f"{what} belongs to a Laplace fit, and this is a fit by {self.method}.")
         return self.mode
 
     @property
     def covariance(self) -> np.ndarray:
-        """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`."""
+        """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`. For
+        marginal Laplace, which is no one Gaussian, the covariance of the draws."""
         factor = self._laplace_mode("`covariance`")._factor
+        if self.integrated:
+            posterior = self._source.get()
+            require_dense(posterior._layout.size)
+            kept = ~posterior._whole._layout.coordinates_of(posterior._integrated)
+            return np.atleast_2d(np.cov(self._positions[0][:, kept], rowvar=False))
         assert factor is not None
         return factor @ factor.T
 
     @property
     def standard_errors(self) -> Draws:
-        """For Laplace, standard errors on the declared scale, by the delta method."""
-        return self._laplace_mode("`standard_errors`").standard_errors
+        """For Laplace, standard errors on the declared scale, by the delta method. For marginal
+        Laplace, the standard deviations of the draws."""
+        mode = self._laplace_mode("`standard_errors`")
+        if self.integrated:
+            return {name: np.asarray(array.std(axis=(0, 1))) for name, array in self.draws.items()}
+        return mode.standard_errors
 
     @serial_blas
     def corrected(self) -> Fit:
@@ -88,9 +99,8 @@ class Fit(Stored):
                 ratios, importance.log_ratios(density, mode.position, mode._factor, rest)
             )
         weights = importance.weigh(ratios)
-        chosen = importance.resample(
-            np.random.default_rng(stream(self.seed, Stream.RESAMPLE)), weights
-        )
+        rng = np.random.default_rng(stream(self.seed, Stream.RESAMPLE))
+        chosen = importance.resample(rng, weights.weights, len(ratios))
         warnings = list(mode.warnings)
         if not weights.reliable:
             warnings.append(
@@ -179,6 +189,8 @@ class Fit(Stored):
             title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
         else:
             title = f"{self.method.title()}: {length} draws, Pareto k {self.pareto_k:.2f}"
+        if self.integrated:
+            title += f"; {', '.join(self.integrated)} integrated out"
         large = [name for name, array in self.draws.items() if array[0, 0].size > _SHOWN]
         if large:
             notes.insert(0, f"Not shown, but in summary(): {', '.join(large)}.")

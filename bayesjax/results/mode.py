@@ -7,16 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.density import split
 from bayesjax.errors import ConvergenceError
-from bayesjax.execution import Compiled, require_memory, serial_blas
-from bayesjax.graph.closure import Closure, close
+from bayesjax.execution import require_memory, serial_blas
 from bayesjax.optimize.outcome import Verdict
-from bayesjax.optimize.solver import Solver
+from bayesjax.optimize.search import make_solver
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import select
 from bayesjax.results.storage import Source, Stored
@@ -42,17 +38,6 @@ def require_dense(size: int) -> None:
     )
 
 
-def _variances(function: Closure, pieces: list[Any], columns: Any) -> list[Any]:
-    """The delta method: the sum of squared derivatives along the columns of a factor."""
-    shapes = tuple(piece.shape for piece in pieces)
-
-    def add(sums: list[Any], column: Any) -> tuple[list[Any], None]:
-        tangents = jax.jvp(function, pieces, split(column, shapes))[1]
-        return [total + tangent**2 for total, tangent in zip(sums, tangents)], None
-
-    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, function(*pieces)), columns)[0]
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Mode(Stored):
     """A mode of the posterior.
@@ -67,6 +52,8 @@ class Mode(Stored):
         starts: How many starts were tried.
         other_modes: The `params` and `log_density` of each other mode that they found.
         warnings: What the checks found wrong.
+        integrated: The sites that were integrated out. `params` holds their conditional modes, and
+            `position` leaves them out.
     """
 
     params: dict[str, np.ndarray]
@@ -84,6 +71,7 @@ class Mode(Stored):
     _on_boundary: np.ndarray
     _labels: Labels
     _source: Source = field(kw_only=True)
+    integrated: tuple[str, ...] = ()
 
     @property
     def iterations(self) -> int:
@@ -114,12 +102,8 @@ class Mode(Stored):
         if self.kind in ("kink", "wall"):
             return errors
         posterior = self._source.get()
-        sites = posterior._compilation.reported(None)
-        sites = {name: node for name, node in sites.items() if node.dtype == np.float64}
         columns = np.where(self._on_boundary, 0.0, self._dense_factor(posterior).T)
-        function = close(list(sites.values()), posterior._trace.variables)
-        arguments = (function, split(self.position, posterior._layout.shapes), columns)
-        for name, variance in zip(sites, Compiled(_variances, *arguments)(*arguments)):
+        for name, variance in posterior._variances(self.position, columns).items():
             error = np.sqrt(variance)
             # What is left of the error of a value on the boundary is rounding.
             pinned = self._on_boundary.any() & (error <= 1e-13 * error.max(initial=0))
@@ -130,9 +114,8 @@ class Mode(Stored):
         if self._factor is not None:
             return self._factor
         require_dense(self.position.size)
-        density = posterior._density.configured(jacobian=self.jacobian)
         start = np.where(self._on_boundary, np.clip(self.position, -30, 30), self.position)
-        solver = Solver(density, posterior._layout.kinds, "dense", 20)
+        solver = make_solver(posterior._landscape(self.jacobian), "dense", 20)
         outcome = solver.inspect(start)
         # One Hessian is enough, unless it is so ill-conditioned that a second can add digits.
         if outcome.factor is not None and outcome.definite and outcome.inflation().max() < 1e3:
@@ -170,6 +153,7 @@ class Mode(Stored):
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
         scale = "unconstrained density" if self.jacobian else "declared parameters"
+        scale += f", with {', '.join(self.integrated)} integrated out" if self.integrated else ""
         title = (
             f"Mode of the {scale}: log density {self.log_density:.6g}, "
             f"{self.iterations} iterations of {self.method}"

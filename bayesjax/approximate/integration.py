@@ -1,0 +1,300 @@
+"""Integrate inner coordinates out of a density by Laplace's method.
+
+With `u` the inner mode for the outer coordinates `x`, and `H` minus the inner Hessian there,
+
+    marginal(x) = joint(x, u) - log det(H / 2 pi) / 2.
+
+Its gradient is exact. The determinant's share is `-tr(H^-1 dH) / 2`, which needs the inverse only
+where `H` has entries, and the mode's movement follows from the implicit function theorem
+(Kristensen et al. 2016, "TMB: automatic differentiation and Laplace approximation").
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bayesjax.density import split
+from bayesjax.linalg import sparse
+from bayesjax.linalg.ordering import Plan
+
+# Of the Newton decrement. The determinant is wrong by about its root, and differences of the
+# gradient magnify that ten thousandfold.
+_TOLERANCE = 1e-19
+_NEAR = 1e-9  # below this, a decrement that has stopped falling is rounding error
+_STEPS = 200
+
+VALUE, LOG_DET, POSITION, ATOMS = range(4)  # the outputs of a `Joint`'s function
+
+
+class Status(IntEnum):
+    RUNNING = 0
+    CONVERGED = 1
+    BAD_VALUE = 2
+    INDEFINITE = 3
+    UNFINISHED = 4
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What compiled code may assume of a `Joint`."""
+
+    outer: tuple[tuple[int, ...], ...]  # the shapes of the pieces
+    inner: tuple[tuple[int, ...], ...]
+    pairs: tuple[tuple[tuple[int, int], ...], ...]  # of colours, for each atom
+    dense: int  # the last rows of the border, which come from products with the Hessian
+    batch: int  # how many evaluations to vectorise
+    quadratic: bool  # whether the density is Gaussian in the inner coordinates
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Joint:
+    """A density of outer and inner coordinates, with the means to form its inner Hessian.
+
+    `seeds` are the colours of `compiler.sparsity`, and `targets` the slot of each second derivative
+    of an atom's element, or one past the last.
+    """
+
+    function: Any
+    seeds: Any
+    targets: Any
+    plan: Plan
+    start: Any  # of the inner search
+    structure: Structure = field(metadata={"static": True})
+
+    def pieces(self, outer: Array, inner: Array) -> list[Array]:
+        return [*split(outer, self.structure.outer), *split(inner, self.structure.inner)]
+
+    def output(self, which: int, outer: Array, inner: Array) -> Array:
+        return self.function(*self.pieces(outer, inner), only=[which])[0]
+
+    def value(self, outer: Array, inner: Array) -> Array:
+        return self.output(VALUE, outer, inner)
+
+    def _shares(self, outer: Array, inner: Array) -> list[tuple[Array, np.ndarray]]:
+        """For each atom, its second derivatives by pair of colours, and how often each counts."""
+        used = [(ATOMS + index, pairs) for index, pairs in enumerate(self.structure.pairs) if pairs]
+
+        def atoms(inner: Array) -> list[Array]:
+            found = self.function(*self.pieces(outer, inner), only=[index for index, _ in used])
+            return [atom.ravel() for atom in found]
+
+        def second(left: Array, right: Array) -> list[Array]:
+            return jax.jvp(lambda at: jax.jvp(atoms, (at,), (left,))[1], (inner,), (right,))[1]
+
+        if not used:
+            return []
+        tables = jax.vmap(jax.vmap(second, (None, 0)), (0, None))(self.seeds, self.seeds)
+        return [
+            (
+                jnp.stack([table[pair] for pair in pairs]),
+                np.array([1.0 + (a != b) for a, b in pairs]),
+            )
+            for table, (_, pairs) in zip(tables, used)
+        ]
+
+    @property
+    def _dense(self) -> Array:
+        return self.plan.border[self.plan.border.size - self.structure.dense :]
+
+    def _rows(self, outer: Array, inner: Array) -> Array:
+        if not self.structure.dense:
+            return jnp.zeros((0, inner.size))
+        multiply = jax.linearize(lambda at: jax.grad(self.value, 1)(outer, at), inner)[1]
+        units = jax.nn.one_hot(self._dense, inner.size, dtype=float)
+        if len(units) <= self.structure.batch:
+            return jax.vmap(multiply)(units)
+        return lax.map(jax.checkpoint(multiply), units, batch_size=self.structure.batch)
+
+    def precision(self, outer: Array, inner: Array) -> Array:
+        """Minus the inner Hessian, in the slots of the plan."""
+        rows = self._rows(outer, inner).ravel()
+        shares = [jnp.zeros(0), *(share.ravel() for share, _ in self._shares(outer, inner))]
+        slots = jnp.zeros(self.plan.slots - rows.size)
+        slots = slots.at[self.targets].add(
+            -jnp.concatenate(shares), mode="drop", wrap_negative_indices=False
+        )
+        return jnp.concatenate([slots, -rows])
+
+    def trace(self, covariance: Array, outer: Array, inner: Array) -> Array:
+        """The trace of the inner Hessian times a symmetric matrix, given in the same slots."""
+        rows, shares = self._rows(outer, inner), self._shares(outer, inner)
+        counts = jnp.full(inner.size, 2.0).at[self._dense].set(1.0)
+        total = jnp.sum(covariance[covariance.size - rows.size :] * (rows * counts).ravel())
+        entries = covariance.at[self.targets].get(
+            mode="fill", fill_value=0.0, wrap_negative_indices=False
+        )
+        parts = split(entries, tuple(share.shape for share, _ in shares)) if shares else []
+        return total + sum(jnp.sum(n[:, None] * s * e) for (s, n), e in zip(shares, parts))
+
+    def __call__(self, *arguments: Array) -> tuple[Array, Array]:
+        """The marginal, as the function of a `Density`. It is NaN where the inner search fails."""
+        outer = jnp.concatenate([piece.ravel() for piece in arguments[:-2]])
+        return _marginal(self, outer), self.output(LOG_DET, outer, self.start)
+
+
+class Conditional(NamedTuple):
+    """The inner search for one outer position. `blame` is the coordinate that still moves most."""
+
+    inner: Any
+    joint: Any
+    factor: Any
+    status: Any
+    blame: Any
+
+    @property
+    def marginal(self) -> Array:
+        value = self.joint + 0.5 * (self.inner.size * np.log(2 * np.pi) - self.factor.log_det)
+        return jnp.where(self.status == Status.CONVERGED, value, jnp.nan)
+
+
+class _Search(NamedTuple):
+    found: Conditional
+    step: Any
+    length: Any
+    decrement: Any
+    damping: Any
+    count: Any
+
+
+def _solve(joint: Joint, factor: sparse.Cholesky, vector: Array) -> Array:
+    return sparse.solve(joint.plan, factor, vector[:, None])[:, 0]
+
+
+def _first_of(*cases: tuple[Any, Status]) -> Array:
+    return jnp.select([c for c, _ in cases], [np.int32(s) for _, s in cases], np.int32(0))
+
+
+def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
+    """Find the inner mode by Newton's method, damped wherever the Hessian is not definite."""
+    plan, slope = joint.plan, jax.value_and_grad(joint.value, 1)
+    if joint.structure.quadratic:
+        factor = sparse.cholesky(plan, joint.precision(outer, start))
+        inner = start + _solve(joint, factor, slope(outer, start)[1])
+        value = joint.value(outer, inner)
+        status = _first_of(
+            (~factor.definite, Status.INDEFINITE), (~jnp.isfinite(value), Status.BAD_VALUE),
+            (True, Status.CONVERGED),
+        )  # fmt: skip
+        return Conditional(inner, value, factor, status, np.int32(-1))
+
+    def iterate(search: _Search) -> _Search:
+        last, damping = search.found, search.damping
+        trial = last.inner + search.length * search.step
+        value, gradient = slope(outer, trial)
+        matrix = joint.precision(outer, trial)
+        factor = sparse.cholesky(
+            plan, matrix.at[plan.diagonal].add(damping * jnp.abs(matrix[plan.diagonal]))
+        )
+        step = _solve(joint, factor, gradient)
+        decrement = gradient @ step
+        # Near the mode the gain is lost in the rounding of the value, but the step is sound.
+        needed = jnp.where(search.decrement < 1e-4, -1e-3, 1e-4 * search.length * search.decrement)
+        gained = jnp.isfinite(value) & (value - last.joint >= needed - 1e-14 * jnp.abs(value))
+        usable = gained & factor.definite & jnp.isfinite(decrement)
+        settled = (decrement < _TOLERANCE) | (
+            (decrement < _NEAR) & (4 * decrement > search.decrement)
+        )
+        # A decrement also fades where an effect runs away, but the determinant then keeps falling.
+        steady = (search.count == 0) | ~(jnp.abs(factor.log_det - last.factor.log_det) > 1e-3)
+        status = _first_of(
+            (usable & settled & steady & (damping == 0), Status.CONVERGED),
+            (~gained & (search.count == 0), Status.BAD_VALUE),
+            ((damping > 1e12) | ((search.count >= _STEPS) & (damping > 0)), Status.INDEFINITE),
+            ((search.count >= _STEPS) | (search.length < 1e-30), Status.UNFINISHED),
+        )
+        blame = jnp.where(usable, jnp.argmax(jnp.abs(gradient * step)).astype(np.int32), last.blame)
+        inner, value = jnp.where(gained, trial, last.inner), jnp.where(gained, value, last.joint)
+        lighter = jnp.where(damping > 2e-3, damping / 5, 0.0)
+        return _Search(
+            Conditional(inner, value, factor, status, blame),
+            jnp.where(usable, step, jnp.where(gained, 0.0, search.step)),
+            jnp.where(gained, 1.0, search.length * jnp.minimum(0.3, search.length**0.5)),
+            jnp.where(usable, decrement, jnp.where(gained, 0.0, search.decrement)),
+            jnp.where(usable, lighter, jnp.where(gained, jnp.maximum(10 * damping, 0.03), damping)),
+            search.count + 1,
+        )
+
+    shapes = jax.eval_shape(sparse.cholesky, plan, jax.ShapeDtypeStruct((plan.slots,), float))
+    nothing, zero = jax.tree.map(jnp.zeros_like, shapes), np.float64(0)
+    first = Conditional(start, zero - np.inf, nothing, np.int32(0), np.int32(-1))
+    search = _Search(first, jnp.zeros_like(start), zero + 1, zero + 1, zero, np.int32(0))
+    return lax.while_loop(lambda s: s.found.status == Status.RUNNING, iterate, search).found
+
+
+def _slopes(joint: Joint, outer: Array, found: Conditional) -> tuple[Array, Array]:
+    """The marginal's gradient, and the step from the inner mode to the inner mean, to the first
+    order in the skewness."""
+    covariance = sparse.inverse(joint.plan, found.factor)
+
+    def tilted(outer: Array, inner: Array) -> Array:
+        return joint.value(outer, inner) + 0.5 * joint.trace(covariance, outer, inner)
+
+    direct, pull = jax.grad(tilted, (0, 1))(outer, found.inner)
+    shift = _solve(joint, found.factor, pull)
+    indirect = jax.jvp(lambda at: jax.grad(joint.value)(outer, at), (found.inner,), (shift,))[1]
+    return direct + indirect, shift
+
+
+@jax.custom_jvp
+def _marginal(joint: Joint, outer: Array) -> Array:
+    return condition(joint, outer, joint.start).marginal
+
+
+@_marginal.defjvp
+def _marginal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    joint, outer = primals
+    found = condition(joint, outer, joint.start)
+    return found.marginal, _slopes(joint, outer, found)[0] @ tangents[1]
+
+
+def evaluate(joint: Joint, outer: Array, start: Array, jacobian: Array) -> tuple[Any, ...]:
+    """The marginal, its gradient, and the inner search from `start` without its factor."""
+    found = condition(joint, outer, start)
+    log_det, slope = jax.value_and_grad(lambda x: joint.output(LOG_DET, x, start))(outer)
+    value = found.marginal + jnp.where(jacobian, log_det, 0.0)
+    gradient = _slopes(joint, outer, found)[0] + jnp.where(jacobian, slope, 0.0)
+    return value, gradient, found._replace(factor=None)
+
+
+class Drawn(NamedTuple):
+    marginal: Any  # with the Jacobian; NaN if the inner search failed
+    positions: Any  # in the model's own coordinates
+    log_ratios: Any  # of the true inner density to the Gaussian
+
+
+def draw(rows: tuple[Array, Array], joint: Joint) -> Drawn:
+    """For each outer position, inner draws from several rows of standard normal noise."""
+
+    def one(row: tuple[Array, Array]) -> Drawn:
+        outer, noise = row
+        found = condition(joint, outer, joint.start)
+        inner = found.inner + sparse.correlate(joint.plan, found.factor, noise.T).T
+        ratios = jnp.zeros(len(noise))
+        if not joint.structure.quadratic:
+            inner += _slopes(joint, outer, found)[1]
+            values = lax.map(
+                lambda at: joint.value(outer, at), inner,
+                batch_size=min(len(noise), joint.structure.batch),
+            )  # fmt: skip
+            ratios = values - found.joint + 0.5 * jnp.sum(noise**2, axis=1)
+        positions = jax.vmap(lambda at: joint.output(POSITION, outer, at))(inner)
+        return Drawn(found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios)
+
+    return lax.map(one, rows)
+
+
+def uncertainty(joint: Joint, outer: Array) -> tuple[Array, Array, sparse.Cholesky, Array]:
+    """The inner mode; its derivative, with a column for each outer coordinate; the factor of its
+    precision; and its covariance given the border, in slots."""
+    found = condition(joint, outer, joint.start)
+    mixed = jax.jacfwd(lambda at: jax.grad(joint.value, 1)(at, found.inner))(outer)
+    following = sparse.solve(joint.plan, found.factor, mixed)
+    return found.inner, following, found.factor, sparse.inverse_inside(joint.plan, found.factor)

@@ -1,0 +1,187 @@
+"""Prepare a density for integrating some sites out of it.
+
+Laplace's method gives the same answer after any affine change of the integrated sites, so two are
+made. Centred effects are standardised, which keeps the arithmetic exact as their scale goes to
+zero. The steps of a random walk give way to their running sum, which turns a full Hessian into a
+band.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.compiler.centring import find_effects
+from bayesjax.compiler.compilation import Compilation
+from bayesjax.compiler.kinks import one_sided
+from bayesjax.compiler.lowering import total
+from bayesjax.compiler.rewrites import rewrite_term
+from bayesjax.frontend.sites import Trace
+from bayesjax.graph.capture import apply, broadcast
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.lookups import shorten_lookups
+from bayesjax.graph.mapping import Static, downstream, without_scans
+from bayesjax.graph.nodes import Node, ancestors, rewrite, substitute, variable, varying
+
+_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+
+
+def _steps(axis: int, walk: Any) -> Any:
+    return jnp.diff(walk, axis=axis, prepend=0.0)
+
+
+def _running(axis: int, steps: Any) -> Any:
+    return jnp.cumsum(steps, axis)
+
+
+def _chained(axis: int, walks: list[Any]) -> Any:
+    joined = walks[:1]
+    for walk in walks[1:]:
+        joined.append(walk + jax.lax.index_in_dim(joined[-1], -1, axis))
+    return jnp.concatenate(joined, axis)
+
+
+def _is_level(node: Node, axis: int) -> bool:
+    """Whether a node is plainly the same all along an axis."""
+    if node.op == "broadcast_in_dim" and axis not in node.params["broadcast_dimensions"]:
+        return True
+    return node.size == 1 or node.shape[axis] == 1
+
+
+def _summed(node: Node, axis: int, site: Node, walk: Node) -> Node | None:
+    """`cumsum(node)` in terms of the running sum of a site, if the node is that simple."""
+    moving = downstream([node], {site})
+    if node is site or not moving:
+        return walk if moving else apply(Static(_running, axis), node)
+    if node.op in ("mul", "div"):
+        sides = [
+            _summed(side, axis, site, walk) if side in moving else side for side in node.inputs
+        ]
+        fixed = [side for side in node.inputs[node.op == "div" :] if side not in moving]
+        plain = len(fixed) == 1 and _is_level(fixed[0], axis)
+    elif node.op in ("add", "sub"):
+        sides = [_summed(broadcast(side, node.shape), axis, site, walk) for side in node.inputs]
+        plain = True
+    elif node.op == "concatenate" and node.params["dimension"] == axis:
+        sides = [_summed(side, axis, site, walk) for side in node.inputs]
+        return None if None in sides else apply(Static(_chained, axis), sides)
+    else:
+        return None
+    return apply(_ARITHMETIC[node.op], *sides) if plain and None not in sides else None
+
+
+def _unstandardised(multivariate: bool, standard: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
+    spread = jnp.sum(scale * standard[..., None, :], axis=-1) if multivariate else scale * standard
+    return loc + spread, -0.5 * standard**2 - 0.5 * np.log(2 * np.pi)
+
+
+class Change:
+    """The change from the variables of the integrated sites to `inner`."""
+
+    def __init__(self, trace: Trace, names: Collection[str]) -> None:
+        old = [latent.position for latent in trace.latents if latent.name in names]
+        self._old, self._new = set(old), {node: node for node in old}
+        self._replaced: dict[Node, Node] = {}
+        self._walks: dict[Node, int] = {}  # the axis of each
+        self.priors: dict[str, Node] = {}  # of the standardised sites, Jacobians included
+        self._standard: dict[Node, tuple[Node, Node, bool]] = {}
+        for node in varying([term.elements for term in trace.terms]):
+            if node.op == "cumsum" and not node.params["reverse"]:
+                self._find_walk(node)
+        terms = {term.name: term for term in trace.terms}
+        for name, position, loc, scale in find_effects(trace, multivariate=True):
+            term = terms[name]
+            plain = term.mask is None and term.scale is None and not term.margins
+            free = position in self._old and position not in self._walks
+            if plain and free and not downstream([scale], self._old):
+                self._new[position] = variable(position.shape)
+                multivariate = term.family == "MultivariateNormal"
+                self._standard[position] = loc, scale, multivariate
+                self._replaced[position], self.priors[name] = apply(
+                    Static(_unstandardised, multivariate), self._new[position], *self([loc, scale])
+                )
+        self.inner = list(self._new.values())
+
+    def _find_walk(self, node: Node) -> None:
+        for site in ancestors([node]):
+            if site in self._old and site not in self._walks and site.size > 1:
+                walk, axis = variable(site.shape), node.params["axis"]
+                if _summed(node.inputs[0], axis, site, walk) is not None:
+                    self._new[site], self._walks[site] = walk, axis
+                    self._replaced[site] = apply(Static(_steps, axis), walk)
+
+    def inverse(self, point: Mapping[Node, Any]) -> np.ndarray:
+        """The inner coordinates at a point of the model's own variables."""
+        pieces = []
+        for old in self._new:
+            piece = np.cumsum(point[old], self._walks[old]) if old in self._walks else point[old]
+            if old in self._standard:
+                loc, scale = evaluate(self._standard[old][:2], point)
+                if self._standard[old][2]:
+                    piece = np.linalg.solve(scale, (piece - loc)[..., None])
+                else:
+                    piece = (piece - loc) / scale
+            pieces.append(piece.ravel())
+        return np.concatenate(pieces)
+
+    def __call__(self, nodes: Sequence[Node]) -> list[Node]:
+        """The nodes in terms of the new variables."""
+
+        def rule(_: Node, node: Node) -> Node | None:
+            if node.op == "cumsum" and not node.params["reverse"]:
+                for site, axis in self._walks.items():
+                    if axis == node.params["axis"] and downstream([node], {site}):
+                        return _summed(node.inputs[0], axis, site, self._new[site])
+            return None
+
+        return substitute(rewrite(nodes, rule) if self._walks else nodes, self._replaced)
+
+
+def unrolled(nodes: Sequence[Node], sources: Collection[Node]) -> list[Node]:
+    """The nodes without loops over the sources, whose elements could not be told apart."""
+    flat = without_scans(nodes, sources)
+    return flat if flat == list(nodes) else shorten_lookups(flat, set())
+
+
+def _flat(pieces: list[Any]) -> Any:
+    return jnp.concatenate([piece.ravel() for piece in pieces])
+
+
+class Integrand:
+    """The joint density as nodes of the `outer` and `inner` variables.
+
+    `value` includes the Jacobians of the integrated sites, and `log_det` is that of the others.
+    `position` is the model's own flat vector.
+    """
+
+    def __init__(self, compilation: Compilation, names: Collection[str]) -> None:
+        summed, latents = compilation.summed, compilation.summed.trace.latents
+        self._sources = {latent.position for latent in latents if latent.name in names}
+        leaves, treedef = jax.tree.flatten((summed.terms, [site.log_det for site in latents]))
+        terms, log_dets = jax.tree.unflatten(treedef, unrolled(leaves, self._sources))
+        self._change = change = Change(replace(summed.trace, terms=terms), names)
+        parts = [
+            rewrite_term(term, None)[0] if compilation.optimize else term.elements
+            for term in terms
+            if term.name not in change.priors
+        ]
+        pairs = list(zip(latents, log_dets))
+        parts += [node for s, node in pairs if s.name in names and s.name not in change.priors]
+        self.outer = [latent.position for latent in latents if latent.name not in names]
+        self.inner, self.standardised = change.inner, change.inverse
+        self.value, self.log_det, self.position = one_sided(
+            [
+                total([*change([*parts, *summed.parts]), *change.priors.values()]),
+                total([node for site, node in pairs if site.name not in names]),
+                apply(_flat, change([latent.position for latent in latents])),
+            ]
+        )
+
+    def changed(self, nodes: Sequence[Node]) -> list[Node]:
+        """Other nodes of the model, in the same variables."""
+        return self._change(unrolled(nodes, self._sources))

@@ -1,0 +1,59 @@
+"""How a node depends on some variables: linearly, as a polynomial, or in some other way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from bayesjax.graph.evaluate import MOVES
+from bayesjax.graph.nodes import Node, varying
+
+SUMS = {"add", "add_any", "sub", "concatenate", "stack", "pad"}
+PRODUCTS = {"mul", "dot_general"}
+_LINEAR = {*MOVES, *SUMS, "cumsum", "neg", "reduce_sum", "split", "unstack", "pick", "tile"}
+# The inputs that must not depend on the variables, for the result to be linear in the others.
+_FIXED = {
+    "div": slice(1, 2), "gather": slice(1, 2), "dynamic_slice": slice(1, None),
+    "scatter": slice(1, 2), "scatter-add": slice(1, 2), "dynamic_update_slice": slice(2, None),
+    "select_n": slice(0, 1), "triangular_solve": slice(0, 1),
+}  # fmt: skip
+_SCALING = {*PRODUCTS, "div", "triangular_solve"}
+
+
+def is_linear(node: Node, moving: Collection[Node]) -> bool:
+    """Whether a node's operation is affine in those of its inputs that are among `moving`."""
+    flags = [child in moving for child in node.inputs]
+    if node.op in _FIXED:
+        return not any(flags[_FIXED[node.op]])
+    return node.op in _LINEAR or (node.op in PRODUCTS and sum(flags) == 1)
+
+
+class Degree(NamedTuple):
+    """The degree of a polynomial, infinite for anything else, and whether other variables scale
+    its leading term."""
+
+    power: float
+    scaled: bool
+
+
+def degree(outputs: Sequence[Node], variables: Collection[Node]) -> Degree:
+    """The highest degree of the outputs in these variables."""
+    found: dict[Node, Degree] = {}
+    for node in varying(outputs):
+        inputs = [found[child] for child in node.inputs if child in found]
+        if node in variables:
+            found[node] = Degree(1, False)
+        elif not inputs:
+            continue
+        elif is_linear(node, found):
+            others = any(child.varies and child not in found for child in node.inputs)
+            power, scaled = max(inputs)
+            found[node] = Degree(power, scaled or (others and node.op in _SCALING))
+        elif node.op in PRODUCTS:
+            found[node] = Degree(sum(d.power for d in inputs), any(d.scaled for d in inputs))
+        elif node.op == "square" or (node.op == "integer_pow" and node.params["y"] > 0):
+            found[node] = inputs[0]._replace(power=inputs[0].power * node.params.get("y", 2))
+        else:
+            found[node] = Degree(math.inf, False)
+    return max(found.get(node, Degree(0, False)) for node in outputs)

@@ -1,0 +1,154 @@
+"""Factor, solve with and invert a sparse positive definite matrix, by an `ordering.Plan`.
+
+Without its border the matrix is `A = L D L'`. With the border's rows `[B C]` and the Cholesky
+factor `R` of `C - B A^-1 B'`, the inverse is `A^-1 + W'W`, where `W = R^-1 [-B A^-1, I]`. Each
+routine is one loop over the plan's steps, so the code is as small for any pattern. Vectors are the
+columns of a matrix.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve, solve_triangular
+
+from bayesjax.linalg.ordering import Plan
+
+_ROUNDING = 1e-13  # a smaller share of its diagonal entry leaves a pivot with no digits
+_BLOCK = 300  # rows, past which inverting by halves saves more than it adds to compiling
+
+
+class Cholesky(NamedTuple):
+    slots: Array  # of `A` without its tail, as elimination leaves them
+    pivots: Array  # the diagonal of `D`, with ones for the tail and the border
+    tail: Array  # the Cholesky factor of what elimination leaves there
+    border: Array  # R
+    loadings: Array  # W
+    log_det: Array
+    definite: Array
+
+
+def _take(array: Array, index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add(array: Array, index: Array, values: Array) -> Array:
+    # The barrier ends all reading of the array before any writing, which lets XLA work in place.
+    array, values = lax.optimization_barrier((array, values))
+    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _sweep(step: Callable[..., Array], array: Array, tables: Any, reverse: bool = False) -> Array:
+    if not tables[0].size:
+        return array
+    array, _ = lax.scan(lambda a, rows: (step(a, *rows), None), array, tables, reverse=reverse)
+    return array
+
+
+def _substitute(plan: Plan, factor: Cholesky, vectors: Array, transposed: bool) -> Array:
+    """Solve with `L`, or with `L'`."""
+    pivots = plan.edges[:, 0]
+    entries = factor.slots[plan.size : plan.size + pivots.size].reshape(pivots.shape)
+
+    def step(vectors: Array, ends: Array, multipliers: Array) -> Array:
+        source, target = ends[::-1] if transposed else ends
+        return _add(vectors, target, -multipliers[:, None] * _take(vectors, source))
+
+    return _sweep(step, vectors, (plan.edges, entries / _take(factor.pivots, pivots)), transposed)
+
+
+def _off_border(plan: Plan, vectors: Array) -> Array:
+    return vectors.at[plan.border].set(0.0) if plan.border.size else vectors
+
+
+def _solve_inside(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
+    vectors = _substitute(plan, factor, _off_border(plan, vectors), False) / factor.pivots[:, None]
+    if plan.tail.size:
+        vectors = vectors.at[plan.tail].set(cho_solve((factor.tail, True), vectors[plan.tail]))
+    return _substitute(plan, factor, vectors, True)
+
+
+def cholesky(plan: Plan, matrix: Array) -> Cholesky:
+    def update(slots: Array, table: Array) -> Array:
+        first, second, target, pivot = table
+        change = _take(slots, first) * _take(slots, second) / _take(slots, pivot)
+        return _add(slots, target, -change)
+
+    slots, rows = matrix[: plan.border_start], matrix[plan.border_start :].reshape(-1, plan.size)
+    slots = _sweep(update, slots.at[plan.border].set(1.0), (plan.updates,))
+    pivots = every_pivot = slots[: plan.size]
+    tail = slots[plan.tail_start :].reshape(plan.tail.size, plan.tail.size)
+    if plan.tail.size:
+        tail = lax.linalg.cholesky(tail + jnp.diag(pivots[plan.tail]), symmetrize_input=False)
+        every_pivot = pivots.at[plan.tail].set(jnp.diag(tail) ** 2)
+        pivots = pivots.at[plan.tail].set(1.0)
+    unknown: Any = None
+    factor = Cholesky(slots[: plan.tail_start], pivots, tail, rows[:, :0], rows, unknown, unknown)
+    if plan.border.size:
+        solved = _solve_inside(plan, factor, rows.T)
+        root = lax.linalg.cholesky(rows[:, plan.border] - rows @ solved, symmetrize_input=False)
+        spanning = (-solved).at[plan.border].set(jnp.eye(plan.border.size))
+        loadings = solve_triangular(root, spanning.T, lower=True)
+        factor = factor._replace(border=root, loadings=loadings)
+        every_pivot = every_pivot.at[plan.border].set(jnp.diag(root) ** 2)
+    definite = jnp.all(every_pivot > _ROUNDING * jnp.abs(_take(matrix, plan.diagonal)))
+    return factor._replace(log_det=jnp.sum(jnp.log(every_pivot)), definite=definite)
+
+
+def solve(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
+    return _solve_inside(plan, factor, vectors) + factor.loadings.T @ (factor.loadings @ vectors)
+
+
+def correlate(plan: Plan, factor: Cholesky, noise: Array) -> Array:
+    """Turn standard normal vectors into ones whose precision is the matrix."""
+    vectors = _off_border(plan, noise) * lax.rsqrt(factor.pivots)[:, None]
+    if plan.tail.size:
+        tail = solve_triangular(factor.tail, noise[plan.tail], lower=True, trans="T")
+        vectors = vectors.at[plan.tail].set(tail)
+    return _substitute(plan, factor, vectors, True) + factor.loadings.T @ noise[plan.border]
+
+
+def _dense_inverse(root: Array) -> Array:
+    """By halves, which takes under half the operations of solving for every column."""
+    if len(root) <= _BLOCK:
+        return cho_solve((root, True), jnp.eye(len(root)))
+    half = len(root) // 2
+    first, last = root[:half, :half], _dense_inverse(root[half:, half:])
+    reach = lax.linalg.triangular_solve(first, root[half:, :half], left_side=False, lower=True)
+    across = -last @ reach
+    return jnp.block([[_dense_inverse(first) - reach.T @ across, across.T], [across, last]])
+
+
+def inverse_inside(plan: Plan, factor: Cholesky) -> Array:
+    """The entries of `A^-1` that have slots (Takahashi, Fagan and Chen 1973)."""
+
+    def update(found: Array, table: Array) -> Array:
+        first, second, target, pivot = table
+        left, right = (_take(factor.slots, s) / _take(factor.slots, pivot) for s in (first, second))
+        known, apart = _take(found, target), first != second
+        changes = [-right * known, -left * known * apart, (1 + apart) * left * right * known]
+        return _add(found, jnp.concatenate([first, second, pivot]), jnp.concatenate(changes))
+
+    diagonal, tail = 1 / factor.pivots, factor.tail
+    if plan.tail.size:
+        tail = _dense_inverse(tail)
+        diagonal = diagonal.at[plan.tail].set(jnp.diag(tail))
+    found = jnp.concatenate([diagonal, jnp.zeros(plan.tail_start - plan.size), tail.ravel()])
+    return _sweep(update, found, (plan.updates,), reverse=True)
+
+
+def inverse(plan: Plan, factor: Cholesky) -> Array:
+    """The entries of the whole inverse that have slots."""
+    found, loadings = inverse_inside(plan, factor), factor.loadings
+    if not plan.border.size:
+        return found
+    ends, on_tail = loadings.T[plan.edges], loadings[:, plan.tail]
+    shared = [
+        jnp.sum(loadings**2, axis=0), jnp.sum(ends[:, 0] * ends[:, 1], axis=-1), jnp.zeros(1),
+        on_tail.T @ on_tail,
+    ]  # fmt: skip
+    rows = solve_triangular(factor.border, loadings, lower=True, trans="T")
+    return jnp.concatenate([found + jnp.concatenate([a.ravel() for a in shared]), rows.ravel()])

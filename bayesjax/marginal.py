@@ -1,0 +1,271 @@
+"""A posterior with some latent sites integrated out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesjax.approximate import integration
+from bayesjax.approximate.hyperparameters import Drawer
+from bayesjax.approximate.integration import Joint, Status, Structure
+from bayesjax.compiler.integrand import Integrand
+from bayesjax.compiler.lowering import cost
+from bayesjax.compiler.sparsity import atoms, colour
+from bayesjax.density import Density, Settings, Traits, split
+from bayesjax.errors import ConvergenceError, Error, ModelError
+from bayesjax.execution import Compiled, in_batches
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.algebra import degree
+from bayesjax.graph.closure import close
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.mapping import downstream
+from bayesjax.graph.nodes import Node
+from bayesjax.linalg.ordering import Ordering
+from bayesjax.optimize.quasi_newton import Slope
+from bayesjax.optimize.search import Landscape
+from bayesjax.posterior import Posterior
+from bayesjax.variances import effect_variances
+
+_DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
+
+
+class Marginal(Posterior):
+    """A posterior over the sites that remain. Call `bj.marginalize` to get one.
+
+    Its `params`, positions and densities are those of the remaining sites alone. Modes and fits
+    of it hold every site.
+    """
+
+    def __init__(self, whole: Posterior, sites: Sequence[str], guesses: Any = None) -> None:
+        self._base, self._guesses = whole, guesses
+        self._integrated = tuple(s.name for s in whole._trace.latents if s.name in sites)
+        self._definition, self._arguments = whole._definition, whole._arguments
+        self._trace, self._compilation, self._dims = whole._trace, whole._compilation, whole._dims
+        kept = [site for site in self._trace.latents if site.name not in sites]
+        self._layout = Layout(replace(self._trace, latents=kept))
+        self._sources = {site.position for site in self._trace.latents if site.name in sites}
+        if not kept:
+            raise Error(f"Integrating out {self._names} would leave nothing to fit. Keep a site.")
+        for site in kept:
+            if downstream([site.value], self._sources):
+                raise ModelError(
+                    f"The support of '{site.name}' depends on {self._names}, which therefore "
+                    "cannot be integrated out without it. Name both in `sites`, or use `bj.nuts`."
+                )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Marginal, (self._whole, self._integrated, self._guesses)
+
+    def __repr__(self) -> str:
+        sites = ", ".join(site.name for site in self._layout.trace.latents)
+        return f"<Posterior of {self._name} over {sites}, with {self._names} integrated out>"
+
+    @property
+    def _whole(self) -> Posterior:
+        return self._base
+
+    @property
+    def _names(self) -> str:
+        return ", ".join(f"'{name}'" for name in self._integrated)
+
+    def explain(self) -> str:
+        structure = self._joint.structure
+        how = "exactly, being Gaussian" if structure.quadratic else "by Laplace's method"
+        return (
+            f"{self._whole.explain()}\nIntegrated out {how}: {self._names}.\n"
+            f"Of their {self._joint.plan.size:,} coordinates, {self._compiled[1]}."
+        )
+
+    @cached_property
+    def _integrand(self) -> Integrand:
+        traits = self._compilation.density.traits if self._compilation.is_opaque else None
+        if traits and (traits.first, traits.second) != ("reverse", "forward"):
+            raise ModelError(
+                f"Integrating out {self._names} needs derivatives in both forward and reverse "
+                "mode, and the model has a `while_loop`, `custom_vjp` or callback that lacks one. "
+                "Use `bj.nuts`."
+            )
+        return Integrand(self._compilation, self._integrated)
+
+    @cached_property
+    def _compiled(self) -> tuple[Joint, Ordering, int]:
+        """The joint density, the ordering of its Hessian, and the work of one Newton step."""
+        parts = self._integrand
+        arrays = atoms(parts.value, parts.inner)
+        colouring, size = colour(arrays, parts.inner), sum(node.size for node in parts.inner)
+        if (dense := len(colouring.dense)) > _DENSE_LIMIT:
+            raise ModelError(
+                f"{dense:,} elements of {self._names} all depend on each other, and the limit for "
+                f"a dense Hessian is {_DENSE_LIMIT:,}. Write a time series centred, each value "
+                "around the one before; or use `bj.nuts`."
+            )
+        entries = colouring.entries()
+        real = entries.min(axis=0) >= 0
+        ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], colouring.dense)
+        targets = np.full(len(real), ordering.plan.slots)
+        targets[real] = ordering.locate(*entries[:, real])
+        work, footprint = cost([parts.value])
+        structure = Structure(
+            self._layout.shapes, tuple(node.shape for node in parts.inner), colouring.pairs(),
+            dense, Traits((), footprint=footprint).batch(_DENSE_LIMIT),
+            quadratic=degree([parts.value], parts.inner).power <= 2,
+        )  # fmt: skip
+        outputs = [parts.value, parts.log_det, parts.position, *arrays]
+        start = np.zeros(size)
+        if self._guesses is not None:
+            start = parts.standardised(self._whole._layout.point(self._guesses))
+        with jax.enable_x64():
+            data = jax.device_put((colouring.seeds, targets, ordering.plan, start))
+        joint = Joint(close(outputs, [*parts.outer, *parts.inner]), *data, structure)
+        return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
+
+    @property
+    def _joint(self) -> Joint:
+        return self._compiled[0]
+
+    @cached_property
+    def _density(self) -> Density:  # type: ignore[override]
+        work = self._compiled[2] * (3 if self._joint.structure.quadratic else 8)
+        bounded = tuple(bool(site.kinds.any()) for site in self._layout.trace.latents)
+        traits = Traits(self._layout.shapes, "reverse", "differences", work, 2**22, bounded=bounded)
+        return Density(self._joint, np.array(Settings(), float), traits)
+
+    @cached_property
+    def _evaluator(self) -> Compiled:
+        examples = self._joint, np.zeros(self._layout.size), self._joint.start, np.True_
+        return Compiled(integration.evaluate, *examples, large=self._dense_algebra)
+
+    @property
+    def _dense_algebra(self) -> bool:
+        return max(self._joint.plan.tail.size, self._joint.plan.border.size) > 32
+
+    def _evaluate(self, position: np.ndarray, jacobian: Any, start: Any = None) -> tuple[Any, ...]:
+        arguments = (position, self._joint.start if start is None else start, np.bool_(jacobian))
+        return self._evaluator(self._joint, *arguments)
+
+    def _slopes(self, density: Density) -> Slope:
+        """The value and gradient, with each inner search starting where a nearby one ended."""
+        self._evaluator.wait()
+        jacobian, start, height = Settings(*density.settings).jacobian, None, -np.inf
+
+        def slope(position: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal start, height
+            value, gradient, found = self._evaluate(position, jacobian, start)
+            if start is not None and found.status != Status.CONVERGED:
+                value, gradient, found = self._evaluate(position, jacobian)
+            if value > height:
+                start, height = found.inner, value
+            return float(value), gradient + 0 * value
+
+        return slope
+
+    def _landscape(self, jacobian: bool) -> Landscape:
+        density = self._density.configured(jacobian=jacobian)
+        width = self._layout.prior_box[1]
+        return Landscape(
+            density, self._layout.kinds, self._centre, width, self._span, slopes=self._slopes
+        )
+
+    def _started(self, init: Any) -> tuple[Marginal, Any]:
+        init = self._whole._by_site(init)
+        if not isinstance(init, Mapping) or not set(init) & set(self._integrated):
+            return self, init
+        guesses = self._whole._placed(init, self._whole._centre)[0]
+        rest = {
+            site.name: init[site.name] for site in self._layout.trace.latents if site.name in init
+        }
+        return Marginal(self._whole, self._integrated, guesses), rest
+
+    def _inner_failure(self, position: np.ndarray) -> Error | None:
+        """Why the inner search fails at this position, unless it is for a density of zero."""
+        found = self._evaluate(position, False)[2]
+        if found.status in (Status.CONVERGED, Status.BAD_VALUE):
+            return None
+        inner = [site for site in self._trace.latents if site.name in self._integrated]
+        layout = Layout(replace(self._trace, latents=inner))
+        where = self._names if found.blame < 0 else f"'{layout.name(int(found.blame))}'"
+        cause = (
+            f"the Hessian in {where} is singular or indefinite. Remove any redundant effect or "
+            "collinear column"
+            if found.status == Status.INDEFINITE
+            else f"{where} was still moving, as it does on a kink or when the data bound it on "
+            "one side only. Give it a proper prior and a smooth likelihood"
+        )
+        return ConvergenceError(
+            f"The inner search that integrates out {self._names} found no mode: {cause}, or use "
+            "`bj.nuts` on the whole posterior.",
+            self._layout.constrain(position),
+        )
+
+    def _first(self, position: np.ndarray, jacobian: bool) -> Any:
+        value, gradient, _ = self._evaluate(position, jacobian)
+        if np.isnan(value) and (error := self._inner_failure(position)):
+            raise error
+        return np.fmax(value, -np.inf), gradient
+
+    def _share(self, params: Mapping[str, Any], likelihood: bool) -> float:
+        """The likelihood is that of the remaining sites, with the others integrated out."""
+        self._require_roles("Splitting the density")
+        position = self.unconstrain(params)
+        if np.isnan(position).any():
+            return -np.inf
+        priors = [
+            t.elements for t in self._compilation.summed.terms if t.role is not Role.LIKELIHOOD
+        ]
+        own = [node for node in priors if not downstream([node], self._sources)]
+        prior = float(sum(map(np.sum, evaluate(own, self._layout.point(position)))))
+        return self.log_density(params) - prior if likelihood else prior
+
+    def _near(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The position, moved off any boundary until the inner search works, and the inner mode."""
+        for limit in (np.inf, 30, 15, 7):
+            near = np.where(np.abs(position) > 600, np.clip(position, -limit, limit), position)
+            near = np.where(self._layout.kinds, near, position)
+            value, gradient, found = self._evaluate(near, False)
+            if np.isfinite(value + gradient.sum()):
+                break
+        return near, found.inner
+
+    def _point(self, outer: np.ndarray, inner: np.ndarray) -> dict[Node, Any]:
+        pieces = split(inner, self._joint.structure.inner)
+        return {**self._layout.point(outer), **dict(zip(self._integrand.inner, pieces))}
+
+    def _whole_position(self, position: np.ndarray) -> np.ndarray:
+        inner = self._near(position)[1]
+        inner = inner if np.isfinite(inner).all() else np.asarray(self._joint.start)
+        return evaluate([self._integrand.position], self._point(position, inner))[0]
+
+    def _variances(self, position: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
+        sites, (near, start) = self._real_sites, self._near(position)
+        nodes = self._integrand.changed(list(sites.values()))
+        variables = self._integrand.outer, self._integrand.inner
+        joint = replace(self._joint, start=start)
+        return dict(
+            zip(sites, effect_variances(joint, self._compiled[1], nodes, variables, near, columns))
+        )
+
+    def _drawer(self, each: int, near: np.ndarray | None = None) -> Drawer:
+        """Conditional draws, from inner searches that start at the mode for `near`. Compiling
+        starts at once."""
+        joint, size = self._joint, self._joint.plan.size
+        joint = joint if near is None else replace(joint, start=self._near(near)[1])
+        batch = int(np.clip(min(2**19 // (each * size), 2e7 // self._density.traits.work), 1, 250))
+        example = np.zeros((batch, self._layout.size)), np.zeros((batch, each, size))
+        Compiled(integration.draw, example, joint, large=self._dense_algebra)
+
+        def call(*rows: np.ndarray) -> integration.Drawn:
+            return in_batches(integration.draw, rows, batch, joint, large=self._dense_algebra)
+
+        return Drawer(call, each, size)
+
+    def _whole_draws(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        flat = positions.reshape(-1, positions.shape[-1])
+        drawer = self._drawer(1)
+        drawn = drawer.call(flat, drawer.noise(rng, len(flat)))
+        return drawn.positions.reshape(*positions.shape[:2], -1)

@@ -1,0 +1,157 @@
+"""A solver for few coordinates and a costly gradient, such as that of a marginal density.
+
+It runs in NumPy around one compiled gradient, which may remember where its last inner search
+ended. BFGS updates carry it along. A Hessian from differences starts them off, replaces them when
+they mislead, and has the last word on convergence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import rq
+
+from bayesjax.density import Density, Kind
+from bayesjax.optimize.ascent import NEAR, TOLERANCE, Search, Status
+from bayesjax.optimize.differences import DIFFERENCE, Measured, measured
+from bayesjax.optimize.newton import SINGULAR, Curvature
+from bayesjax.optimize.solver import Solver
+
+Slope = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+# By `Kind`. A scale that is far too small has no gradient to bring it back.
+_REACH = np.array([np.inf, 3.0, 2.0])
+_LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3])
+_PATIENCE = 5  # Hessians that find nothing left to gain, and yet no mode
+
+
+class _Point(NamedTuple):
+    position: np.ndarray
+    value: float
+    gradient: np.ndarray
+
+
+class _Climb:
+    def __init__(self, slope: Slope, kinds: np.ndarray, position: np.ndarray) -> None:
+        self.slope, self.kinds = slope, kinds
+        self.point = self.at(position)
+        self.hessian = Measured(np.eye(position.size), np.False_, np.False_)
+        self.fresh = False  # whether the Hessian was measured at this point
+
+    def at(self, position: np.ndarray) -> _Point:
+        value, gradient = self.slope(position)
+        return _Point(position, value if np.isfinite(value + gradient.sum()) else -np.inf, gradient)
+
+    @property
+    def spread(self) -> np.ndarray:
+        return np.linalg.norm(self.hessian.factor, axis=1)
+
+    def measure(self) -> None:
+        for _ in range(6):
+            basis = rq(self.hessian.factor, mode="r", check_finite=False)
+            limits = np.min(_LONGEST_DIFFERENCE[self.kinds][:, None] / np.abs(basis), axis=0)
+            lengths = np.minimum(DIFFERENCE, limits)
+            ahead = [self.slope(self.point.position + shift)[1] for shift in (basis * lengths).T]
+            self.hessian = measured((ahead - self.point.gradient) / lengths[:, None], basis)
+            # In unknown units the first differences may span many standard deviations.
+            if np.all(self.spread > 9 * DIFFERENCE * np.linalg.norm(basis, axis=1)):
+                break
+        self.fresh = True
+
+    def advance(self, step: np.ndarray, decrement: float) -> float:
+        """Move along the step to where the slope has mostly gone. Returns the length."""
+        start, longest = self.point, np.min(_REACH[self.kinds] / np.abs(step))
+        length, taken = min(1.0, longest), 0.0
+        # Near a mode the gain is below the rounding error of a long sum, but the step is sound.
+        slack = 1e-13 * abs(start.value) + (1e-7 if decrement < NEAR else 0.0)
+        for trial in range(30):
+            point = self.at(start.position + length * step)
+            if point.value > max(start.value + 1e-4 * length * decrement, self.point.value) - slack:
+                self.point, taken = point, length
+                if length < 1 or length == longest or point.gradient @ step < 0.45 * decrement:
+                    break
+                length = min(3 * length, longest)
+            elif taken:
+                break
+            else:  # to the top of the parabola through what is known
+                top = 0.5 * decrement * length / (decrement * length + start.value - point.value)
+                length *= np.clip(np.nan_to_num(top), 0.1 / (1 + trial) ** 2, 0.5)
+        if taken:
+            self._update(taken * step, start.gradient - self.point.gradient)
+        return taken
+
+    def _update(self, step: np.ndarray, change: np.ndarray) -> None:
+        """BFGS, on the factor itself (Brodlie, Gourlay and Greenstadt 1973)."""
+        factor, self.fresh = self.hessian.factor, False
+        whitened, curvature = np.linalg.solve(factor, step), step @ change
+        if curvature > 0:
+            along = whitened / np.sqrt(curvature * (whitened @ whitened))
+            factor = factor + np.outer(step, along - change @ factor / curvature)
+        self.hessian = Measured(factor, np.False_, np.False_)
+
+    def inflation(self) -> float:
+        rows = self.hessian.factor / self.spread[:, None]
+        return float(np.linalg.cond(rows)) if np.isfinite(rows).all() else np.inf
+
+
+@np.errstate(all="ignore")
+def quasi_newton(slope: Slope, kinds: np.ndarray, position: np.ndarray, max_steps: int) -> Search:
+    """Find a mode, and report as `ascent.ascend` does."""
+    climb, rows, idle = _Climb(slope, kinds, position), [], 0
+    status = Status.RUNNING if np.isfinite(climb.point.value) else Status.BAD_VALUE
+    if status is Status.RUNNING:
+        climb.measure()
+    first_spread = near_spread = climb.spread
+    decrement, length, age = np.inf, 0.0, 0
+    while status is Status.RUNNING:
+        whitened = climb.point.gradient @ climb.hessian.factor
+        decrement, value = float(whitened @ whitened), climb.point.value
+        misled = not 0.1 < length < 9 or age > 2 * position.size + 8
+        if not climb.fresh and (decrement < 0.1 * NEAR or misled or len(rows) >= max_steps):
+            climb.measure()
+            age = 0
+            continue
+        near_spread = climb.spread if decrement > 0.01 else near_spread
+        # Where the density only flattens out, the spread grows as the decrement fades.
+        grown = (climb.spread > 5 * near_spread) | ((kinds != Kind.REAL) & (climb.spread > 100))
+        believed = climb.hessian.definite and (climb.hessian.steady or not grown.any())
+        singular = climb.fresh and decrement < 1 and climb.inflation() > SINGULAR
+        hessian, step = climb.hessian, climb.hessian.factor @ whitened
+        stop = singular or len(rows) >= max_steps
+        length, age = 0.0 if stop else climb.advance(step, decrement), age + 1
+        rows.append((value, decrement, length))
+        gained = climb.point.value - value > 1e-13 * abs(value) and decrement > TOLERANCE
+        idle = 0 if gained else idle + 1
+        if believed and decrement < NEAR and not stop:
+            status = Status.CONVERGED
+        elif singular or (idle >= _PATIENCE and decrement < NEAR):
+            status = Status.FLAT
+        elif stop or idle >= _PATIENCE:
+            status = Status.OUT_OF_STEPS if stop else Status.STALLED
+        climb.hessian = climb.hessian if status is Status.RUNNING else hessian
+    factor = rq(climb.hessian.factor, mode="r", check_finite=False)
+    return Search(
+        *climb.point, status, len(rows), decrement, length, idle, climb.spread,
+        climb.spread / near_spread, first_spread, Curvature(factor, *climb.hessian[1:], np.True_),
+        np.array(rows).reshape(-1, 3),
+    )  # fmt: skip
+
+
+class QuasiNewton(Solver):
+    """`slopes(density)` gives a new function for each search, whose calls come in order."""
+
+    def __init__(
+        self, density: Density, kinds: np.ndarray, max_steps: int, slopes: Callable[..., Slope]
+    ) -> None:
+        self.density, self.kinds, self.max_steps, self._slopes = density, kinds, max_steps, slopes
+        self._stages = dict.fromkeys(["quasi-newton"])  # type: ignore[arg-type]
+
+    def wait(self) -> None:
+        self._slopes(self.density)
+
+    def _climb(
+        self, name: str, density: Density, position: np.ndarray, steps: int, tolerance: float = 0
+    ) -> Search:
+        return quasi_newton(self._slopes(density), self.kinds, position, steps)

@@ -1,0 +1,99 @@
+"""Variances of functions of the parameters, by the delta method."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.approximate.integration import Joint, uncertainty
+from bayesjax.compiler.sparsity import colour, labels_of
+from bayesjax.density import split
+from bayesjax.execution import Compiled
+from bayesjax.graph.closure import Closure, close
+from bayesjax.graph.nodes import Node
+from bayesjax.linalg import sparse
+from bayesjax.linalg.ordering import Ordering
+
+_COLUMNS = 128  # of a factor at a time, where all of them are needed
+
+
+def _tangents(function: Closure, pieces: list[Any], column: Any) -> list[Any]:
+    return jax.jvp(function, pieces, split(column, tuple(piece.shape for piece in pieces)))[1]
+
+
+def _squares(function: Closure, pieces: list[Any], columns: Any) -> list[Any]:
+    def add(sums: list[Any], column: Any) -> tuple[list[Any], None]:
+        return [total + t**2 for total, t in zip(sums, _tangents(function, pieces, column))], None
+
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, function(*pieces)), columns)[0]
+
+
+def _run(function: Any, *arguments: Any) -> Any:
+    return Compiled(function, *arguments)(*arguments)
+
+
+def variances(function: Closure, pieces: list[Any], columns: np.ndarray) -> list[np.ndarray]:
+    """The sum of squared derivatives of each output along the rows of `columns`."""
+    return _run(_squares, function, pieces, columns)
+
+
+def _along_seeds(function: Closure, pieces: list[Any], seeds: Any) -> list[Any]:
+    return jax.vmap(lambda seed: _tangents(function, pieces, seed))(seeds)
+
+
+def effect_variances(
+    joint: Joint,
+    ordering: Ordering,
+    nodes: Sequence[Node],
+    variables: tuple[Sequence[Node], Sequence[Node]],
+    outer: np.ndarray,
+    columns: np.ndarray,
+) -> list[np.ndarray]:
+    """The variances of nodes of the outer and inner variables, where `columns` factor the outer
+    covariance and the inner coordinates are Gaussian given those.
+
+    The outer coordinates and the border contribute a column each. The rest is read off the sparse
+    inverse, except for a node that mixes effects which the model never does.
+    """
+    inner, following, factor, inside = _run(uncertainty, joint, outer)
+    function = close(nodes, [*variables[0], *variables[1]])
+    pieces, plan = joint.pieces(outer, inner), ordering.plan
+
+    def widened(rows: np.ndarray) -> np.ndarray:
+        return np.hstack([np.zeros((len(rows), outer.size)), rows])
+
+    shared = np.vstack([np.hstack([columns, columns @ following.T]), widened(factor.loadings)])
+    found = [np.array(total) for total in variances(function, pieces, shared)]
+    ends = np.cumsum([site.size for site in variables[1]])
+    sparse_sites = [
+        site
+        for site, part in zip(variables[1], np.split(plan.diagonal, ends))
+        if np.any(part < plan.border_start)
+    ]
+    plain = [all(labels_of([node], site) for site in sparse_sites) for node in nodes]
+    colouring = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
+    if np.any(plan.diagonal[colouring.dense] < plan.border_start):
+        plain = [False] * len(nodes)
+    tangents = _run(_along_seeds, function, pieces, widened(colouring.seeds))
+    for index, met, pairs in zip(np.flatnonzero(plain), colouring.met, colouring.pairs()):
+        total, slopes = 0.0, tangents[index].reshape(len(colouring.seeds), nodes[index].size)
+        for a, b in pairs:
+            slots = np.where(
+                np.minimum(met[a], met[b]) < 0, inside.size, ordering.locate(met[a], met[b])
+            )
+            entries = np.where(slots < inside.size, inside.take(slots, mode="clip"), 0.0)
+            total += (1 + (a != b)) * entries * slopes[a] * slopes[b]
+            plain[index] &= bool(np.all(slots >= 0))
+        found[index] += (
+            np.broadcast_to(total, nodes[index].size).reshape(nodes[index].shape) * plain[index]
+        )
+    unbordered = factor._replace(loadings=np.zeros_like(factor.loadings))
+    for start in range(0, 0 if all(plain) else plan.size, _COLUMNS):
+        rows = _run(sparse.correlate, joint.plan, unbordered, np.eye(plan.size, _COLUMNS, -start)).T
+        for index, total in enumerate(variances(function, pieces, widened(rows))):
+            found[index] += 0.0 if plain[index] else total
+    return found
