@@ -101,15 +101,15 @@ class Compiled:
         return self
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.many([arguments])[0]
+        return jax.tree.map(np.asarray, self.start(*arguments))
 
-    def many(self, calls: Iterable[Any]) -> list[Any]:
-        """The results for several tuples of arguments. All are queued before any is awaited,
-        since waking JAX's thread takes longer than a small call."""
+    def start(self, *arguments: Any) -> Any:
+        """Queue a call, and return JAX arrays that other compiled code can take at once. Waking
+        JAX's thread takes longer than a small call, so queue all that you can before waiting."""
         executable, calls_back = (self if self._future.done() else self.wait())._future.result()
         with jax.enable_x64(), _x64_everywhere if calls_back else contextlib.nullcontext():
-            results = [executable(*jax.tree.leaves(arguments))[0] for arguments in calls]
-            return jax.tree.map(np.asarray, results)
+            result = executable(*jax.tree.leaves(arguments))[0]
+            return jax.block_until_ready(result) if calls_back else result
 
 
 def in_batches(

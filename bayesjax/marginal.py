@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from bayesjax.approximate import integration
+from bayesjax.approximate.evaluator import Evaluator
 from bayesjax.approximate.hyperparameters import Drawer
 from bayesjax.approximate.integration import Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand
@@ -27,7 +28,6 @@ from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node
 from bayesjax.linalg.ordering import Ordering
-from bayesjax.optimize.quasi_newton import Slope
 from bayesjax.optimize.search import Landscape
 from bayesjax.posterior import Posterior
 from bayesjax.variances import effect_variances
@@ -137,39 +137,23 @@ class Marginal(Posterior):
         return Density(self._joint, np.array(Settings(), float), traits)
 
     @cached_property
-    def _evaluator(self) -> Compiled:
-        examples = self._joint, np.zeros(self._layout.size), self._joint.start, np.True_
-        return Compiled(integration.evaluate, *examples, large=self._dense_algebra)
-
-    @property
-    def _dense_algebra(self) -> bool:
-        return max(self._joint.plan.tail.size, self._joint.plan.border.size) > 32
-
-    def _evaluate(self, position: np.ndarray, jacobian: Any, start: Any = None) -> tuple[Any, ...]:
-        arguments = (position, self._joint.start if start is None else start, np.bool_(jacobian))
-        return self._evaluator(self._joint, *arguments)
-
-    def _slopes(self, density: Density) -> Slope:
-        """The value and gradient, with each inner search starting where a nearby one ended."""
-        self._evaluator.wait()
-        jacobian, start, height = Settings(*density.settings).jacobian, None, -np.inf
-
-        def slope(position: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal start, height
-            value, gradient, found = self._evaluate(position, jacobian, start)
-            if start is not None and found.status != Status.CONVERGED:
-                value, gradient, found = self._evaluate(position, jacobian)
-            if value > height:
-                start, height = found.inner, value
-            return float(value), gradient + 0 * value
-
-        return slope
+    def _evaluator(self) -> Evaluator:
+        """Compiling starts at once."""
+        parts = self._integrand
+        # The Hessian does not depend on a site in which the density is quadratic too.
+        locations = [
+            site.name
+            for site in self._layout.trace.latents
+            if self._joint.structure.quadratic and not site.kinds.any()
+            if degree([parts.value], [*parts.inner, site.position]).power <= 2
+        ]
+        return Evaluator(self._joint, self._layout.coordinates_of(locations))
 
     def _landscape(self, jacobian: bool) -> Landscape:
         density = self._density.configured(jacobian=jacobian)
         width = self._layout.prior_box[1]
         return Landscape(
-            density, self._layout.kinds, self._centre, width, self._span, slopes=self._slopes
+            density, self._layout.kinds, self._centre, width, self._span, marginal=self._evaluator
         )
 
     def _started(self, init: Any) -> tuple[Marginal, Any]:
@@ -184,7 +168,7 @@ class Marginal(Posterior):
 
     def _inner_failure(self, position: np.ndarray) -> Error | None:
         """Why the inner search fails at this position, unless it is for a density of zero."""
-        found = self._evaluate(position, False)[2]
+        found = self._evaluator.search(position)
         if found.status in (Status.CONVERGED, Status.BAD_VALUE):
             return None
         inner = [site for site in self._trace.latents if site.name in self._integrated]
@@ -204,7 +188,7 @@ class Marginal(Posterior):
         )
 
     def _first(self, position: np.ndarray, jacobian: bool) -> Any:
-        value, gradient, _ = self._evaluate(position, jacobian)
+        (value,), (gradient,) = self._evaluator.slopes(jacobian)(position[None])
         if np.isnan(value) and (error := self._inner_failure(position)):
             raise error
         return np.fmax(value, -np.inf), gradient
@@ -227,8 +211,8 @@ class Marginal(Posterior):
         for limit in (np.inf, 30, 15, 7):
             near = np.where(np.abs(position) > 600, np.clip(position, -limit, limit), position)
             near = np.where(self._layout.kinds, near, position)
-            value, gradient, found = self._evaluate(near, False)
-            if np.isfinite(value + gradient.sum()):
+            found = self._evaluator.search(near)
+            if found.status == Status.CONVERGED:
                 break
         return near, found.inner
 
@@ -257,10 +241,10 @@ class Marginal(Posterior):
         joint = joint if near is None else replace(joint, start=self._near(near)[1])
         batch = int(np.clip(min(2**19 // (each * size), 2e7 // self._density.traits.work), 1, 250))
         example = np.zeros((batch, self._layout.size)), np.zeros((batch, each, size))
-        Compiled(integration.draw, example, joint, large=self._dense_algebra)
+        Compiled(integration.draw, example, joint, large=joint.has_dense_algebra)
 
         def call(*rows: np.ndarray) -> integration.Drawn:
-            return in_batches(integration.draw, rows, batch, joint, large=self._dense_algebra)
+            return in_batches(integration.draw, rows, batch, joint, large=joint.has_dense_algebra)
 
         return Drawer(call, each, size)
 

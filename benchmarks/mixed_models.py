@@ -77,8 +77,12 @@ def load(folder: Path, name: str) -> Mixed:
         return Mixed(slopes, data, table, "Reaction ~ Days + (Days | Subject)", "gaussian")
     if name == "cbpp":
         trials = table["size"].to_numpy()
-        case = _crossed(binomial, table, "incidence", ["period"], ["herd"], "binomial", trials=trials)
-        return case._replace(formula="cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)")
+        case = _crossed(
+            binomial, table, "incidence", ["period"], ["herd"], "binomial", trials=trials
+        )
+        return case._replace(
+            formula="cbind(incidence, size - incidence) ~ factor(period) + (1 | herd)"
+        )
     if name == "verbagg":
         table = table.assign(r2=1 * (table["r2"] == "Y"))
         return _crossed(logistic, table, "r2", ["Anger", "Gender"], ["id", "item"], "binomial")

@@ -101,6 +101,10 @@ class Joint:
         ]
 
     @property
+    def has_dense_algebra(self) -> bool:
+        return max(self.plan.tail.size, self.plan.border.size) > 32
+
+    @property
     def _dense(self) -> Array:
         return self.plan.border[self.plan.border.size - self.structure.dense :]
 
@@ -153,6 +157,10 @@ class Conditional(NamedTuple):
     def marginal(self) -> Array:
         value = self.joint + 0.5 * (self.inner.size * np.log(2 * np.pi) - self.factor.log_det)
         return jnp.where(self.status == Status.CONVERGED, value, jnp.nan)
+
+
+def unstarted(plan: Plan, start: Any) -> Conditional:
+    return Conditional(start, np.float64(-np.inf), sparse.blank(plan), np.int32(0), np.int32(-1))
 
 
 class _Search(NamedTuple):
@@ -222,10 +230,10 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
             search.count + 1,
         )
 
-    shapes = jax.eval_shape(sparse.cholesky, plan, jax.ShapeDtypeStruct((plan.slots,), float))
-    nothing, zero = jax.tree.map(jnp.zeros_like, shapes), np.float64(0)
-    first = Conditional(start, zero - np.inf, nothing, np.int32(0), np.int32(-1))
-    search = _Search(first, jnp.zeros_like(start), zero + 1, zero + 1, zero, np.int32(0))
+    zero = np.float64(0)
+    search = _Search(
+        unstarted(plan, start), jnp.zeros_like(start), zero + 1, zero + 1, zero, np.int32(0)
+    )
     return lax.while_loop(lambda s: s.found.status == Status.RUNNING, iterate, search).found
 
 
@@ -255,13 +263,18 @@ def _marginal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return found.marginal, _slopes(joint, outer, found)[0] @ tangents[1]
 
 
-def evaluate(joint: Joint, outer: Array, start: Array, jacobian: Array) -> tuple[Any, ...]:
-    """The marginal, its gradient, and the inner search from `start` without its factor."""
-    found = condition(joint, outer, start)
-    log_det, slope = jax.value_and_grad(lambda x: joint.output(LOG_DET, x, start))(outer)
+def differentiate(joint: Joint, outer: Array, found: Conditional, jacobian: Array) -> Any:
+    """The marginal and its gradient, given the inner search."""
+    log_det, slope = jax.value_and_grad(lambda x: joint.output(LOG_DET, x, found.inner))(outer)
     value = found.marginal + jnp.where(jacobian, log_det, 0.0)
-    gradient = _slopes(joint, outer, found)[0] + jnp.where(jacobian, slope, 0.0)
-    return value, gradient, found._replace(factor=None)
+    return value, _slopes(joint, outer, found)[0] + jnp.where(jacobian, slope, 0.0)
+
+
+def relocate(joint: Joint, outer: Array, factor: sparse.Cholesky) -> tuple[Array, Array]:
+    """For a quadratic density whose factor is known: the marginal and its gradient, less the share
+    of the determinant."""
+    inner = joint.start + _solve(joint, factor, jax.grad(joint.value, 1)(outer, joint.start))
+    return jax.value_and_grad(joint.value)(outer, inner)
 
 
 class Drawn(NamedTuple):

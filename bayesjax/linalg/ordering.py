@@ -17,7 +17,7 @@ from scipy import sparse
 from bayesjax.execution import require_memory
 
 # One indexed update costs about as much as 60 operations of a matrix product. So a row that is
-# more than an eighth full is better treated as dense.
+# more than an eighth full is better left to the tail, and twice that is worth a border.
 _SPARSE = 8
 _FEW = 16  # neighbours, which are never worth a dense treatment
 _CHEAP_TAIL = 2000  # rows, up to which it is not worth finding levels of 2% of them
@@ -26,7 +26,7 @@ _WIDEST = 4096  # updates in one step, which then stay in the cache
 
 class Plan(NamedTuple):
     """What the numerical routines need. A matrix is one vector of *slots*: the diagonal, an entry
-    for each of `edges`, a zero, the lower triangle of the tail in a square, and the border's rows.
+    for each of `edges`, a zero, the upper triangle of the tail in a square, and the border's rows.
 
     Operations come in steps of equal width, padded with ones that do nothing.
     """
@@ -73,9 +73,12 @@ def _levels(graph: Any, names: np.ndarray) -> tuple[list[_Level], np.ndarray]:
     while size := len(names):
         graph = (graph + sparse.eye_array(size, dtype=bool, format="csr")).tocsr()
         degrees = np.diff(graph.indptr) - 1
-        ranks = degrees.astype(np.int64) * size + rng.permutation(size)
-        chosen = np.minimum.reduceat(ranks[graph.indices], graph.indptr[:-1]) == ranks
-        chosen &= degrees <= max(size // _SPARSE, _FEW)
+        # Relative to the neighbours', so that a rarely seen level of the smaller of two crossed
+        # factors does not tie together levels of the larger.
+        crowding = degrees * (degrees + 1.0) / np.maximum(graph @ degrees.astype(float), 1)
+        cheap = degrees <= max(size // _SPARSE, _FEW)
+        ranks = np.argsort(np.lexsort((rng.random(size), crowding.round(1), ~cheap)))
+        chosen = cheap & (np.minimum.reduceat(ranks[graph.indices], graph.indptr[:-1]) == ranks)
         if not chosen.any() or (size <= _CHEAP_TAIL and chosen.mean() < 0.02):
             break
         updates += np.sum(degrees[chosen] ** 2.0) / 2
@@ -84,7 +87,7 @@ def _levels(graph: Any, names: np.ndarray) -> tuple[list[_Level], np.ndarray]:
         joined.sort_indices()
         levels.append(_Level(names[chosen], degrees[chosen], names[~chosen][joined.indices]))
         graph, names = graph[~chosen][:, ~chosen] + joined.T.tocsr() @ joined, names[~chosen]
-    return levels, names
+    return levels, names[::-1]  # so that consecutive updates fall in one row of the tail
 
 
 def _width(parts: list[int]) -> int:
@@ -116,7 +119,7 @@ class Ordering:
     def __init__(self, size: int, pairs: np.ndarray, dense: np.ndarray) -> None:
         graph = sparse.csr_array((np.ones(pairs.shape[1], bool), tuple(pairs)), (size, size))
         graph = graph + graph.T
-        busy = np.flatnonzero(np.diff(graph.indptr) > max(size // _SPARSE, _FEW))
+        busy = np.flatnonzero(np.diff(graph.indptr) > max(2 * size // _SPARSE, _FEW))
         border = np.concatenate([busy, dense])
         rest = np.setdiff1d(np.arange(size), border, assume_unique=True)
         levels, tail = _levels(graph[rest][:, rest], rest)
@@ -156,7 +159,7 @@ class Ordering:
         first_border = plan.size - len(plan.border)
         first_tail = first_border - len(plan.tail)
         early, late = np.minimum(one, other), np.maximum(one, other)
-        slots = plan.tail_start + (late - first_tail) * len(plan.tail) + (early - first_tail)
+        slots = plan.tail_start + (early - first_tail) * len(plan.tail) + (late - first_tail)
         at = np.flatnonzero((early < first_tail) & (late < first_border) & (early != late))
         keys = early[at] * plan.size + np.where(one[at] < other[at], right[at], left[at])
         found = np.searchsorted(self._keys, keys)

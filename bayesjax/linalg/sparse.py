@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -22,13 +23,26 @@ _BLOCK = 300  # rows, past which inverting by halves saves more than it adds to 
 
 
 class Cholesky(NamedTuple):
-    slots: Array  # of `A` without its tail, as elimination leaves them
+    multipliers: Array  # the entries of `L`, by edge, and a zero
     pivots: Array  # the diagonal of `D`, with ones for the tail and the border
-    tail: Array  # the Cholesky factor of what elimination leaves there
+    tail: Array  # the upper Cholesky factor of what elimination leaves there
     border: Array  # R
     loadings: Array  # W
     log_det: Array
     definite: Array
+
+
+def blank(plan: Plan) -> Cholesky:
+    """A factor of the right shapes."""
+    tail, border = plan.tail.size, plan.border.size
+    shapes = [
+        plan.tail_start - plan.size,
+        plan.size,
+        (tail,) * 2,
+        (border,) * 2,
+        (border, plan.size),
+    ]
+    return Cholesky(*(np.broadcast_to(0.0, shape) for shape in [*shapes, ()]), np.False_)  # type: ignore
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -50,14 +64,13 @@ def _sweep(step: Callable[..., Array], array: Array, tables: Any, reverse: bool 
 
 def _substitute(plan: Plan, factor: Cholesky, vectors: Array, transposed: bool) -> Array:
     """Solve with `L`, or with `L'`."""
-    pivots = plan.edges[:, 0]
-    entries = factor.slots[plan.size : plan.size + pivots.size].reshape(pivots.shape)
+    entries = factor.multipliers[:-1].reshape(plan.edges[:, 0].shape)
 
     def step(vectors: Array, ends: Array, multipliers: Array) -> Array:
         source, target = ends[::-1] if transposed else ends
         return _add(vectors, target, -multipliers[:, None] * _take(vectors, source))
 
-    return _sweep(step, vectors, (plan.edges, entries / _take(factor.pivots, pivots)), transposed)
+    return _sweep(step, vectors, (plan.edges, entries), transposed)
 
 
 def _off_border(plan: Plan, vectors: Array) -> Array:
@@ -67,7 +80,7 @@ def _off_border(plan: Plan, vectors: Array) -> Array:
 def _solve_inside(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
     vectors = _substitute(plan, factor, _off_border(plan, vectors), False) / factor.pivots[:, None]
     if plan.tail.size:
-        vectors = vectors.at[plan.tail].set(cho_solve((factor.tail, True), vectors[plan.tail]))
+        vectors = vectors.at[plan.tail].set(cho_solve((factor.tail.T, True), vectors[plan.tail]))
     return _substitute(plan, factor, vectors, True)
 
 
@@ -82,11 +95,14 @@ def cholesky(plan: Plan, matrix: Array) -> Cholesky:
     pivots = every_pivot = slots[: plan.size]
     tail = slots[plan.tail_start :].reshape(plan.tail.size, plan.tail.size)
     if plan.tail.size:
-        tail = lax.linalg.cholesky(tail + jnp.diag(pivots[plan.tail]), symmetrize_input=False)
+        # LAPACK stores by column, so these transposes spare copies rather than make them.
+        tail = lax.linalg.cholesky((tail + jnp.diag(pivots[plan.tail])).T, symmetrize_input=False).T
         every_pivot = pivots.at[plan.tail].set(jnp.diag(tail) ** 2)
         pivots = pivots.at[plan.tail].set(1.0)
     unknown: Any = None
-    factor = Cholesky(slots[: plan.tail_start], pivots, tail, rows[:, :0], rows, unknown, unknown)
+    multipliers = slots[plan.size : plan.tail_start - 1] / _take(pivots, plan.edges[:, 0].ravel())
+    multipliers = jnp.append(multipliers, 0.0)
+    factor = Cholesky(multipliers, pivots, tail, rows[:, :0], rows, unknown, unknown)
     if plan.border.size:
         solved = _solve_inside(plan, factor, rows.T)
         root = lax.linalg.cholesky(rows[:, plan.border] - rows @ solved, symmetrize_input=False)
@@ -106,7 +122,7 @@ def correlate(plan: Plan, factor: Cholesky, noise: Array) -> Array:
     """Turn standard normal vectors into ones whose precision is the matrix."""
     vectors = _off_border(plan, noise) * lax.rsqrt(factor.pivots)[:, None]
     if plan.tail.size:
-        tail = solve_triangular(factor.tail, noise[plan.tail], lower=True, trans="T")
+        tail = solve_triangular(factor.tail.T, noise[plan.tail], lower=True, trans="T")
         vectors = vectors.at[plan.tail].set(tail)
     return _substitute(plan, factor, vectors, True) + factor.loadings.T @ noise[plan.border]
 
@@ -127,14 +143,14 @@ def inverse_inside(plan: Plan, factor: Cholesky) -> Array:
 
     def update(found: Array, table: Array) -> Array:
         first, second, target, pivot = table
-        left, right = (_take(factor.slots, s) / _take(factor.slots, pivot) for s in (first, second))
+        left, right = (_take(factor.multipliers, s - plan.size) for s in (first, second))
         known, apart = _take(found, target), first != second
         changes = [-right * known, -left * known * apart, (1 + apart) * left * right * known]
         return _add(found, jnp.concatenate([first, second, pivot]), jnp.concatenate(changes))
 
     diagonal, tail = 1 / factor.pivots, factor.tail
     if plan.tail.size:
-        tail = _dense_inverse(tail)
+        tail = _dense_inverse(tail.T)
         diagonal = diagonal.at[plan.tail].set(jnp.diag(tail))
     found = jnp.concatenate([diagonal, jnp.zeros(plan.tail_start - plan.size), tail.ravel()])
     return _sweep(update, found, (plan.updates,), reverse=True)

@@ -66,8 +66,8 @@ class Chains:
         it or its gradient is not finite. This borrows the kernel, to spare compiling a gradient."""
         flat = positions.reshape(-1, self.size)
         parts = [flat[at : at + self._capacity] for at in range(0, len(flat), self._capacity)]
-        results = self._kernel.many(map(self._probe, parts))
-        rows = np.concatenate([rows[: len(part)] for rows, part in zip(results, parts)])
+        results = [self._kernel.start(*self._probe(part)) for part in parts]
+        rows = np.concatenate([np.asarray(rows)[: len(part)] for rows, part in zip(results, parts)])
         _, values, gradients = self._point(rows.reshape(*positions.shape[:-1], -1))
         return Point(positions, np.where(values > _WORST, values, -np.inf), gradients)
 

@@ -8,23 +8,32 @@ they mislead, and has the last word on convergence.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.linalg import rq
 
-from bayesjax.density import Density, Kind
+from bayesjax.density import Density, Kind, Settings
 from bayesjax.optimize.ascent import NEAR, TOLERANCE, Search, Status
 from bayesjax.optimize.differences import DIFFERENCE, Measured, measured
 from bayesjax.optimize.newton import SINGULAR, Curvature
 from bayesjax.optimize.solver import Solver
 
-Slope = Callable[[np.ndarray], tuple[float, np.ndarray]]
+Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
 
 # By `Kind`. A scale that is far too small has no gradient to bring it back.
 _REACH = np.array([np.inf, 3.0, 2.0])
 _LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3])
 _PATIENCE = 5  # Hessians that find nothing left to gain, and yet no mode
+
+
+class Nested(Protocol):
+    """A density with an inner search. `slopes` gives a new function for each outer search, and
+    that is cheap for a position that differs from the best so far only in `locations`."""
+
+    locations: np.ndarray
+
+    def slopes(self, jacobian: bool) -> Slopes: ...
 
 
 class _Point(NamedTuple):
@@ -34,14 +43,16 @@ class _Point(NamedTuple):
 
 
 class _Climb:
-    def __init__(self, slope: Slope, kinds: np.ndarray, position: np.ndarray) -> None:
-        self.slope, self.kinds = slope, kinds
+    def __init__(
+        self, slopes: Slopes, kinds: np.ndarray, position: np.ndarray, cheap: np.ndarray
+    ) -> None:
+        self.slopes, self.kinds, self.order = slopes, kinds, np.argsort(~cheap, kind="stable")
         self.point = self.at(position)
         self.hessian = Measured(np.eye(position.size), np.False_, np.False_)
         self.fresh = False  # whether the Hessian was measured at this point
 
     def at(self, position: np.ndarray) -> _Point:
-        value, gradient = self.slope(position)
+        (value,), (gradient,) = self.slopes(position[None])
         return _Point(position, value if np.isfinite(value + gradient.sum()) else -np.inf, gradient)
 
     @property
@@ -50,10 +61,11 @@ class _Climb:
 
     def measure(self) -> None:
         for _ in range(6):
-            basis = rq(self.hessian.factor, mode="r", check_finite=False)
+            basis = np.empty_like(self.hessian.factor)  # Its first columns move the cheap alone.
+            basis[self.order] = rq(self.hessian.factor[self.order], mode="r", check_finite=False)
             limits = np.min(_LONGEST_DIFFERENCE[self.kinds][:, None] / np.abs(basis), axis=0)
             lengths = np.minimum(DIFFERENCE, limits)
-            ahead = [self.slope(self.point.position + shift)[1] for shift in (basis * lengths).T]
+            ahead = self.slopes(self.point.position + (basis * lengths).T)[1]
             self.hessian = measured((ahead - self.point.gradient) / lengths[:, None], basis)
             # In unknown units the first differences may span many standard deviations.
             if np.all(self.spread > 9 * DIFFERENCE * np.linalg.norm(basis, axis=1)):
@@ -66,13 +78,15 @@ class _Climb:
         length, taken = min(1.0, longest), 0.0
         # Near a mode the gain is below the rounding error of a long sum, but the step is sound.
         slack = 1e-13 * abs(start.value) + (1e-7 if decrement < NEAR else 0.0)
+        enough = decrement * (0.6 if decrement > 0.01 else 0.45)  # A fading slope is halved.
         for trial in range(30):
             point = self.at(start.position + length * step)
             if point.value > max(start.value + 1e-4 * length * decrement, self.point.value) - slack:
                 self.point, taken = point, length
-                if length < 1 or length == longest or point.gradient @ step < 0.45 * decrement:
+                if length < 1 or length == longest or point.gradient @ step < enough:
                     break
-                length = min(3 * length, longest)
+                fall = np.fmax(decrement - point.gradient @ step, 0)  # Aim where it would vanish.
+                length = min(length * np.clip(decrement / fall, 2, 4), longest)
             elif taken:
                 break
             else:  # to the top of the parabola through what is known
@@ -97,9 +111,11 @@ class _Climb:
 
 
 @np.errstate(all="ignore")
-def quasi_newton(slope: Slope, kinds: np.ndarray, position: np.ndarray, max_steps: int) -> Search:
+def quasi_newton(
+    slopes: Slopes, kinds: np.ndarray, position: np.ndarray, max_steps: int, cheap: np.ndarray
+) -> Search:
     """Find a mode, and report as `ascent.ascend` does."""
-    climb, rows, idle = _Climb(slope, kinds, position), [], 0
+    climb, rows, idle = _Climb(slopes, kinds, position, cheap), [], 0
     status = Status.RUNNING if np.isfinite(climb.point.value) else Status.BAD_VALUE
     if status is Status.RUNNING:
         climb.measure()
@@ -108,7 +124,7 @@ def quasi_newton(slope: Slope, kinds: np.ndarray, position: np.ndarray, max_step
     while status is Status.RUNNING:
         whitened = climb.point.gradient @ climb.hessian.factor
         decrement, value = float(whitened @ whitened), climb.point.value
-        misled = not 0.1 < length < 9 or age > 2 * position.size + 8
+        misled = not 0.05 < length < 9 or age > 2 * position.size + 8
         if not climb.fresh and (decrement < 0.1 * NEAR or misled or len(rows) >= max_steps):
             climb.measure()
             age = 0
@@ -120,13 +136,15 @@ def quasi_newton(slope: Slope, kinds: np.ndarray, position: np.ndarray, max_step
         singular = climb.fresh and decrement < 1 and climb.inflation() > SINGULAR
         hessian, step = climb.hessian, climb.hessian.factor @ whitened
         stop = singular or len(rows) >= max_steps
+        if believed and decrement < NEAR and not stop:  # The last step needs no trial.
+            climb.point = _Point(climb.point.position + step, value + decrement / 2, 0 * step)
+            status, rows = Status.CONVERGED, [*rows, (value, decrement, 1.0)]
+            break
         length, age = 0.0 if stop else climb.advance(step, decrement), age + 1
         rows.append((value, decrement, length))
         gained = climb.point.value - value > 1e-13 * abs(value) and decrement > TOLERANCE
         idle = 0 if gained else idle + 1
-        if believed and decrement < NEAR and not stop:
-            status = Status.CONVERGED
-        elif singular or (idle >= _PATIENCE and decrement < NEAR):
+        if singular or (idle >= _PATIENCE and decrement < NEAR):
             status = Status.FLAT
         elif stop or idle >= _PATIENCE:
             status = Status.OUT_OF_STEPS if stop else Status.STALLED
@@ -140,18 +158,29 @@ def quasi_newton(slope: Slope, kinds: np.ndarray, position: np.ndarray, max_step
 
 
 class QuasiNewton(Solver):
-    """`slopes(density)` gives a new function for each search, whose calls come in order."""
-
-    def __init__(
-        self, density: Density, kinds: np.ndarray, max_steps: int, slopes: Callable[..., Slope]
-    ) -> None:
-        self.density, self.kinds, self.max_steps, self._slopes = density, kinds, max_steps, slopes
+    def __init__(self, density: Density, kinds: np.ndarray, max_steps: int, nested: Nested) -> None:
+        self.density, self.kinds, self.max_steps, self._nested = density, kinds, max_steps, nested
         self._stages = dict.fromkeys(["quasi-newton"])  # type: ignore[arg-type]
 
     def wait(self) -> None:
-        self._slopes(self.density)
+        self._nested.slopes(False)
 
     def _climb(
         self, name: str, density: Density, position: np.ndarray, steps: int, tolerance: float = 0
     ) -> Search:
-        return quasi_newton(self._slopes(density), self.kinds, position, steps)
+        slopes = self._nested.slopes(bool(Settings(*density.settings).jacobian))
+        cheap = self._nested.locations
+
+        def of_cheap(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            positions = np.tile(position, (len(rows), 1))
+            positions[:, cheap] = rows
+            values, gradients = slopes(positions)
+            return values, gradients[:, cheap]
+
+        if (
+            cheap.any() and steps
+        ):  # Until these are in place, the scales would only make up for them.
+            near = quasi_newton(of_cheap, self.kinds[cheap], position[cheap], 1, cheap[cheap])
+            position = position.copy()
+            position[cheap] = near.position
+        return quasi_newton(slopes, self.kinds, position, steps, cheap)

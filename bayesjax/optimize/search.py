@@ -11,7 +11,7 @@ import numpy as np
 from bayesjax.density import Density, Kind
 from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.quasi_newton import QuasiNewton, Slope
+from bayesjax.optimize.quasi_newton import Nested, QuasiNewton
 from bayesjax.optimize.solver import DENSE_LIMIT, Solver
 
 _UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
@@ -28,8 +28,8 @@ class Landscape:
     `centre` and `width` describe the prior, with a NaN width where it says nothing. `span` is the
     range of the observations. If the density has kinks or walls, `smoothed(positions)` gives a
     version without them that suits those, and a function that says which of the two, if either,
-    holds a mode found at some width of smoothing. `slopes` is for a density with an inner search,
-    as `QuasiNewton` wants it.
+    holds a mode found at some width of smoothing. `marginal` evaluates a density with an inner
+    search more cheaply than the density itself can.
     """
 
     density: Density
@@ -40,12 +40,12 @@ class Landscape:
     concave: bool = False
     thorough: bool = True  # whether a failure is worth compiling another solver for
     smoothed: Callable[[list[np.ndarray]], tuple[Density, Locate] | None] = lambda positions: None
-    slopes: Callable[[Density], Slope] | None = None
+    marginal: Nested | None = None
 
     @property
     def costly(self) -> bool:
         """Whether further starts would cost far more than they are likely to find."""
-        return self.slopes is not None and self.density.traits.work > 500_000
+        return self.marginal is not None and self.density.traits.work > 500_000
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Survey:
 
 
 def make_solver(landscape: Landscape, method: str, max_steps: int, exact: bool = True) -> Solver:
-    if landscape.slopes and method in ("auto", "dense") and landscape.density.size <= DENSE_LIMIT:
-        return QuasiNewton(landscape.density, landscape.kinds, max_steps, landscape.slopes)
+    if landscape.marginal and method in ("auto", "dense") and landscape.density.size <= DENSE_LIMIT:
+        return QuasiNewton(landscape.density, landscape.kinds, max_steps, landscape.marginal)
     if method == "auto":
         cheap = landscape.density.size <= _SMALL or landscape.density.traits.thins
         method = "newton" if cheap or landscape.concave else "lbfgs"
@@ -153,7 +153,7 @@ def dispersed(
     density, real = landscape.density, landscape.kinds == Kind.REAL
     effort = density.size * density.traits.work
     pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
-    pairs = 1 if landscape.slopes else pairs
+    pairs = 1 if landscape.marginal else pairs
     mode = first if first is not None and first.verdict is Verdict.MODE else None
     starts = []
     for index in range(pairs):
