@@ -61,13 +61,14 @@ class Traits:
 class Density:
     """A log density as a pytree: the data are its leaves, and the code is static.
 
-    `function(*pieces, smoothing, thinning)` returns the log density of the declared parameters and
+    `function(*pieces, smoothing, thinning, *supplies)` returns the log density of the declared parameters and
     the log Jacobian of the map to them.
     """
 
     function: Any
     settings: Any
     traits: Traits = field(metadata={"static": True})
+    supplies: tuple[Any, ...] = ()
 
     @property
     def size(self) -> int:
@@ -77,6 +78,9 @@ class Density:
         """The same density with other `Settings`."""
         settings = Settings(*self.settings)._replace(**changes)
         return replace(self, settings=np.array(settings, float))
+
+    def supplied(self, *supplies: np.ndarray) -> Density:
+        return replace(self, supplies=supplies)
 
     def __call__(self, position: Array) -> Array:
         return _value(self, position)
@@ -126,7 +130,8 @@ def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 
 def _value(density: Density, position: Array) -> Array:
     jacobian, smoothing, thinning = density.settings[0], density.settings[1], density.settings[2:]
-    value, log_det = density.function(*split(position, density.traits.shapes), smoothing, thinning)
+    pieces = split(position, density.traits.shapes)
+    value, log_det = density.function(*pieces, smoothing, thinning, *density.supplies)
     return value + jnp.where(jacobian != 0, log_det, 0.0)
 
 

@@ -149,8 +149,8 @@ class Marginal(Posterior):
         ]
         return Evaluator(self._joint, self._layout.coordinates_of(locations))
 
-    def _landscape(self, jacobian: bool) -> Landscape:
-        density = self._density.configured(jacobian=jacobian)
+    def _landscape(self, jacobian: bool, density: Density | None = None) -> Landscape:
+        density = (density or self._density).configured(jacobian=jacobian)
         width = self._layout.prior_box[1]
         return Landscape(
             density, self._layout.kinds, self._centre, width, self._span, marginal=self._evaluator

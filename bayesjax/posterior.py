@@ -161,7 +161,8 @@ class Posterior:
             )
         return self._compilation.density
 
-    def _landscape(self, jacobian: bool) -> Landscape:
+    def _landscape(self, jacobian: bool, density: Density | None = None) -> Landscape:
+        """With a `density` in place of this posterior's own, if one is given."""
         layout, verdicts = self._layout, {"wall": Verdict.WALL, "kink": Verdict.KINK}
 
         def smoothed(positions: list[np.ndarray]) -> Any:
@@ -170,7 +171,8 @@ class Posterior:
             density, locate = found
             return density, lambda at, width: verdicts.get(locate(layout.point(at), width) or "")
 
-        density, width = self._density.configured(jacobian=jacobian), layout.prior_box[1]
+        density = (density or self._density).configured(jacobian=jacobian)
+        width = layout.prior_box[1]
         return Landscape(
             density, layout.kinds, self._centre, width, self._span, self._concave, smoothed=smoothed
         )

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from bayesjax.api.find_map import Init
 from bayesjax.batched import at_draws
-from bayesjax.compiler.centring import Centring, find_effects
-from bayesjax.mcmc.scout import Scout
+from bayesjax.compiler.centring import Centring, Change
+from bayesjax.compiler.effects import all_effects
+from bayesjax.density import Density, split
+from bayesjax.errors import Error
+from bayesjax.graph.nodes import owned, substitute
+from bayesjax.marginal import Marginal
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Landscape
-from bayesjax.optimize.solver import Solver
+from bayesjax.optimize.search import Landscape, make_solver
 from bayesjax.posterior import Posterior
+
+Inspect = Callable[[np.ndarray, int, Density], Outcome]
 
 # Steps between updates of the guesses. With stale ones, a long search overfits the effects.
 _ROUNDS = (0, 2, 3, 5, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the guesses have settled
+_HYPERPARAMETERS = 100  # at most, for a marginal fit to be quick
+_MARGINAL_STEPS = 60
 
 
 class Coordinates:
@@ -25,67 +33,99 @@ class Coordinates:
         self.posterior = posterior
         self.centring: Centring | None = None
         # The chains need no exact mode, so a kink is not worth a second solver.
-        self.landscape: Landscape = replace(posterior._landscape(jacobian=True), thorough=False)
-        effects = (
-            find_effects(posterior._trace)
-            if posterior._definition.optimize and not posterior._integrated
-            else []
-        )
+        rescales = posterior._definition.optimize and not posterior._integrated
+        effects = all_effects(posterior._trace) if rescales else []
         self.names = [effect.name for effect in effects]
-        self.has_funnel = False  # whether there are effects that could not be rescaled
         self._rescaled = posterior._layout.coordinates_of(self.names)
-        self._centre, self._width = self.landscape.centre, self.landscape.width
+        density = None
         if effects:
             zeros = np.zeros(posterior._layout.size)
-            self._adopt(Centring(posterior._trace, effects, zeros, zeros))
-            self.landscape = replace(
-                self.landscape,
-                centre=np.where(self._rescaled, 0.0, self._centre),
-                width=np.where(self._rescaled, 1.0, self._width),
-            )
-
-    def _adopt(self, centring: Centring) -> None:
-        self.centring = centring
+            self.centring = Centring(Change(posterior._trace, effects), zeros, zeros)
+            density = posterior._compilation.recentred(self.centring.change, (zeros, zeros))
+        self._own: Landscape = replace(posterior._landscape(True, density), thorough=False)
         self.landscape = replace(
-            self.landscape, density=self.posterior._compilation.recentred(centring)
+            self._own,
+            centre=np.where(self._rescaled, 0.0, self._own.centre),
+            width=np.where(self._rescaled, 1.0, self._own.width),
         )
 
+    def _adopt(self, centring: Centring) -> None:
+        density = self.landscape.density.supplied(centring.estimate, centring.information)
+        self.centring, self.landscape = centring, replace(self.landscape, density=density)
+
     @np.errstate(all="ignore")
-    def tune(self, solver: Solver | Scout) -> np.ndarray:
+    def tune(self, inspect: Inspect) -> np.ndarray | None:
         """Fit the coordinates to the data, and return a position to search from.
 
-        Guesses and search take turns until they agree. Where they never do, as when effects
-        multiply each other, the model keeps its own coordinates.
+        Guesses and search take turns until they agree. None if they never do, as when effects
+        multiply each other.
         """
-        if self.centring is None:
-            return self._centre
-        position = self.landscape.centre
-        for steps in _ROUNDS:
-            end, before = solver.inspect(position, steps), self.centring
-            if end.verdict in (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE):
+        position, first = self.landscape.centre, self.centring
+        for steps in _ROUNDS if self.centring else ():
+            end = inspect(position, steps, self.landscape.density)
+            if not self.centring or end.verdict in (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE):
                 break
-            self._adopt(
-                before.refined(end.position, end.gradient, (end.inflation() / end.spread) ** 2)
-            )
-            solver.density = self.landscape.density
-            moved = self.centring.standardised(before.original(end.position))
-            ratios = self.centring.spreads(moved) / before.spreads(end.position)
-            if steps and end.definite and np.all(np.abs(np.log(ratios)) < _AGREED):
-                return moved
-            position = moved
-        self._adopt(replace(self.centring, information=np.full_like(position, -1.0)))
-        self.names, self.has_funnel, solver.density = [], True, self.landscape.density
-        self.landscape = replace(self.landscape, centre=self._centre, width=self._width)
-        return self._centre
+            try:
+                better, position, change = self.centring.refined(
+                    end.position, end.gradient, end.curvature()
+                )
+            except np.linalg.LinAlgError:
+                break
+            self._adopt(better)
+            if steps and end.definite and change < _AGREED:
+                return position
+        if first is None:
+            return position
+        self._adopt(first)
+        return None
+
+    def marginal(self) -> Marginal | None:
+        """The posterior of everything but the effects, if it is quick to fit, already compiling."""
+        outer, standard = ~self._rescaled, self.centring
+        if standard is None or outer.sum() > _HYPERPARAMETERS:
+            return None
+        try:
+            marginal = Marginal(self.posterior, self.names)
+            marginal._evaluator  # noqa: B018
+        except Error:
+            return None
+        return marginal if marginal._integrand.standardises_only else None
+
+    @np.errstate(all="ignore")
+    def fit(self, marginal: Marginal) -> Outcome | None:
+        """Fit the coordinates to the marginal mode, if there is one, and return it in them."""
+        landscape, effects = marginal._landscape(jacobian=True), self._rescaled
+        end = make_solver(landscape, "auto", _MARGINAL_STEPS).run(landscape.centre)
+        if end.verdict is not Verdict.MODE or self.centring is None:
+            return None
+        found = marginal._evaluator.search(end.position)
+        position, curvature, spread = np.ones((3, effects.size))
+        position[~effects], spread[~effects] = end.position, end.spread
+        position[effects], curvature[effects] = found.inner, found.factor.diagonal
+        better, position, _ = self.centring.refined(position, 0 * position, curvature)
+        self._adopt(better)
+        zeros = np.zeros_like(position)
+        return replace(
+            end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None
+        )
+
+    def give_up(self) -> np.ndarray:
+        """Go back to the model's own coordinates, and return a position to search from."""
+        assert self.centring is not None
+        self._adopt(replace(self.centring, information=np.full_like(self._own.centre, -1.0)))
+        self.landscape = replace(self._own, density=self.landscape.density)
+        self.centring, self.names = None, []
+        return self._own.centre
 
     def place(self, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The position with the user's initial values set in it, and the coordinates to hold."""
-        if self.centring is None or not self.names or not init:
+        if self.centring is None or not init:
             return self.posterior._placed(init, position)
         original, fixed = self.posterior._placed(init, self.centring.original(position))
         # An effect keeps its value only if its parents keep theirs.
         return self.centring.standardised(original), fixed | (fixed & self._rescaled).any()
 
+    @np.errstate(all="ignore")
     def declared(self, outcome: Outcome) -> Outcome:
         """The end of a search in the model's own coordinates, for a message."""
         if self.centring is None:
@@ -94,13 +134,12 @@ class Coordinates:
 
     def original(self, positions: np.ndarray) -> np.ndarray:
         """Draws shaped (chain, draw, coordinate), in the model's own coordinates."""
-        if self.centring is None or not self.names:
+        if self.centring is None:
             return positions
-        variables, replaced, _ = self.centring.change
-        given = dict(zip(variables, self.posterior._variables_at(positions).values()))
-        nodes = {
-            site.name: replaced.get(site.position, site.position)
-            for site in self.posterior._trace.latents
-        }
-        pieces = at_draws(nodes, given, "Ask for fewer draws.").values()
+        change, guesses = self.centring.change, (self.centring.estimate, self.centring.information)
+        nodes = [change.replaced.get(node, node) for node in change.old]
+        nodes = substitute(nodes, dict(zip(change.guesses, map(owned, guesses))))
+        given = dict(zip(change.variables, split(positions, change.shapes)))
+        named = {site.name: node for site, node in zip(self.posterior._trace.latents, nodes)}
+        pieces = at_draws(named, given, "Ask for fewer draws.").values()
         return np.dstack([piece.reshape(*positions.shape[:2], -1) for piece in pieces])

@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from numbers import Real
 
 import numpy as np
 
+from bayesjax.api.beginning import begin
 from bayesjax.api.coordinates import Coordinates
-from bayesjax.api.failures import failure, names_of
 from bayesjax.api.find_map import Init, differences, make_mode
 from bayesjax.api.marginalize import inner_doubt
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
-from bayesjax.frontend.sites import Role
 from bayesjax.linalg.factors import Dense
 from bayesjax.marginal import Marginal
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
 from bayesjax.mcmc.sampler import Samples, Settings, doubled, sample
-from bayesjax.mcmc.scout import LARGEST, Scout
-from bayesjax.mcmc.start import Start, choose_start
-from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Survey, make_solver, survey
+from bayesjax.optimize.outcome import Verdict
+from bayesjax.optimize.search import Survey
 from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
 from bayesjax.posterior import Posterior
 from bayesjax.results.convergence import ebfmi
@@ -35,31 +31,7 @@ from bayesjax.results.mode import axis_labels
 from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
-_SEARCH_STEPS = 50  # A mode that takes longer to find is seldom a good start.
-_FUNNEL_STEPS = 4  # enough to find the units, where going on would only descend a funnel
 _REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
-
-
-def _is_improper(posterior: Posterior, chains: Chains, outcome: Outcome) -> bool:
-    """Whether the density stays level far along the direction that the search found open."""
-    if outcome.verdict not in (Verdict.RUNAWAY, Verdict.SINGULAR, Verdict.BOUNDARY):
-        return False
-    flat = [term.name for term in posterior._trace.terms if term.role is Role.IMPROPER]
-    moving = outcome.direction != 0
-    if not (moving & posterior._layout.coordinates_of(flat)).any():
-        return False
-    sizes = np.abs(outcome.position) + outcome.spread / outcome.inflation()
-    reach = np.min(sizes[moving] / np.abs(outcome.direction[moving]))
-    point = chains.evaluate(outcome.position + 1e4 * reach * outcome.direction)
-    return bool(point.log_density > outcome.log_density - 0.01)
-
-
-def _why_dispersed(posterior: Posterior, outcome: Outcome) -> str:
-    if outcome.verdict is Verdict.MODE:
-        return "dispersed starts, since the mode is not typical of the posterior"
-    reason = "the mode is on an edge" if outcome.found else "no mode was found"
-    names = names_of(posterior._layout, outcome)
-    return f"dispersed starts, since {reason}" + (f" ({names})" if names else "")
 
 
 def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> list[str]:
@@ -97,40 +69,6 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
     }  # fmt: skip
 
 
-def _begin(space: Coordinates, seed: int, count: int, init: Init) -> tuple[Chains, Start, Survey]:
-    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    density, rng = space.landscape.density, np.random.default_rng(start_seed)
-    chains = Chains(density, count, chain_seed)
-    scouting = density.size <= LARGEST and not density.traits.large
-    solver = (
-        Scout(chains, space.landscape.kinds)
-        if scouting
-        else make_solver(space.landscape, "auto", _SEARCH_STEPS)
-    )
-    begin = space.place(init, space.tune(solver))
-    landscape, chains.density = space.landscape, space.landscape.density
-    found = None
-    if (
-        space.has_funnel
-        and (nearby := solver.inspect(begin[0], _FUNNEL_STEPS)).verdict is Verdict.UNFINISHED
-    ):
-        found = Survey(nearby, [], 1)
-    elif isinstance(solver, Scout):
-        found = solver.survey(rng, landscape, *begin)
-    if found is None:
-        solver = make_solver(landscape, "auto", _SEARCH_STEPS)
-        found = survey(rng, landscape, solver, *begin)
-    best, start = found.best, None
-    if best.verdict is not Verdict.BAD_VALUE and not _is_improper(space.posterior, chains, best):
-        start = choose_start(rng, chains, landscape, solver, best, partial(space.place, init))
-    if start is None:
-        if best.found and init:
-            raise Error("The density is zero at `init`. Give values that the data allow.")
-        raise failure(space.posterior, space.declared(best))
-    chains.points = start.points
-    return chains, start, found
-
-
 def _diagnose(
     posterior: Posterior, chains: Chains, samples: Samples, draws: Draws, start: str
 ) -> Diagnostics:
@@ -160,11 +98,7 @@ def quiet_nuts(
     posterior, init = posterior._started(init)
     rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
     space = Coordinates(posterior)
-    chains, start, found = _begin(space, seed, count, init)
-    where = "the mode" if start.at_mode else _why_dispersed(posterior, found.best)
-    where = f"init, with other sites from {where}" if init else where
-    if space.names:
-        where += f", in coordinates that rescale {', '.join(space.names)} with their priors"
+    chains, start, found, where = begin(space, seed, count, init)
     with progress_bar(progress) as chains.report:
         samples = sample(chains, start.metric, settings)
         while True:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler import kinks
-from bayesjax.compiler.centring import Centring
+from bayesjax.compiler.centring import Change
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
 from bayesjax.compiler.lowering import Knobs, lower, may_lack_derivatives, total
 from bayesjax.compiler.rewrites import rewrite_term
@@ -58,11 +58,13 @@ class Compilation:
     def density(self) -> Density:
         return lower(self.trace.variables, *self._totals, self._knobs)
 
-    def recentred(self, centring: Centring) -> Density:
-        """The density in other coordinates."""
-        variables, replaced, log_dets = centring.change
-        whole, log_det = substitute(self._totals, replaced)
-        return lower(variables, whole, total([log_det, *log_dets]), self._knobs)
+    def recentred(self, change: Change, guesses: Sequence[np.ndarray]) -> Density:
+        """The density in other coordinates. `supplied` gives it other guesses."""
+        whole, log_det = substitute(self._totals, change.replaced)
+        whole, log_det = without_lapack([whole, total([log_det, *change.log_dets])])
+        return lower(
+            change.variables, whole, log_det, self._knobs, dict(zip(change.guesses, guesses))
+        )
 
     @cached_property
     def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:

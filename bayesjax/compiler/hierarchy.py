@@ -15,12 +15,11 @@ from bayesjax.graph.mapping import downstream, without_scans
 from bayesjax.graph.nodes import Node, varying
 
 
-def _is_standard(term: Term) -> bool:
-    """Whether a Gaussian prior with no parameters could be that of standardised effects."""
-    if term.family != "Normal":
-        return True
-    loc, scale = term.parameters["loc"], term.parameters["scale"]
-    return not loc.varies and not np.any(value_of(loc)) and bool(np.all(value_of(scale) == 1))
+def is_standard_normal(term: Term) -> bool:
+    if term.family != "Normal" or any(node.varies for node in term.parameters.values()):
+        return False
+    loc, scale = (value_of(term.parameters[name]) for name in ("loc", "scale"))
+    return not loc.any() and bool(np.all(scale == 1))
 
 
 def _is_scale(node: Node, size: int) -> bool:
@@ -63,7 +62,9 @@ def _is_effect(trace: Trace, latent: Latent, term: Term) -> bool:
         priors = [t.elements for t in trace.terms if t.is_factor and t.role is Role.PRIOR] or priors
     own = {latent.position}
     found = degree(without_scans(priors, own) if latent.scanned else priors, own)
-    if found != Degree(2, False) or not (latent.scanned or _is_standard(term)):
+    if found != Degree(2, False) or not (
+        latent.scanned or term.family != "Normal" or is_standard_normal(term)
+    ):
         return found == Degree(2, True)
     others = [other.elements for other in trace.terms if other is not term]
     scales = {site.position for site in trace.latents if site.kinds.any()}

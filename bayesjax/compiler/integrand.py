@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.centring import find_effects
 from bayesjax.compiler.compilation import Compilation
+from bayesjax.compiler.effects import centred_effects
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.compiler.lowering import total
 from bayesjax.compiler.rewrites import rewrite_term
@@ -94,18 +94,20 @@ class Change:
             if node.op == "cumsum" and not node.params["reverse"]:
                 self._find_walk(node)
         terms = {term.name: term for term in trace.terms}
-        for name, position, loc, scale in find_effects(trace, multivariate=True):
+        for name, position, loc, scale, _, axis in centred_effects(trace):
             term = terms[name]
             plain = term.mask is None and term.scale is None and not term.margins
             free = position in self._old and position not in self._walks
             if plain and free and not downstream([scale], self._old):
                 self._new[position] = variable(position.shape)
-                multivariate = term.family == "MultivariateNormal"
+                multivariate = axis is not None
                 self._standard[position] = loc, scale, multivariate
                 self._replaced[position], self.priors[name] = apply(
                     Static(_unstandardised, multivariate), self._new[position], *self([loc, scale])
                 )
         self.inner = list(self._new.values())
+        centred = {effect.position for effect in centred_effects(trace)} & self._old
+        self.standardises_only = not self._walks and centred == set(self._standard)
 
     def _find_walk(self, node: Node) -> None:
         for site in ancestors([node]):
@@ -174,6 +176,7 @@ class Integrand:
         parts += [node for s, node in pairs if s.name in names and s.name not in change.priors]
         self.outer = [latent.position for latent in latents if latent.name not in names]
         self.inner, self.standardised = change.inner, change.inverse
+        self.standardises_only = change.standardises_only
         self.value, self.log_det, self.position = one_sided(
             [
                 total([*change([*parts, *summed.parts]), *change.priors.values()]),

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,6 @@ _MODES = [
     ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
     ("reverse", "differences"), ("forward", "differences"),
 ]  # fmt: skip
-_known_modes: WeakKeyDictionary[Program, tuple[str, str]] = WeakKeyDictionary()
 
 
 class Knobs(NamedTuple):
@@ -74,34 +73,50 @@ def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
     return False
 
 
+@lru_cache(maxsize=128)
+def _known_modes(program: Program) -> list[tuple[str, str]]:
+    """Empty until `_with_modes` has filled it in."""
+    return []
+
+
 def _with_modes(density: Density) -> Density:
     """Choose the first way of differentiating that JAX can trace."""
     vector = jax.ShapeDtypeStruct((density.size,), np.float64)
-    key, failure = density.function.program, None
-    for first, second in [_known_modes[key]] if key in _known_modes else _MODES:
+    known, failure = _known_modes(density.function.program), None
+    for first, second in known or _MODES:
         attempt = replace(density, traits=replace(density.traits, first=first, second=second))
+        if known:
+            return attempt
         try:
             with jax.enable_x64():
                 jax.jit(lambda d, x: d.linearize(x)[2](x)).lower(attempt, vector)
         except (TypeError, ValueError, NotImplementedError) as error:
             failure = failure or error
         else:
-            _known_modes[key] = first, second
+            known[:] = [(first, second)]
             return attempt
     raise ModelError(
         f"JAX cannot differentiate the model, in forward or reverse mode: {failure}"
     ) from failure
 
 
-def lower(variables: Sequence[Node], log_density: Node, log_det: Node, knobs: Knobs) -> Density:
-    """The density of the variables, from its value before the Jacobian and the log of that."""
+def lower(
+    variables: Sequence[Node],
+    log_density: Node,
+    log_det: Node,
+    knobs: Knobs,
+    supplies: Mapping[Node, Any] | None = None,
+) -> Density:
+    """The density of the variables, from its value before the Jacobian and the log of that.
+    `supplies` gives the values of any further variables."""
+    supplies = supplies or {}
     outputs = one_sided([log_density, log_det])
-    function = close(outputs, [*variables, *knobs])
+    function = close(outputs, [*variables, *knobs, *supplies])
     work, footprint = cost(outputs)
     shapes, thins = (
         tuple(node.shape for node in variables),
         knobs.thinning in varying(outputs),
     )
     traits = Traits(shapes, work=work, footprint=footprint, thins=thins)
-    density = Density(function, np.array(Settings(), float), traits)
+    density = Density(function, np.array(Settings(), float), traits).supplied(*supplies.values())
     return _with_modes(density) if may_lack_derivatives(outputs) else density

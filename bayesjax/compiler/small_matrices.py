@@ -66,7 +66,7 @@ def _cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 def _factor(matrix: Array) -> Array:
-    return cholesky(matrix)
+    return jnp.vectorize(cholesky, signature="(k,k)->(k,k)")(matrix)
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,9 @@ class _TriangularSolve:
     transposed: bool
 
     def __call__(self, matrix: Array, right: Array) -> Array:
+        return jnp.vectorize(self._one, signature="(k,k),(k,n)->(k,n)")(matrix, right)
+
+    def _one(self, matrix: Array, right: Array) -> Array:
         matrix = matrix.T if self.transposed else matrix
         if self.lower != self.transposed:
             return _solve(matrix, right)
@@ -85,9 +88,8 @@ def without_lapack(outputs: Sequence[Node]) -> list[Node]:
     def rule(_: Node, node: Node) -> Node | None:
         if not node.varies or node.op not in ("cholesky", "triangular_solve"):
             return None
-        if node.ndim != 2 or len(node.inputs[0].shape) != 2 or node.dtype != np.float64:
-            return None
-        if node.inputs[0].shape[0] > _LARGEST or node.size > _LARGEST**3:
+        size = node.inputs[0].shape[-1]
+        if node.dtype != np.float64 or size > _LARGEST or (node.size > _LARGEST**3 and size > 3):
             return None
         if node.op == "cholesky":
             return call(_factor, *node.inputs, shape=node.shape)

@@ -122,6 +122,13 @@ def _cumulative(function: np.ufunc, node: Node, operand: np.ndarray) -> Any:
     return function.accumulate(operand, node.params["axis"])
 
 
+def _cholesky(node: Node, matrix: np.ndarray) -> Any:
+    try:
+        return np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:  # JAX gives NaN for just the matrices that fail.
+        return np.full(node.shape, np.nan) if node.ndim == 2 else NotImplemented
+
+
 def _custom(node: Node, *inputs: np.ndarray) -> list[Any]:
     inner = [variable(child.shape, child.dtype) for child in node.inputs]
     return evaluate(inline(node.params["call_jaxpr"], inner, "literal"), dict(zip(inner, inputs)))
@@ -140,6 +147,7 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 _OTHERS: dict[str, Callable[..., Any]] = {
     **MOVES,
+    "cholesky": _cholesky,
     "cumprod": functools.partial(_cumulative, np.multiply),
     "cumsum": functools.partial(_cumulative, np.add),
     "custom_jvp_call": _custom,

@@ -28,6 +28,7 @@ class Cholesky(NamedTuple):
     tail: Array  # the upper Cholesky factor of what elimination leaves there
     border: Array  # R
     loadings: Array  # W
+    diagonal: Array  # of the matrix itself
     log_det: Array
     definite: Array
 
@@ -42,7 +43,7 @@ def blank(plan: Plan) -> Cholesky:
         (border,) * 2,
         (border, plan.size),
     ]
-    return Cholesky(*(np.broadcast_to(0.0, shape) for shape in [*shapes, ()]), np.False_)  # type: ignore
+    return Cholesky(*(np.broadcast_to(0.0, shape) for shape in [*shapes, plan.size, ()]), np.False_)  # type: ignore
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -102,7 +103,9 @@ def cholesky(plan: Plan, matrix: Array) -> Cholesky:
     unknown: Any = None
     multipliers = slots[plan.size : plan.tail_start - 1] / _take(pivots, plan.edges[:, 0].ravel())
     multipliers = jnp.append(multipliers, 0.0)
-    factor = Cholesky(multipliers, pivots, tail, rows[:, :0], rows, unknown, unknown)
+    factor = Cholesky(
+        multipliers, pivots, tail, rows[:, :0], rows, _take(matrix, plan.diagonal), unknown, unknown
+    )
     if plan.border.size:
         solved = _solve_inside(plan, factor, rows.T)
         root = lax.linalg.cholesky(rows[:, plan.border] - rows @ solved, symmetrize_input=False)
@@ -110,7 +113,7 @@ def cholesky(plan: Plan, matrix: Array) -> Cholesky:
         loadings = solve_triangular(root, spanning.T, lower=True)
         factor = factor._replace(border=root, loadings=loadings)
         every_pivot = every_pivot.at[plan.border].set(jnp.diag(root) ** 2)
-    definite = jnp.all(every_pivot > _ROUNDING * jnp.abs(_take(matrix, plan.diagonal)))
+    definite = jnp.all(every_pivot > _ROUNDING * jnp.abs(factor.diagonal))
     return factor._replace(log_det=jnp.sum(jnp.log(every_pivot)), definite=definite)
 
 

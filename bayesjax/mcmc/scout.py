@@ -33,14 +33,6 @@ class Scout:
     def __init__(self, chains: Chains, kinds: np.ndarray) -> None:
         self.chains, self.kinds = chains, kinds
 
-    @property
-    def density(self) -> Density:
-        return self.chains.density
-
-    @density.setter
-    def density(self, density: Density) -> None:
-        self.chains.density = density
-
     def _curvature(self, points: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each point: the value, the gradient, a factor of the covariance from differences
         along the columns of its basis, and whether that was definite, and already right."""
@@ -107,8 +99,10 @@ class Scout:
         best = np.arange(len(points)), reached.argmax(axis=1)
         return np.where((reached[best] >= values)[:, None], trials[best], points)
 
-    def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
-        """The value and curvature at a point, or where a few steps from it lead."""
+    def inspect(self, position: np.ndarray, steps: int, density: Density) -> Outcome:
+        """The value and curvature at a point, or where a few steps from it lead. The chains take
+        on the density."""
+        self.chains.density = density
         return self._climb(position[None], steps)[0]
 
     def survey(

@@ -92,7 +92,7 @@ def choose_start(
     rng: np.random.Generator,
     chains: Chains,
     landscape: Landscape,
-    solver: Solver | Scout,
+    solver: Solver | Scout | None,
     outcome: Outcome,
     place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> Start | None:
@@ -107,9 +107,11 @@ def choose_start(
             centre, fixed = place(outcome.position)
             if points := _scatter(rng, chains, centre, metric, fixed):
                 return Start(points, metric, at_mode=True)
+    if solver is None:
+        return None
     for position in (_widened(landscape, outcome), outcome.position):
         centre, fixed = place(position)
-        metric = _cautious_metric(chains, landscape, solver.inspect(centre))
+        metric = _cautious_metric(chains, landscape, solver.inspect(centre, 0, chains.density))
         if points := _scatter(rng, chains, centre, metric, fixed):
             return Start(points, metric, at_mode=False)
     return None

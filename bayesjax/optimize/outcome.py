@@ -64,6 +64,13 @@ class Outcome:
         edge = (self.verdict is Verdict.BOUNDARY) & (self.direction * position > FAR)
         return bool(np.all(edge | (np.abs(self.position - position) < 0.01 * self.spread)))
 
+    def curvature(self) -> np.ndarray:
+        """Minus the Hessian, made definite; or a guess at its diagonal, if there is no factor."""
+        if self.factor is None:
+            return self.spread**-2
+        inverse = np.linalg.inv(self.factor / self.spread[:, None]) / self.spread
+        return inverse.T @ inverse
+
     def inflation(self) -> np.ndarray:
         """Each coordinate's standard deviation, over what it would be with the others known."""
         factor = self.factor

@@ -63,12 +63,14 @@ class Solver:
             density, position, Limits(most, REACH[self.kinds], np.float64(tolerance))
         )
 
-    def inspect(self, position: np.ndarray, steps: int = 0) -> Outcome:
+    def inspect(
+        self, position: np.ndarray, steps: int = 0, density: Density | None = None
+    ) -> Outcome:
         """The value and curvature at a point, or where a few steps from it lead."""
-        first, *_, last = [*self._stages] * 2
+        (first, *_, last), density = [*self._stages] * 2, density or self.density
         if first != last and steps:
-            position, steps = self._climb(first, self.density, position, steps).position, 0
-        return unjudged(self._climb(last, self.density, position, steps))
+            position, steps = self._climb(first, density, position, steps).position, 0
+        return unjudged(self._climb(last, density, position, steps))
 
     def run(
         self, start: np.ndarray, density: Density | None = None, rival: Outcome | None = None
