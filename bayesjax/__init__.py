@@ -16,7 +16,7 @@ from bayesjax.results.comparison import Comparison
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Comparison", "ConvergenceError", "DataError", "Error", "Fit", "InferenceWarning", "Mode",

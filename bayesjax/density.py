@@ -61,8 +61,8 @@ class Traits:
 class Density:
     """A log density as a pytree: the data are its leaves, and the code is static.
 
-    `function(*pieces, smoothing, thinning, *supplies)` returns the log density of the declared parameters and
-    the log Jacobian of the map to them.
+    `function(*pieces, smoothing, thinning, *supplies)` returns the log density of the declared
+    parameters and the log Jacobian of the map to them.
     """
 
     function: Any

@@ -91,6 +91,14 @@ class Marginal(Posterior):
                 "mode, and the model has a `while_loop`, `custom_vjp` or callback that lacks one. "
                 "Use `bj.nuts`."
             )
+        for term in self._trace.terms:
+            families = {condition.distribution for condition in term.conditions}
+            kinked = families & {"Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile"}
+            if kinked and downstream([term.elements], self._sources):
+                raise ModelError(
+                    f"Site '{term.name}' has a kink in {self._names}, so their Hessian says "
+                    "nothing of their spread, and they cannot be integrated out. Use `bj.nuts`."
+                )
         return Integrand(self._compilation, self._integrated)
 
     @cached_property

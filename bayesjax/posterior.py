@@ -200,7 +200,8 @@ class Posterior:
         for index in np.flatnonzero(fixed & ~np.isfinite(position))[:1]:
             raise Error(
                 f"The `init` of '{layout.name(int(index))}' is outside its support, or on its "
-                "edge. Give a finite value strictly inside it, on the scale that the model declares."
+                "edge. Give a finite value strictly inside it, on the scale that the model "
+                "declares."
             )
         return position, fixed
 

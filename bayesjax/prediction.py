@@ -70,7 +70,7 @@ def from_draws(
         arguments = Arguments.snapshot(function, *call).coded_like(arguments)
         redrawn = [site.name for site in trace.discretes if _belongs_to_rows(posterior, site.name)]
     example = {name: draws[name][0, 0] for name in trace.unknowns}
-    simulation = simulate(function, arguments, example, redrawn)
+    simulation = simulate(function, arguments, example, redrawn, posterior._whole._effects)
     outputs = select(simulation.outputs, sites)
     for name, observed in posterior._observed.items():
         shape = simulation.outputs[name].shape if name in simulation.outputs else ()

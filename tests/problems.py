@@ -1,6 +1,9 @@
 """Small models with known answers, shared so that the tests also share their compiled code."""
 
+import functools
+
 import numpy as np
+from scipy import integrate, stats
 
 import bayesjax as bj
 from bayesjax import dist
@@ -59,6 +62,28 @@ def schools(y, errors):
     mu, tau = bj.sample("mu", dist.Normal(0, 5)), bj.sample("tau", dist.HalfCauchy(5))
     with bj.plate("school", len(y)):
         bj.sample("y", dist.Normal(bj.sample("theta", dist.Normal(mu, tau)), errors), obs=y)
+
+
+def standard_schools(y, errors):
+    mu, tau = bj.sample("mu", dist.Normal(0, 5)), bj.sample("tau", dist.HalfCauchy(5))
+    theta = bj.deterministic("theta", mu + tau * bj.sample("z", dist.Normal().expand([len(y)])))
+    bj.sample("y", dist.Normal(theta, errors), obs=y)
+
+
+@functools.cache
+def exact_schools():
+    """The mean and standard deviation of tau and of theta, by quadrature over tau."""
+
+    def moments(tau):
+        prior = tau**2 * np.eye(8) + 25
+        gain = np.linalg.solve(prior + np.diag(ERRORS**2), prior).T
+        mean, variance = np.r_[tau, gain @ EFFECTS], np.r_[0, np.diag(gain) * ERRORS**2]
+        density = stats.multivariate_normal(cov=prior + np.diag(ERRORS**2)).pdf(EFFECTS)
+        return density / (1 + tau**2 / 25) * np.array([1 + 0 * mean, mean, mean**2 + variance])
+
+    total, first, second = integrate.quad_vec(moments, 0, 500, epsabs=0)[0]
+    mean, sd = first / total, np.sqrt(second / total - (first / total) ** 2)
+    return {"tau": (mean[0], sd[0]), "theta": (mean[1:], sd[1:])}
 
 
 def regression_data(seed=0, rows=120):

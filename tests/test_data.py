@@ -304,7 +304,7 @@ BAD_MODELS = [
     (python_if, r"value of 'a' in Python at line \d+.*jnp.where"),
     (lambda: math.exp(bj.sample("a", dist.Normal())), "value of 'a'"),
     (lambda: np.exp(bj.sample("a", dist.Normal())), "hands 'a' to NumPy"),
-    (lambda: numpyro.param("s", 1.0), "'s' is a numpyro.param"),
+    (lambda: numpyro.param("s", {"weights": 1.0}), "'s' is a numpyro.param"),
     (subsampled, "Plate 'rows' subsamples"),
     (lambda: bj.sample("y", dist.Normal().expand([30]), obs=Y, obs_mask=X > 0), "obs_mask"),
     (lambda: bj.sample("a", dist.Normal(0, -1.0)), "'a'.*invalid `scale`: -1"),

@@ -30,8 +30,8 @@ STOPS = {
 }
 # What `find_map` and `laplace` must say, by an error or a warning.
 FLAGS = {
-    "centred_no_mode": ("no mode.*'tau'",) * 2,
-    "noncentred_misleading_mode": ("'tau' on the boundary", "Laplace approximation"),
+    "centred_no_mode": ("no mode.*'tau'.*marginalize", "^$"),
+    "noncentred_misleading_mode": ("'tau' on the boundary.*marginalize", "^$"),
     "boundary_mode": ("'p' on the boundary", "^$|Laplace approximation"),
     "dependent_support": ("'u' on the boundary", "^$|Laplace approximation"),
     "lasso": ("kink", "Hessian ignores"),
@@ -83,7 +83,7 @@ def test_case(name):
             mode = attempt(name, bj.find_map, method=method, jacobian=True)[0]
             assert_mode(name, mode.params, reference["mode"])
         if "cov" in reference:
-            variances = np.diag(runs[2][0].covariance)
+            variances = np.diag(attempt(name, bj.laplace, marginalize=False)[0].covariance)
             np.testing.assert_allclose(variances, np.diag(reference["cov"]), rtol=1e-4)
     fit, said = runs[3]
     assert name in FLAGS or not said

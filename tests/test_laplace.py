@@ -3,8 +3,17 @@ import pytest
 from scipy import stats
 
 import bayesjax as bj
-from bayesjax import dist
-from tests.problems import EFFECTS, ERRORS, X, Y, assert_moments, coin, exact_line, line
+from tests.problems import (
+    EFFECTS,
+    ERRORS,
+    X,
+    Y,
+    assert_moments,
+    coin,
+    exact_line,
+    line,
+    standard_schools,
+)
 
 
 def test_exact_on_a_gaussian_model():
@@ -28,14 +37,10 @@ def test_expands_in_unconstrained_space_and_the_correction_removes_its_bias():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_clean_but_misleading_mode_is_distrusted(seed):
-    @bj.model
-    def standardised():
-        mu, tau = bj.sample("mu", dist.Normal(0, 5)), bj.sample("tau", dist.HalfCauchy(5))
-        z = bj.sample("z", dist.Normal().expand([8]))
-        bj.sample("y", dist.Normal(mu + tau * z, ERRORS), obs=EFFECTS)
-
+    posterior = bj.model(standard_schools)(EFFECTS, ERRORS)
     with pytest.warns(bj.InferenceWarning, match=r"Laplace approximation.*bj\.nuts"):
-        assert bj.laplace(standardised(), seed=seed).warnings
+        fit = bj.laplace(posterior, marginalize=False, seed=seed)
+    assert fit.warnings and fit.mode.params["tau"] == pytest.approx(28.97, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(20))

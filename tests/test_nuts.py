@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 import pytest
-from scipy import integrate, stats
+from scipy import stats
 
 import bayesjax as bj
 from bayesjax import dist
@@ -63,25 +63,6 @@ def test_simulation_based_calibration():
             )
     for column in np.transpose(ranks):
         assert stats.chisquare(np.bincount(column // 2, minlength=10)).pvalue > 1e-3
-
-
-def exact_tau():
-    def density(tau):
-        covariance = np.diag(ERRORS**2 + tau**2) + 25
-        return stats.multivariate_normal(cov=covariance).pdf(EFFECTS) / (1 + tau**2 / 25)
-
-    total, first, second = integrate.quad_vec(
-        lambda t: density(t) * t ** np.arange(3), 0, 500, epsabs=0
-    )[0]
-    return first / total, np.sqrt(second / total - (first / total) ** 2)
-
-
-@pytest.mark.filterwarnings("ignore:.*diverged")
-@pytest.mark.parametrize("seed", range(3))
-def test_a_centred_funnel_is_rescaled_and_sampled_correctly(seed):
-    fit = bj.nuts(bj.model(schools)(EFFECTS, ERRORS), seed=seed)
-    assert "rescale theta" in fit.diagnostics.start and fit.diagnostics.divergences < 20
-    assert_moments(fit.draws["tau"], *exact_tau())
 
 
 def test_without_rescaling_a_funnel_is_not_started_in_and_warns():

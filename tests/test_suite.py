@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 
 import bayesjax as bj
@@ -22,3 +23,21 @@ def test_matches_the_reference_with_three_seeds(name):
         verdict = worst_error(draws, reference, quantiles_only=name == "election88")
         assert verdict.passed, verdict
         assert least_ess(draws, reference) > 400
+
+
+@pytest.mark.parametrize(
+    ("name", "statistic", "limit"),
+    [("eight_schools", "mean", 0.15), ("radon", "mean", 0.15), ("election88", "q50", 0.35)],
+)
+def test_laplace_fits_the_hierarchies(name, statistic, limit):
+    function, data, reference = suite.load(name)
+    draws = bj.laplace(bj.model(function)(**data), seed=0).draws
+    for site, truth in reference.items():
+        found = (np.mean if statistic == "mean" else np.median)(draws[site], axis=(0, 1))
+        np.testing.assert_array_less(np.abs(found - truth[statistic]), limit * truth["sd"])
+
+
+def test_laplace_warns_where_effects_multiply_each_other():
+    function, data, _ = suite.load("irt_2pl")
+    with pytest.warns(bj.InferenceWarning, match="misplaces 'sigma_a'"):
+        bj.laplace(bj.model(function)(**data), draws=500, seed=0)

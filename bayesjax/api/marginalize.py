@@ -88,7 +88,7 @@ def marginal_advice(posterior: Posterior) -> str:
 
 @np.errstate(all="ignore")
 def joint_mode_doubt(posterior: Posterior, solver: Solver, mode: Outcome) -> list[str]:
-    """A sentence, unless the joint mode of a hierarchical model is seen to be near the marginal one.
+    """A sentence, unless a hierarchical model's joint mode is seen to be near the marginal one.
 
     The two densities differ by the log determinant of the effects' Hessian, whose slope over one
     standard deviation is about how many of those the mode would move.
@@ -133,8 +133,9 @@ def inner_doubt(
     if shifts.max() < _DISPLACED:
         return []
     amount = f" by at least {shifts.max():.1f} standard deviations" if shifts.max() < 10 else ""
+    worst = marginal._layout.name(int(probed[shifts.argmax()]))
     return [
-        f"The Laplace approximation misplaces '{marginal._layout.name(int(probed[shifts.argmax()]))}'"
-        f"{amount}, because {marginal._names} are far from Gaussian given it, as with few counts "
-        "in each group. Run `bj.nuts` on the whole posterior instead."
+        f"The Laplace approximation misplaces '{worst}'{amount}, because {marginal._names} are far "
+        "from Gaussian given it, as with few counts in each group or with effects that multiply "
+        "each other. Run `bj.nuts` on the whole posterior instead."
     ]

@@ -3,12 +3,12 @@
 Let an effect be `v = loc + scale * z`, and let the rest of the model say of `v` roughly what an
 observation `estimate` of precision `information` would. Then given its parents `z` is near
 
-    Normal(scale * information * (estimate - loc) / p, 1 / sqrt(p)),  p = 1 + scale**2 * information,
+    Normal(scale * information * (estimate - loc) / p, 1 / sqrt(p)),
 
-and likewise for a scale that is a matrix. Sampling the standardised value of that is non-centred
-where the scale is small, and centred where the data dominate, element by element (Kleppe 2019,
-"Dynamically rescaled Hamiltonian Monte Carlo"). The map is a bijection with a known Jacobian
-whatever the two guesses are: they affect only the speed.
+where `p = 1 + scale**2 * information`, and likewise for a scale that is a matrix. Sampling the
+standardised value of that is non-centred where the scale is small, and centred where the data
+dominate, element by element (Kleppe 2019, "Dynamically rescaled Hamiltonian Monte Carlo"). The map
+is a bijection with a known Jacobian whatever the two guesses are: they affect only the speed.
 """
 
 from __future__ import annotations

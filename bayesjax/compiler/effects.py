@@ -67,6 +67,8 @@ class _Readers:
     def next(self, node: Node, op: str) -> tuple[Node, Node] | None:
         """That operation, if it is `op`, and its other input, if no effect enters that."""
         readers = self._readers.get(node, [])
+        if [n.op for n in readers] == ["sub"] and bounds(readers[0].inputs[1]) == (0, 0):
+            return self.next(readers[0], op)  # as `LocScaleReparam` writes it
         if len(readers) != 1 or readers[0].op != op:
             return None
         others = [child for child in readers[0].inputs if child is not node]

@@ -8,11 +8,12 @@ import numpy as np
 
 from bayesjax.compiler.kinks import find_kinks
 from bayesjax.frontend.sites import Latent, Role, Term, Trace
-from bayesjax.graph.algebra import PRODUCTS, SUMS, Degree, degree, is_linear
+from bayesjax.graph.algebra import PRODUCTS, SUMS, Degree, degree, is_linear, without_guards
 from bayesjax.graph.capture import body_of, custom_name
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.mapping import downstream, without_scans
 from bayesjax.graph.nodes import Node, varying
+from bayesjax.graph.ranges import bounds
 
 
 def is_standard_normal(term: Term) -> bool:
@@ -47,7 +48,8 @@ def _meets_scale(outputs: Sequence[Node], effects: set[Node], scales: set[Node],
         if node.op in (*PRODUCTS, "div", "triangular_solve") and not scales.isdisjoint(node.inputs):
             return True
         # A residual is divided by a scale too, but first something is added to it.
-        if node.op not in ("add", "sub") or effects.issuperset(node.inputs):
+        others = [child for child in node.inputs if child not in effects]
+        if node.op not in ("add", "sub") or all(bounds(child) == (0, 0) for child in others):
             effects.add(node)
     return False
 
@@ -61,7 +63,7 @@ def _is_effect(trace: Trace, latent: Latent, term: Term) -> bool:
     if term.role is Role.IMPROPER:
         priors = [t.elements for t in trace.terms if t.is_factor and t.role is Role.PRIOR] or priors
     own = {latent.position}
-    found = degree(without_scans(priors, own) if latent.scanned else priors, own)
+    found = degree(without_guards(without_scans(priors, own) if latent.scanned else priors), own)
     if found != Degree(2, False) or not (
         latent.scanned or term.family != "Normal" or is_standard_normal(term)
     ):

@@ -22,6 +22,7 @@ from bayesjax.compiler.kinks import one_sided
 from bayesjax.compiler.lowering import total
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.frontend.sites import Trace
+from bayesjax.graph.algebra import without_guards
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.lookups import shorten_lookups
@@ -147,7 +148,7 @@ class Change:
 def unrolled(nodes: Sequence[Node], sources: Collection[Node]) -> list[Node]:
     """The nodes without loops over the sources, whose elements could not be told apart."""
     flat = without_scans(nodes, sources)
-    return flat if flat == list(nodes) else shorten_lookups(flat, set())
+    return without_guards(flat if flat == list(nodes) else shorten_lookups(flat, set()))
 
 
 def _flat(pieces: list[Any]) -> Any:

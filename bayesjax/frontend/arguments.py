@@ -67,7 +67,8 @@ class Arguments:
             if unseen.size:
                 raise DataError(
                     f"`{name}` has the category {unseen[0]!r}, which the training data did not. "
-                    "Drop those rows, or fit again with that category among the known ones."
+                    "Drop those rows, or fit again with that category among the known ones. For a "
+                    "new group, grow its plate and pass integer codes."
                 )
             return leaf.astype(object).astype(known[name])
 

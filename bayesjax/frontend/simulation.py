@@ -29,9 +29,15 @@ class Simulation(NamedTuple):
 
 
 class _Simulator(Recorder):
-    def __init__(self, declare: Declare, given: Mapping[str, Any], local: Collection[str]) -> None:
+    def __init__(
+        self,
+        declare: Declare,
+        given: Mapping[str, Any],
+        local: Collection[str],
+        effects: Collection[str],
+    ) -> None:
         super().__init__(declare)
-        self.given, self.local = given, local
+        self.given, self.local, self.effects = given, local, effects
         self.bits = variable((2,), np.uint32)
         self.drawn: set[str] = set()
         self.forecast: set[str] = set()
@@ -53,6 +59,16 @@ class _Simulator(Recorder):
                         self.forecast.add(name)
                         msg["kwargs"]["rng_key"] = self._key(name)
 
+    def _has_grown(self, site: Message, old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+        """Whether a site has only gained elements that its prior can draw given their parents."""
+        fn, steps = site["fn"], self.steps(site)
+        if len(old) != len(new) or (steps and self._scan[1]):
+            return False
+        free = {len(new) - fn.event_dim + frame.dim for frame in site["cond_indep_stack"]}
+        if site["name"] in self.effects:
+            free = set(range(len(new) - terms.unwrap(fn)[0].event_dim))
+        return all(a == b or (a < b and axis in free) for axis, (a, b) in enumerate(zip(old, new)))
+
     def choose(self, site: Message) -> Any:
         name, fn = site["name"], site["fn"]
         base, mask, _ = terms.unwrap(fn)
@@ -64,15 +80,16 @@ class _Simulator(Recorder):
             self.drawn.add(name)
             return None
         shape = fn.shape(site["kwargs"]["sample_shape"])
-        if name in self.given and name not in self.local:
-            fitted, steps = self.given[name], self.steps(site)
-            if np.squeeze(np.broadcast_to(0, fitted.shape)).shape != _squeezed(steps + shape):
-                raise DataError(
-                    f"Latent site '{name}' was fitted with shape {fitted.shape}, and these "
-                    f"arguments give it {steps + shape}. Its size must not change: pass the "
-                    "number of groups as an argument, rather than counting them in the data."
-                )
+        steps, fitted = self.steps(site), None if name in self.local else self.given.get(name)
+        if fitted is not None and _squeezed(fitted.shape) == _squeezed(steps + shape):
             return self.read(site, variable(steps + shape, fitted.dtype))
+        if fitted is not None and not self._has_grown(site, fitted.shape, steps + shape):
+            raise DataError(
+                f"Latent site '{name}' was fitted with shape {fitted.shape}, and these arguments "
+                f"give it {steps + shape}. Its size must not change, except that a plate may grow "
+                "for new groups: pass the number of groups as an argument, rather than counting "
+                "them in the data."
+            )
         if type(base) is dist.ImproperUniform or (mask is False and not site["is_observed"]):
             raise ModelError(
                 f"Site '{name}' has an improper prior, which cannot be drawn from. Give it a "
@@ -90,6 +107,11 @@ class _Simulator(Recorder):
             raise ModelError(
                 f"Site '{name}' cannot be simulated: {type(base).__name__} has no `sample` method."
             ) from None
+        if fitted is not None:  # The first groups or steps are the fitted ones.
+            known = self.read(site, variable(fitted.shape, fitted.dtype)).astype(value.dtype)
+            joined = value.at[tuple(map(slice, known.shape))].set(known)
+            is_past = not steps or site["infer"]["_scan_current_index"] < len(fitted)
+            return jax.numpy.where(is_past, joined, value)
         # A loop may carry the value on, and must then keep its type.
         keeps_type = site["is_observed"] and self.steps(site)
         return value.astype(jax.numpy.result_type(site["value"])) if keeps_type else value
@@ -124,11 +146,13 @@ def simulate(
     arguments: Arguments,
     example: Mapping[str, np.ndarray],
     redrawn: Collection[str] = (),
+    effects: Collection[str] = (),
 ) -> Simulation:
     """Trace a model whose sites in `example`, but for those in `redrawn`, take given values of
-    those shapes. All other sites are drawn, observed ones included."""
+    those shapes. All other sites are drawn, observed ones included. So are the new elements of a
+    grown plate, or of grown `effects`."""
     simulator, (values, described) = run_model(
-        function, arguments, lambda declare: _Simulator(declare, example, redrawn)
+        function, arguments, lambda declare: _Simulator(declare, example, redrawn, effects)
     )
     outputs = {name: values[name] for name in simulator.sites if name in values}
     check_indices(outputs.items(), arguments, {})

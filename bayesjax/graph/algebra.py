@@ -6,8 +6,10 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from bayesjax.graph.evaluate import MOVES
-from bayesjax.graph.nodes import Node, varying
+import numpy as np
+
+from bayesjax.graph.evaluate import MOVES, value_of
+from bayesjax.graph.nodes import Node, compact, rewrite, varying
 
 SUMS = {"add", "add_any", "sub", "concatenate", "stack", "pad"}
 PRODUCTS = {"mul", "dot_general"}
@@ -57,3 +59,23 @@ def degree(outputs: Sequence[Node], variables: Collection[Node]) -> Degree:
         else:
             found[node] = Degree(math.inf, False)
     return max(found.get(node, Degree(0, False)) for node in outputs)
+
+
+def _tests_finiteness(node: Node) -> bool:
+    if node.op in ("and", "broadcast_in_dim", "reduce_and"):
+        return all(map(_tests_finiteness, node.inputs))
+    return node.op in ("eq", "ne", "is_finite")
+
+
+def without_guards(outputs: Sequence[Node]) -> list[Node]:
+    """Drop NumPyro's tests that a real value is finite, which hide the algebra behind them."""
+
+    def rule(_: Node, node: Node) -> Node | None:
+        if node.op != "select_n" or not node.inputs[0].varies or node.inputs[1].varies:
+            return None
+        guard = _tests_finiteness(node.inputs[0]) and np.all(
+            compact(value_of(node.inputs[1])) == -np.inf
+        )
+        return node.inputs[2] if guard else None
+
+    return rewrite(outputs, rule)

@@ -8,6 +8,7 @@ they mislead, and has the last word on convergence.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from bayesjax.density import Density, Kind, Settings
 from bayesjax.optimize.ascent import NEAR, TOLERANCE, Search, Status
 from bayesjax.optimize.differences import DIFFERENCE, Measured, measured
 from bayesjax.optimize.newton import SINGULAR, Curvature
+from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
 
 Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
@@ -164,6 +166,11 @@ class QuasiNewton(Solver):
 
     def wait(self) -> None:
         self._nested.slopes(False)
+
+    def _second_look(self, density: Density, outcome: Outcome) -> Outcome:
+        if outcome.verdict is Verdict.KINK:  # the edge of where the inner search works
+            return replace(outcome, verdict=Verdict.UNFINISHED)
+        return super()._second_look(density, outcome)
 
     def _climb(
         self, name: str, density: Density, position: np.ndarray, steps: int, tolerance: float = 0

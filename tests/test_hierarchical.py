@@ -1,0 +1,133 @@
+"""What `laplace`, `nuts` and `predict` do with a hierarchical model by default."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro.contrib.control_flow import scan
+from scipy import special
+
+import bayesjax as bj
+from bayesjax import dist
+from tests import hierarchies
+from tests.problems import EFFECTS, ERRORS, assert_moments, exact_schools, schools, standard_schools
+
+
+@pytest.mark.parametrize("model", [schools, standard_schools])
+def test_laplace_integrates_a_skewed_scale(model):
+    posterior = bj.model(model)(EFFECTS, ERRORS)
+    fit = bj.laplace(posterior, seed=0)
+    assert fit.method == "marginal laplace" and "integrated out" in repr(fit)
+    for name, (mean, sd) in exact_schools().items():
+        assert_moments(fit.draws[name], mean, sd, least=1000)
+    assert fit.covariance.shape == (10, 10) and fit.standard_errors["theta"].shape == (8,)
+    restored = pickle.loads(pickle.dumps(fit))
+    np.testing.assert_array_equal(restored.predict()["y"], fit.predict()["y"])
+    assert restored.to_arviz().log_likelihood["y"].shape == (1, 4000, 8)
+
+
+@pytest.mark.parametrize("model", [schools, standard_schools])
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.filterwarnings("ignore:.*diverged")
+def test_nuts_finds_its_own_coordinates(model, seed):
+    fit = bj.nuts(bj.model(model)(EFFECTS, ERRORS), seed=seed)
+    assert "rescale" in fit.diagnostics.start and fit.diagnostics.divergences < 20
+    assert fit.diagnostics.min_ess > 1000
+    for name, (mean, sd) in exact_schools().items():
+        assert_moments(fit.draws[name], mean, sd)
+
+
+def test_nuts_samples_a_marginal_and_brings_the_effects_back():
+    fit = bj.nuts(bj.marginalize(bj.model(schools)(EFFECTS, ERRORS)), seed=0)
+    assert fit.integrated == ("theta",)
+    for name, (mean, sd) in exact_schools().items():
+        assert_moments(fit.draws[name], mean, sd)
+
+
+@pytest.mark.parametrize("name", ["slopes", "standard_slopes", "process"])
+def test_laplace_agrees_with_nuts_in_matrix_coordinates(name):
+    posterior = hierarchies.bound(name)
+    exact, approximate = bj.nuts(posterior, seed=0), bj.laplace(posterior, seed=0)
+    assert "rescale u" in exact.diagnostics.start
+    for site, draws in exact.draws.items():
+        gap = np.abs(np.median(approximate.draws[site], (0, 1)) - np.median(draws, (0, 1)))
+        assert np.all(gap <= 0.35 * draws.std((0, 1))), site
+
+
+@bj.model
+def clusters(successes, trials):
+    tau = bj.sample("tau", dist.HalfNormal(5))
+    with bj.plate("cluster", len(successes)):
+        logits = tau * bj.sample("z", dist.Normal())
+        bj.sample("successes", dist.Binomial(trials, logits=logits), obs=successes)
+
+
+def clustered(count, trials, tau):
+    """The posterior, and the mean and standard deviation of its scale by quadrature."""
+    rng, grid = np.random.default_rng(0), np.linspace(0.01, 8, 2000)
+    successes = rng.binomial(trials, special.expit(tau * rng.normal(size=count)))
+    z, k = np.linspace(-7, 7, 1401), np.arange(trials + 1)
+    logits = np.outer(grid, z)
+    chances = [np.exp(j * logits - trials * np.logaddexp(0, logits) - z**2 / 2).sum(1) for j in k]
+    logs = np.bincount(successes, minlength=trials + 1) @ np.log(chances) - grid**2 / 50
+    weights = special.softmax(logs)
+    mean = weights @ grid
+    return clusters(successes, trials), mean, np.sqrt(weights @ (grid - mean) ** 2)
+
+
+def test_laplace_warns_exactly_where_the_inner_gaussians_mislead():
+    posterior, mean, sd = clustered(300, 30, 0.7)
+    assert abs(bj.laplace(posterior, seed=0).draws["tau"].mean() - mean) < 0.15 * sd
+    posterior, mean, sd = clustered(300, 2, 2.5)
+    with pytest.warns(bj.InferenceWarning, match=r"misplaces 'tau'.*bj\.nuts"):
+        assert abs(bj.laplace(posterior, seed=0).draws["tau"].mean() - mean) > sd
+
+
+def test_nuts_starts_a_large_hierarchy_from_its_marginal_mode():
+    posterior, mean, sd = clustered(300, 30, 0.7)
+    fit = bj.nuts(posterior, seed=0)
+    assert fit.diagnostics.start.startswith("the marginal mode")
+    assert_moments(fit.draws["tau"], mean, sd, least=1000)
+
+
+def test_the_correction_removes_the_error_of_the_inner_gaussians():
+    posterior, mean, sd = clustered(12, 4, 1.5)
+    fit = bj.laplace(posterior, draws=40_000, seed=0)
+    before, after = (abs(f.draws["tau"].mean() - mean) / sd for f in (fit, fit.corrected()))
+    assert after < 0.04 < before
+
+
+@bj.model
+def herds(herd, count, y=None):
+    mu, tau = bj.sample("mu", dist.Normal(0, 3)), bj.sample("tau", dist.HalfNormal(1))
+    with bj.plate("herd", count):
+        effect = bj.sample("effect", dist.Normal(mu, tau))
+    bj.sample("y", dist.Normal(bj.deterministic("mean", effect[herd]), 1), obs=y)
+
+
+def test_a_new_group_is_drawn_from_the_population():
+    fit = bj.laplace(herds(hierarchies.G, 40, hierarchies.Y), seed=0)
+    new = fit.predict(np.array([3, 40, 41, 40]), 42)["mean"]
+    np.testing.assert_array_equal(new[..., 0], fit.draws["effect"][..., 3])
+    np.testing.assert_array_equal(new[..., 1], new[..., 3])
+    scores = (new[..., 1:3] - fit.draws["mu"][..., None]) / fit.draws["tau"][..., None]
+    assert_moments(scores, 0, 1)
+    assert_moments(scores.sum(axis=-1), 0, 2**0.5)
+    with pytest.raises(bj.DataError, match=r"index 42.*size 42"):
+        fit.predict(np.array([3, 42]), 42)
+    with pytest.raises(bj.DataError, match="must not change"):
+        fit.predict(np.array([3]), 4)
+
+
+def test_a_longer_scan_continues_its_latent_walk():
+    @bj.model
+    def walk(steps, y=None):
+        tau = bj.sample("tau", dist.HalfNormal(1))
+        level = scan(lambda x, _: (bj.sample("x", dist.Normal(x, tau)),) * 2, 0.0, None, steps)[1]
+        bj.sample("y", dist.Normal(jnp.asarray(level), 0.5), obs=y)
+
+    fit = bj.laplace(walk(60, hierarchies.SERIES), seed=0)
+    longer = fit.predict(64)["x"]
+    np.testing.assert_array_equal(longer[..., :60], fit.draws["x"])
+    assert_moments((longer[..., 63] - longer[..., 59]) / fit.draws["tau"], 0, 2)

@@ -1,0 +1,90 @@
+"""The sparse factorisation against dense algebra, on each kind of pattern."""
+
+import jax
+import numpy as np
+import pytest
+
+from bayesjax.linalg import sparse
+from bayesjax.linalg.ordering import Ordering
+
+
+def crossed(rng, first, second, rows):
+    return first + second, np.stack(
+        [rng.integers(first, size=rows), first + rng.integers(second, size=rows)]
+    )
+
+
+def lattice(side):
+    cells = np.arange(side**2).reshape(side, side)
+    return side**2, np.hstack([[a[:-1].ravel(), a[1:].ravel()] for a in (cells, cells.T)])
+
+
+PATTERNS = {
+    "diagonal": lambda rng: (40, np.zeros((2, 0), int)),
+    "blocks": lambda rng: (
+        90,
+        np.hstack([np.arange(0, 90, 3) + np.c_[[a, b]] for a, b in [(0, 1), (0, 2), (1, 2)]]),
+    ),
+    "nested": lambda rng: (220, np.stack([np.arange(20, 220), np.arange(200) // 10])),
+    "banded": lambda rng: (
+        300,
+        np.hstack([[np.arange(300 - k), np.arange(k, 300)] for k in (1, 2)]),
+    ),
+    "crossed": lambda rng: crossed(rng, 900, 400, 9000),
+    "fully crossed": lambda rng: crossed(rng, 100, 12, 1500),
+    "lattice": lambda rng: lattice(15),
+}
+
+
+def everything(plan, slots, identity):
+    factor = sparse.cholesky(plan, slots)
+    return (
+        factor, sparse.solve(plan, factor, identity), sparse.correlate(plan, factor, identity),
+        sparse.inverse(plan, factor),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "full"), [*zip(PATTERNS, [0, 2, 0, 3, 1, 2, 0])])
+def test_agrees_with_dense_algebra(name, full):
+    rng = np.random.default_rng(0)
+    size, pairs = PATTERNS[name](rng)
+    size, dense = size + full, np.arange(size, size + full)
+    matrix = np.zeros((size, size))
+    matrix[tuple(pairs)], matrix[dense] = (
+        rng.normal(size=pairs.shape[1]),
+        rng.normal(size=(full, size)),
+    )
+    matrix += matrix.T
+    matrix += np.diag(np.abs(matrix).sum(axis=1) + 0.1)
+    ordering, (rows, columns) = Ordering(size, pairs, dense), np.nonzero(matrix)
+    slots, places = np.zeros(ordering.plan.slots), ordering.locate(rows, columns)
+    slots[places] = matrix[rows, columns]
+    with jax.enable_x64():
+        run = jax.jit(everything)
+        factor, solved, root, entries = jax.tree.map(
+            np.asarray, run(ordering.plan, slots, np.eye(size))
+        )
+        slots[ordering.plan.diagonal[rng.integers(size)]] *= -1
+        assert not run(ordering.plan, slots, np.eye(size))[0].definite
+    inverse = np.linalg.inv(matrix)
+    assert factor.definite and factor.log_det == pytest.approx(np.linalg.slogdet(matrix)[1])
+    for found, expected in [
+        (solved, inverse),
+        (root @ root.T, inverse),
+        (entries[places], inverse[rows, columns]),
+    ]:
+        np.testing.assert_allclose(found, expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("band", [1, 3])
+def test_a_band_costs_linear_work(band):
+    def work(size):
+        pairs = np.hstack([[np.arange(size - k), np.arange(k, size)] for k in range(1, band + 1)])
+        return Ordering(size, pairs, np.zeros(0, int)).plan.work
+
+    assert work(50_000) < 12 * work(5000)
+
+
+def test_the_larger_of_two_crossed_factors_is_eliminated():
+    plan = Ordering(*crossed(np.random.default_rng(0), 3000, 500, 40_000), np.zeros(0, int)).plan
+    assert plan.tail.size + plan.border.size <= 510
