@@ -116,8 +116,9 @@ class Marginal(Posterior):
         entries = colouring.entries()
         real = entries.min(axis=0) >= 0
         ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], colouring.dense)
-        targets = np.full(len(real), ordering.plan.slots)
+        targets = np.full(len(real), ordering.plan.slots, np.int32)
         targets[real] = ordering.locate(*entries[:, real])
+        shapes = [(len(pairs), a.size) for pairs, a in zip(colouring.pairs(), arrays) if pairs]
         work, footprint = cost([parts.value])
         structure = Structure(
             self._layout.shapes, tuple(node.shape for node in parts.inner), colouring.pairs(),
@@ -129,7 +130,9 @@ class Marginal(Posterior):
         if self._guesses is not None:
             start = parts.standardised(self._whole._layout.point(self._guesses))
         with jax.enable_x64():
-            data = jax.device_put((colouring.seeds, targets, ordering.plan, start))
+            data = jax.device_put(
+                (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
+            )
         joint = Joint(close(outputs, [*parts.outer, *parts.inner]), *data, structure)
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 

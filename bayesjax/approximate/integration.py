@@ -58,8 +58,8 @@ class Structure:
 class Joint:
     """A density of outer and inner coordinates, with the means to form its inner Hessian.
 
-    `seeds` are the colours of `compiler.sparsity`, and `targets` the slot of each second derivative
-    of an atom's element, or one past the last.
+    `seeds` are the colours of `compiler.sparsity`, and `targets` has, for each atom, the slot of
+    each pair's second derivative of each element, or one past the last.
     """
 
     function: Any
@@ -120,11 +120,9 @@ class Joint:
     def precision(self, outer: Array, inner: Array) -> Array:
         """Minus the inner Hessian, in the slots of the plan."""
         rows = self._rows(outer, inner).ravel()
-        shares = [jnp.zeros(0), *(share.ravel() for share, _ in self._shares(outer, inner))]
         slots = jnp.zeros(self.plan.slots - rows.size)
-        slots = slots.at[self.targets].add(
-            -jnp.concatenate(shares), mode="drop", wrap_negative_indices=False
-        )
+        for (shares, _), targets in zip(self._shares(outer, inner), self.targets):
+            slots = slots.at[targets].add(-shares, mode="drop", wrap_negative_indices=False)
         return jnp.concatenate([slots, -rows])
 
     def trace(self, covariance: Array, outer: Array, inner: Array) -> Array:
@@ -132,11 +130,12 @@ class Joint:
         rows, shares = self._rows(outer, inner), self._shares(outer, inner)
         counts = jnp.full(inner.size, 2.0).at[self._dense].set(1.0)
         total = jnp.sum(covariance[covariance.size - rows.size :] * (rows * counts).ravel())
-        entries = covariance.at[self.targets].get(
-            mode="fill", fill_value=0.0, wrap_negative_indices=False
-        )
-        parts = split(entries, tuple(share.shape for share, _ in shares)) if shares else []
-        return total + sum(jnp.sum(n[:, None] * s * e) for (s, n), e in zip(shares, parts))
+        for (share, times), targets in zip(shares, self.targets):
+            entries = covariance.at[targets].get(
+                mode="fill", fill_value=0.0, wrap_negative_indices=False
+            )
+            total += jnp.sum(times[:, None] * share * entries)
+        return total
 
     def __call__(self, *arguments: Array) -> tuple[Array, Array]:
         """The marginal, as the function of a `Density`. It is NaN where the inner search fails."""
