@@ -4,23 +4,32 @@ from numpyro import deterministic, factor, plate, sample
 from numpyro import distributions as dist
 
 from bayesjax.api.compare import compare
+from bayesjax.api.evidence import bayes_factor, evidence
+from bayesjax.api.exact import exact
 from bayesjax.api.find_map import find_map
+from bayesjax.api.find_modes import find_modes
+from bayesjax.api.jeffreys import jeffreys
 from bayesjax.api.laplace import laplace
 from bayesjax.api.marginalize import marginalize
+from bayesjax.api.metropolis import metropolis
 from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
+from bayesjax.api.variational import variational
 from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import enable_cache
 from bayesjax.posterior import Posterior
 from bayesjax.results.comparison import Comparison
+from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
+from bayesjax.results.modes import Modes
 
 __version__ = "0.2.0"
 
 __all__ = [
-    "Comparison", "ConvergenceError", "DataError", "Error", "Fit", "InferenceWarning", "Mode",
-    "Model", "ModelError", "Posterior", "compare", "deterministic", "dist", "enable_cache",
-    "factor", "find_map", "from_log_density", "laplace", "marginalize", "model", "nuts", "plate",
-    "prior_predictive", "sample",
+    "BayesFactor", "Comparison", "ConvergenceError", "DataError", "Error", "Evidence", "Fit",
+    "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor",
+    "compare", "deterministic", "dist", "enable_cache", "evidence", "exact", "factor", "find_map",
+    "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize", "metropolis", "model",
+    "nuts", "plate", "prior_predictive", "sample", "variational",
 ]  # fmt: skip

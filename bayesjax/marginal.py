@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +14,7 @@ from bayesjax.approximate import integration
 from bayesjax.approximate.evaluator import Evaluator
 from bayesjax.approximate.hyperparameters import Drawer
 from bayesjax.approximate.integration import Joint, Status, Structure
+from bayesjax.approximate.proposal import Target
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
@@ -92,8 +93,7 @@ class Marginal(Posterior):
                 "Use `bj.nuts`."
             )
         for term in self._trace.terms:
-            families = {condition.distribution for condition in term.conditions}
-            kinked = families & {"Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile"}
+            kinked = "Laplace" in (term.distribution or "")
             if kinked and downstream([term.elements], self._sources):
                 raise ModelError(
                     f"Site '{term.name}' has a kink in {self._names}, so their Hessian says "
@@ -126,7 +126,8 @@ class Marginal(Posterior):
             quadratic=degree([parts.value], parts.inner).power <= 2,
         )  # fmt: skip
         outputs = [parts.value, parts.log_det, parts.position, *arrays]
-        start = np.zeros(size)
+        # Not zero, which is a saddle wherever effects are exchangeable or multiply each other.
+        start = np.sin(1.0 + np.arange(size)) * (0.0 if structure.quadratic else 0.01)
         if self._guesses is not None:
             start = parts.standardised(self._whole._layout.point(self._guesses))
         with jax.enable_x64():
@@ -177,20 +178,47 @@ class Marginal(Posterior):
         }
         return Marginal(self._whole, self._integrated, guesses), rest
 
+    def _inner_name(self, coordinate: Any) -> str:
+        inner = [site for site in self._trace.latents if site.name in self._integrated]
+        return f"'{Layout(replace(self._trace, latents=inner)).name(int(coordinate))}'"
+
+    def _mode_doubts(self, position: np.ndarray) -> list[str]:
+        """Raises if the inner search cannot be repeated, and tries it from the opposite side."""
+        if self._joint.structure.quadratic:
+            return []
+        position, inner = self._near(position)
+        if error := self._inner_failure(position):
+            raise error
+        other = self._evaluator.search(position, -inner)
+        apart = np.abs(other.inner - inner) * np.sqrt(np.abs(other.factor.diagonal))
+        if other.status != Status.CONVERGED or apart.max() < 0.1:
+            return []
+        return [
+            f"Given the other sites, {self._names} have several modes, notably in "
+            f"{self._inner_name(apart.argmax())}, and only one is counted. If they differ by "
+            "labels or signs, order or constrain them; otherwise use `bj.nuts` on the whole "
+            "posterior."
+        ]
+
+    def _skewness(self, near: np.ndarray | None = None) -> Callable[[np.ndarray], Any]:
+        """`integration.most_skewed`, which starts compiling at once."""
+        joint = self._joint if near is None else replace(self._joint, start=self._near(near)[1])
+        example = np.zeros(self._layout.size)
+        program = Compiled(integration.most_skewed, joint, example, large=joint.has_dense_algebra)
+        return lambda position: program(joint, position)
+
     def _inner_failure(self, position: np.ndarray) -> Error | None:
         """Why the inner search fails at this position, unless it is for a density of zero."""
         found = self._evaluator.search(position)
         if found.status in (Status.CONVERGED, Status.BAD_VALUE):
             return None
-        inner = [site for site in self._trace.latents if site.name in self._integrated]
-        layout = Layout(replace(self._trace, latents=inner))
-        where = self._names if found.blame < 0 else f"'{layout.name(int(found.blame))}'"
+        where = self._names if found.blame < 0 else self._inner_name(found.blame)
         cause = (
             f"the Hessian in {where} is singular or indefinite. Remove any redundant effect or "
             "collinear column"
             if found.status == Status.INDEFINITE
-            else f"{where} was still moving, as it does on a kink or when the data bound it on "
-            "one side only. Give it a proper prior and a smooth likelihood"
+            else f"{where} was still moving, as it does on a kink, among several modes, or when "
+            "the data bound it on one side only. Give it a proper prior and a smooth likelihood"
         )
         return ConvergenceError(
             f"The inner search that integrates out {self._names} found no mode: {cause}, or use "
@@ -258,6 +286,19 @@ class Marginal(Posterior):
             return in_batches(integration.draw, rows, batch, joint, large=joint.has_dense_algebra)
 
         return Drawer(call, each, size)
+
+    def _target(self, rng: np.random.Generator) -> Target:
+        """One draw of the effects at each position makes the estimate unbiased."""
+        drawer = self._drawer(1)
+
+        def target(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            drawn = drawer.call(positions, drawer.noise(rng, len(positions)))
+            return drawn.marginal + drawn.log_ratios[:, 0], drawn.positions[:, 0]
+
+        return target
+
+    def _with_priors(self, kind: str, names: Sequence[str]) -> Posterior:
+        return Marginal(self._whole._with_priors(kind, names), self._integrated, self._guesses)
 
     def _whole_draws(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         flat = positions.reshape(-1, positions.shape[-1])

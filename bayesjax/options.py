@@ -27,6 +27,7 @@ class Stream(IntEnum):
     PREDICT = 3
     RESAMPLE = 4
     EFFECTS = 5
+    EVIDENCE = 6
 
 
 def stream(seed: int, use: Stream) -> np.random.SeedSequence:

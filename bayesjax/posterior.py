@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
+from bayesjax.approximate.proposal import Target
 from bayesjax.batched import at_draws, random_bits
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
 from bayesjax.compiler.hierarchy import random_effects
+from bayesjax.compiler.priors import with_jeffreys, without_priors
 from bayesjax.density import Density, split
 from bayesjax.errors import Error, ModelError
 from bayesjax.execution import Compiled, require_memory, serial_blas
@@ -27,7 +29,7 @@ from bayesjax.graph.closure import close
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.newton import hessian_products
-from bayesjax.optimize.outcome import Verdict
+from bayesjax.optimize.outcome import Verdict, log_density_by_rows
 from bayesjax.optimize.search import Landscape
 from bayesjax.variances import variances
 
@@ -35,7 +37,7 @@ from bayesjax.variances import variances
 @dataclass(frozen=True)
 class Definition:
     """A model function and its options. `start`, if given, is a pytree whose leaves are the
-    initial values of the latent sites, in order."""
+    initial values of the latent sites, in order. `priors` lists changes to the priors of sites."""
 
     function: Callable[..., Any]
     optimize: bool = True
@@ -43,6 +45,10 @@ class Definition:
     dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
     factors: Mapping[str, str] = field(default_factory=dict)
     start: Any = None
+    priors: Sequence[tuple[str, Sequence[str]]] = ()
+
+
+_PRIORS = {"flat": without_priors, "jeffreys": with_jeffreys}
 
 
 def _value_and_gradient(density: Density, position: Any) -> Any:
@@ -72,8 +78,19 @@ class Posterior:
             arguments,
             nearby,
         )
-        self._compilation = Compilation(self._trace, definition.optimize)
         self._dims = self._named_axes()
+        for kind, names in definition.priors:
+            self._trace = _PRIORS[kind](self._trace, names)
+        self._compilation = Compilation(self._trace, definition.optimize)
+
+    def _with_priors(self, kind: str, names: Sequence[str]) -> Posterior:
+        """On the same snapshot of the data, without running the model again."""
+        other, priors = object.__new__(Posterior), (*self._definition.priors, (kind, tuple(names)))
+        other._definition = replace(self._definition, priors=priors)
+        other._arguments, other._layout, other._dims = self._arguments, self._layout, self._dims
+        other._trace = _PRIORS[kind](self._trace, names)
+        other._compilation = Compilation(other._trace, self._definition.optimize)
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
@@ -227,6 +244,37 @@ class Posterior:
                 "estimates it: `bj.find_map(bj.marginalize(posterior))`. For other methods give it "
                 "a prior with `sample`, or fix it with `numpyro.handlers.substitute`."
             )
+
+    def _require_proper(self) -> None:
+        """Refuse a model whose evidence has an arbitrary constant."""
+        self._require_priors()
+        if self._definition.start is not None:  # The user has given the whole density.
+            return
+        self._require_roles("The evidence")
+        for term in self._trace.terms:
+            if term.role is Role.IMPROPER or (term.is_factor and term.role is Role.PRIOR):
+                what = "is a factor in the prior" if term.is_factor else "has an improper prior"
+                raise ModelError(
+                    f"'{term.name}' {what}, which is not normalised, so the evidence has an "
+                    "arbitrary constant. Give the site a proper prior; its width will matter."
+                )
+
+    def _target(self, rng: np.random.Generator) -> Target:
+        """From positions to the log density, or the log of an unbiased estimate, and to positions
+        of `_whole`. Compiling starts at once."""
+        evaluate = log_density_by_rows(self._density)
+        return lambda positions: (evaluate(positions), positions)
+
+    def _positions_of(self, draws: Mapping[str, np.ndarray]) -> np.ndarray:
+        """From draws of the continuous latent sites, shaped (chain, draw, ...)."""
+        nodes, values = self._layout.inverse()
+        given = {node: draws[name] for name, node in values.items()}
+        pieces = at_draws(nodes, given, "Ask for fewer draws.").values()
+        return np.dstack([piece.reshape(*piece.shape[:2], -1) for piece in pieces])
+
+    def _mode_doubts(self, position: np.ndarray) -> list[str]:
+        """What a mode should say of the integrated sites."""
+        return []
 
     def _whole_position(self, position: np.ndarray) -> np.ndarray:
         """A position of `_whole`, with any integrated sites at their conditional mode."""

@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bayesjax.batched import at_draws, random_bits
+from bayesjax.conjugacy.solution import Solution, distribution
 from bayesjax.errors import DataError, Error, ModelError, suggestion
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.simulation import simulate
 from bayesjax.frontend.sites import Role
+from bayesjax.graph.mapping import downstream
 from bayesjax.posterior import Posterior
 
 T = TypeVar("T")
@@ -27,9 +29,16 @@ def select(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, 
     return {name: values[name] for name in names}
 
 
-def from_prior(posterior: Posterior, count: int, seed: np.random.SeedSequence) -> Draws:
-    """Every site, drawn from the prior for the posterior's own arguments."""
+def from_prior(
+    posterior: Posterior,
+    count: int,
+    seed: np.random.SeedSequence,
+    sites: Collection[str] | None = None,
+) -> Draws:
+    """The sites, by default all, drawn from the prior for the posterior's own arguments."""
     posterior._require_roles("The prior")
+    for _, names in posterior._definition.priors:
+        raise ModelError(f"Site '{names[0]}' has an improper prior, which cannot be drawn from.")
     for term in posterior._trace.terms:
         if term.is_factor and term.role is Role.PRIOR:
             raise ModelError(
@@ -38,7 +47,7 @@ def from_prior(posterior: Posterior, count: int, seed: np.random.SeedSequence) -
             )
     simulation = simulate(posterior._definition.function, posterior._arguments, {})
     bits = {simulation.bits: random_bits(seed, (1, count))}
-    return at_draws(simulation.outputs, bits, "Ask for fewer draws.")
+    return at_draws(select(simulation.outputs, sites), bits, "Ask for fewer draws.")
 
 
 def _belongs_to_rows(posterior: Posterior, name: str) -> bool:
@@ -50,6 +59,27 @@ def _belongs_to_rows(posterior: Posterior, name: str) -> bool:
         for term in trace.terms
         if term.role is Role.LIKELIHOOD
     )
+
+
+def _growing(posterior: Posterior) -> dict[str, list[int]]:
+    """For each random effect, the axes along which it may grow outside a plate: those that the
+    model never cuts up or turns round, which would move the groups that it has."""
+    trace, axes = posterior._trace, {}
+    for site in (site for site in trace.latents if site.name in posterior._whole._effects):
+        terms = [term.elements for term in trace.terms if term.name != site.name]
+        moves = [
+            n
+            for n in downstream(terms, {site.position})
+            if n.op in ("reshape", "slice", "split", "rev")
+        ]
+        axes[site.name] = [
+            axis
+            for axis, size in enumerate(site.value.shape)
+            if not any(
+                size in n.inputs[0].shape and (size not in n.shape or n.op == "rev") for n in moves
+            )
+        ]
+    return axes
 
 
 def from_draws(
@@ -70,7 +100,9 @@ def from_draws(
         arguments = Arguments.snapshot(function, *call).coded_like(arguments)
         redrawn = [site.name for site in trace.discretes if _belongs_to_rows(posterior, site.name)]
     example = {name: draws[name][0, 0] for name in trace.unknowns}
-    simulation = simulate(function, arguments, example, redrawn, posterior._whole._effects)
+    simulation = simulate(
+        function, arguments, example, redrawn, _growing(posterior) if any(call) else {}
+    )
     outputs = select(simulation.outputs, sites)
     for name, observed in posterior._observed.items():
         shape = simulation.outputs[name].shape if name in simulation.outputs else ()
@@ -80,6 +112,20 @@ def from_draws(
                 f"{observed.shape}. Is one a column (n, 1)? `ravel()` turns it into a vector."
             )
     given = {node: draws[name] for name, node in simulation.given.items()}
-    given[simulation.bits] = random_bits(seed, draws[trace.latents[0].name].shape[:2])
+    given[simulation.bits] = random_bits(seed, draws[trace.unknowns[0]].shape[:2])
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
     return at_draws(outputs, given, remedy)
+
+
+def in_closed_form(
+    posterior: Posterior, call: tuple[tuple[Any, ...], Mapping[str, Any]]
+) -> dict[str, Any]:
+    """The predictive distribution of each observed site of a conjugate model."""
+    trace, definition = posterior._trace, posterior._definition
+    if not trace.latents:
+        raise Error("A discrete model has no predictive family. `predict` draws from it.")
+    if any(call):
+        arguments = Arguments.snapshot(definition.function, *call).coded_like(posterior._arguments)
+        trace = Posterior(definition, arguments)._trace
+    laws = Solution(posterior._trace).predictive(trace, list(posterior._observed))
+    return {name: distribution(law) for name, law in laws.items()}

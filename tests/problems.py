@@ -86,6 +86,32 @@ def exact_schools():
     return {"tau": (mean[0], sd[0]), "theta": (mean[1:], sd[1:])}
 
 
+WAITS = np.array([0.4, 2.9, 1.1, 2.2, 0.7, 5.0])
+
+
+@bj.model
+def skewed():
+    shape, rate = bj.sample("shape", dist.Gamma(4.0, 2.0)), bj.sample("rate", dist.LogNormal())
+    bj.sample("y", dist.Gamma(shape, rate), obs=WAITS)
+
+
+@functools.cache
+def skewed_truth():
+    """The log evidence, and the mean and standard deviation of each site, by quadrature."""
+    logs = np.linspace(-7, 4, 551)
+    shape, rate = np.exp(np.meshgrid(logs, logs))
+    joint = stats.gamma(4, scale=0.5).pdf(shape) * stats.lognorm(1).pdf(rate) * shape * rate
+    joint *= stats.gamma(shape, scale=1 / rate).pdf(WAITS[:, None, None]).prod(axis=0)
+    means = {
+        name: np.average(a, weights=joint) for name, a in {"shape": shape, "rate": rate}.items()
+    }
+    spreads = [
+        np.average((a - m) ** 2, weights=joint) ** 0.5
+        for a, m in zip([shape, rate], means.values())
+    ]
+    return np.log(joint.sum() * 0.02**2), dict(zip(means, zip(means.values(), spreads)))
+
+
 def regression_data(seed=0, rows=120):
     """Three columns with an intercept, and a continuous and a binary response."""
     rng = np.random.default_rng(seed)

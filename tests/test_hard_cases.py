@@ -90,3 +90,15 @@ def test_case(name):
     assert said or name not in ("saddle_start", "variance_collapse")
     for site in () if said else reference.get("mean", ()):
         assert_moments(fit.draws[site], reference["mean"][site], reference["post_sd"][site], 100)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in STOPS])
+def test_default_evidence(name):
+    function, data = CASES[name]()
+    if name == "improper_prior_evidence":
+        with pytest.raises(bj.ModelError, match="'b' has an improper prior"):
+            bj.evidence(bj.model(function)(**data))
+    elif (truth := CASES[name].ref().get("log_evidence")) is not None:
+        if name == "stale_closure":
+            function.change()
+        assert abs(bj.evidence(bj.model(function)(**data), seed=0).log_evidence - truth) < 0.05

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro.contrib.control_flow import scan
-from scipy import special
+from scipy import special, stats
 
 import bayesjax as bj
 from bayesjax import dist
@@ -131,3 +131,45 @@ def test_a_longer_scan_continues_its_latent_walk():
     longer = fit.predict(64)["x"]
     np.testing.assert_array_equal(longer[..., :60], fit.draws["x"])
     assert_moments((longer[..., 63] - longer[..., 59]) / fit.draws["tau"], 0, 2)
+
+
+def test_effects_that_the_model_reshapes_cannot_grow():
+    @bj.model
+    def packed(count, y=None):
+        u = bj.sample("u", dist.Normal(0, hierarchies.scale()).expand([2 * count]))
+        intercepts, slopes = u.reshape(2, count)[:, hierarchies.G]
+        bj.sample("y", dist.Normal(intercepts + slopes * hierarchies.X), obs=y)
+
+    with pytest.raises(bj.DataError, match="must not change"):
+        bj.laplace(packed(40, hierarchies.Y), draws=10, seed=0).predict(41)
+
+
+def test_a_separated_fixed_effect_is_not_taken_for_gaussian():
+    @bj.model
+    def treated(flag, y):
+        u = bj.sample("u", dist.Normal(0, hierarchies.scale()).expand([10]))
+        logits = u[hierarchies.G % 10] + bj.sample("b", dist.Normal(0, 100)) * flag
+        bj.sample("y", dist.Bernoulli(logits=logits), obs=y)
+
+    flag = hierarchies.X > 1
+    fit = bj.laplace(treated(flag, hierarchies.FLAGS | flag), seed=0)
+    # The likelihood is a step near 4, so the posterior is nearly the prior beyond that.
+    truth = stats.truncnorm(0.04, np.inf, scale=100)
+    assert fit.integrated == ("u",)
+    assert abs(fit.draws["b"].mean() - truth.mean()) < 0.1 * truth.std()
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_effects_with_several_modes_are_found_and_announced(seed):
+    @bj.model
+    def mixture(y):
+        mu = bj.sample("mu", dist.Normal(0, bj.sample("tau", dist.HalfNormal(5))).expand([2]))
+        parts = dist.Normal(mu, hierarchies.scale("sigma"))
+        bj.sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.ones(2) / 2), parts), obs=y)
+
+    y = 3 * np.sign(hierarchies.X) + 0.5 * np.sin(np.arange(400))
+    with pytest.warns(bj.InferenceWarning, match="'mu' have several modes"):
+        mode = bj.find_map(bj.marginalize(mixture(y)), seed=seed)
+    np.testing.assert_allclose(
+        np.sort(mode.params["mu"]), [y[y < 0].mean(), y[y > 0].mean()], rtol=1e-3
+    )

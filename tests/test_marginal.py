@@ -247,3 +247,18 @@ def test_a_marginal_mode_pickles_and_new_data_compile_nothing(compilations):
     compilations.clear()
     bj.find_map(bj.marginalize(areas(4 * EFFECTS, ERRORS)), seed=0).summary()
     assert not compilations
+
+
+def test_steps_that_repeat_along_a_walk_are_summed_as_written():
+    y = Y[:24].reshape(4, 6)
+
+    @bj.model
+    def drifts():
+        steps = jnp.full((4, 6), hierarchies.scale()) * bj.sample("z", dist.Normal().expand([4, 1]))
+        bj.sample("y", dist.Normal(jnp.cumsum(steps, 1)), obs=y)
+
+    times = np.arange(1.0, 7)
+    expected = (
+        stats.multivariate_normal(cov=0.25 * np.outer(times, times) + np.eye(6)).logpdf(y).sum()
+    )
+    assert bj.marginalize(drifts()).log_likelihood({"tau": 0.5}) == pytest.approx(expected)

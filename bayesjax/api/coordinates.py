@@ -109,6 +109,18 @@ class Coordinates:
             end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None
         )
 
+    @property
+    def state(self) -> list[np.ndarray]:
+        """The guesses, if there are effects."""
+        return list(self.landscape.density.supplies)
+
+    @state.setter
+    def state(self, guesses: list[np.ndarray]) -> None:
+        if self.centring is not None and guesses[1].min() < 0:
+            self.give_up()
+        elif self.centring is not None:
+            self._adopt(Centring(self.centring.change, *guesses))
+
     def give_up(self) -> np.ndarray:
         """Go back to the model's own coordinates, and return a position to search from."""
         assert self.centring is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from bayesjax.api.failures import failure, names_of, values_of
 from bayesjax.api.marginalize import joint_mode_doubt, marginal_advice
 from bayesjax.api.model import require_posterior
 from bayesjax.compiler.kinks import stepwise_sites
-from bayesjax.errors import ConvergenceError, ModelError, warn
+from bayesjax.compiler.minibatches import minibatches
+from bayesjax.errors import ConvergenceError, Error, ModelError, warn
 from bayesjax.execution import serial_blas
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.mapping import downstream
+from bayesjax.optimize import stochastic
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape, Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
@@ -33,6 +37,7 @@ from bayesjax.results.storage import Source
 Init = Mapping[str, Any] | None
 
 MAX_STEPS = 200
+METHODS = ("auto", "newton", "lbfgs", "bfgs", "gd", "sgd")
 _EDGE = 700.0  # a logarithm or logit this far out is the edge itself, to within 1e-300
 _KINDS = {
     Verdict.MODE: "interior",
@@ -42,17 +47,87 @@ _KINDS = {
 }
 
 
-def search(
-    posterior: Posterior, landscape: Landscape, solver: Solver, init: Init, seed: int
-) -> Survey:
+def _require_gradients(posterior: Posterior) -> None:
     for name in stepwise_sites(posterior._trace):
         raise ModelError(
             f"'{name}' reaches the likelihood only through a comparison or by rounding, so its "
             "gradient ignores the data and no mode can be found. Smooth the step, as with "
             "`jax.nn.sigmoid`, make the site discrete, or use `bj.nuts`."
         )
+
+
+def search(
+    posterior: Posterior, landscape: Landscape, solver: Solver, init: Init, seed: int
+) -> Survey:
+    _require_gradients(posterior)
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
     return survey(rng, landscape, solver, *posterior._placed(init, landscape.centre))
+
+
+def with_factor(posterior: Posterior, mode: Outcome) -> Outcome:
+    """A mode of the unconstrained density with its dense Hessian, if the search formed none."""
+    if not mode.found or mode.factor is not None:
+        return mode
+    dense = Solver(posterior._density, posterior._layout.kinds, "dense", MAX_STEPS)
+    exact = (
+        dense.run(mode.position) if mode.verdict is Verdict.MODE else dense.inspect(mode.position)
+    )
+    if mode.verdict is Verdict.MODE and not exact.found:
+        raise failure(posterior, exact)
+    return replace(mode, factor=exact.factor, history=mode.history + exact.history)
+
+
+def likelihood(posterior: Posterior) -> Posterior:
+    """Without priors, but for those of the sites that are integrated or summed out."""
+    posterior._require_roles("Maximum likelihood")
+    if posterior._effects and not posterior._integrated:
+        raise ModelError(
+            f"Without their prior, {', '.join(map(repr, posterior._effects))} would not depend on "
+            "their scale. Integrate them out: `bj.find_map(bj.marginalize(posterior), "
+            "prior=False)`."
+        )
+    kept = {*posterior._integrated, *(site.name for site in posterior._trace.discretes)}
+    # A factor that reads an integrated site is that site's prior.
+    inner = {site.position for site in posterior._trace.latents if site.name in kept}
+    priors = [
+        t for t in posterior._trace.terms if t.role is not Role.LIKELIHOOD and t.name not in kept
+    ]
+    names = [t.name for t in priors if not (t.is_factor and downstream([t.elements], inner))]
+    return posterior._with_priors("flat", names)
+
+
+class Minibatching(NamedTuple):
+    optimizer: Any = None
+    batch_size: int = 256
+
+
+def _by_minibatches(
+    posterior: Posterior,
+    jacobian: bool,
+    init: Init,
+    seed: int,
+    max_steps: int,
+    options: Minibatching,
+) -> Survey:
+    size, kinds = posterior._layout.size, posterior._layout.kinds
+    if posterior._integrated or not 0 < size <= stochastic.LARGEST:
+        raise Error(
+            f"method='sgd' is for 1 to {stochastic.LARGEST:,} coordinates, with no site integrated "
+            "out. Use method='auto'."
+        )
+    _require_gradients(posterior)
+    density, columns = minibatches(posterior._compilation, options.batch_size)
+    rows = stochastic.Rows(density.configured(jacobian=jacobian), columns, options.batch_size)
+    rng, start = (
+        np.random.default_rng(stream(seed, Stream.SEARCH)),
+        posterior._placed(init, posterior._centre)[0],
+    )
+    optimizer = options.optimizer or stochastic.default_optimizer()
+    end = stochastic.stochastic_ascent(rng, rows, kinds, start, optimizer, max_steps)
+    if end.verdict is Verdict.SINGULAR:  # Only Newton's method can tell a boundary from a ridge.
+        judged = make_solver(posterior._landscape(jacobian), "newton", max_steps).run(end.position)
+        end = replace(judged, history=end.history + judged.history)
+    return Survey(end, [], 1)
 
 
 def differences(posterior: Posterior, best: Outcome, other: Outcome) -> str:
@@ -114,22 +189,28 @@ def make_mode(posterior: Posterior, found: Survey, jacobian: bool, seed: int) ->
     return Mode(
         posterior._params(position), best.log_density, jacobian,
         position, _KINDS[best.verdict], " then ".join(dict(best.history)), seed, found.starts,
-        others, _doubts(posterior, found), best.history, best.factor, on_boundary,
+        others, _doubts(posterior, found) + posterior._mode_doubts(position), best.history, best.factor, on_boundary,
         axis_labels(posterior), posterior._integrated, _source=Source(posterior),
     )  # fmt: skip
 
 
 def quiet_map(
     posterior: Posterior, seed: int, method: str = "auto", jacobian: bool = False,
-    init: Init = None, max_steps: int = MAX_STEPS,
+    init: Init = None, max_steps: int = MAX_STEPS, minibatching: Minibatching | None = None,
 ) -> Mode:  # fmt: skip
     """`find_map`, with its warnings left in the result."""
     if not posterior._integrated:
         posterior._require_priors()
     posterior, init = posterior._started(init)
-    landscape = posterior._landscape(jacobian)
-    solver = make_solver(landscape, method, max_steps, exact=False)
-    found = search(posterior, landscape, solver, init, seed)
+    solver = None
+    if method == "sgd":
+        found = _by_minibatches(
+            posterior, jacobian, init, seed, max_steps, minibatching or Minibatching()
+        )
+    else:
+        landscape = posterior._landscape(jacobian)
+        solver = make_solver(landscape, method, max_steps, exact=False)
+        found = search(posterior, landscape, solver, init, seed)
     if posterior._integrated or not posterior._effects:
         return make_mode(posterior, found, jacobian, seed)
     try:
@@ -149,17 +230,26 @@ def find_map(
     init: Init = None,
     seed: int | None = None,
     max_steps: int = MAX_STEPS,
+    prior: bool = True,
+    optimizer: Any = None,
+    batch_size: int | None = None,
 ) -> Mode:
-    """Find the mode of a posterior.
+    """Find the mode of a posterior, or of its likelihood.
 
     Args:
-        method: "newton", "lbfgs" (which Newton's method then confirms), or "auto".
+        method: "auto" or "newton"; "lbfgs", "bfgs" or "gd" (gradient descent), whose answers
+            Newton's method confirms; or "sgd", which takes the rows in minibatches.
         jacobian: False for the mode of the parameters as declared; True for that of their
             unconstrained coordinates.
         init: Starting values for some or all sites, on the declared scale. The mode that they
             lead to is returned, even if another start finds a higher one.
         seed: For the further starts that are tried unless the density is log-concave.
-        max_steps: Newton steps from each start. L-BFGS may take ten times as many.
+        max_steps: Newton steps from each start, or rounds of "sgd". The others may take ten times
+            as many.
+        prior: False for maximum likelihood, within the supports that the priors declare.
+        optimizer: For "sgd", any optax optimiser. Each round gives it 300 steps to cover a
+            distance of about 1 in each coordinate; by default Adam, from a rate of 0.1.
+        batch_size: For "sgd", the rows in a minibatch; by default 256.
 
     Raises `ConvergenceError` if there is no mode, the Hessian is singular, or the search fails.
     Warns of other modes, of a mode on a boundary, a kink or a wall, and of a hierarchical model's
@@ -170,9 +260,21 @@ def find_map(
         0.667
     """
     require_posterior(posterior)
-    require_choice("method", method, ["auto", "newton", "lbfgs"])
+    require_choice("method", method, METHODS)
     jacobian, max_steps = require_flag("jacobian", jacobian), require_count("max_steps", max_steps)
-    mode = quiet_map(posterior, resolve_seed(seed), method, jacobian, init, max_steps)
+    if method != "sgd" and (optimizer is not None or batch_size is not None):
+        raise Error("`optimizer` and `batch_size` are options of method='sgd'.")
+    if optimizer is not None and not hasattr(optimizer, "update"):
+        raise Error("`optimizer` must be an optax optimiser, such as `optax.adam(0.05)`.")
+    options = Minibatching(optimizer)
+    if batch_size is not None:
+        options = options._replace(batch_size=require_count("batch_size", batch_size))
+    if not require_flag("prior", prior):
+        if jacobian:
+            raise Error("A likelihood has no Jacobian. Leave out `jacobian` with `prior=False`.")
+        posterior = likelihood(posterior)
+    mode = quiet_map(posterior, resolve_seed(seed), method, jacobian, init, max_steps, options)
+    mode = replace(mode, likelihood_only=not prior)
     for message in mode.warnings:
         warn(message)
     return mode

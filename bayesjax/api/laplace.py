@@ -6,17 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.api.failures import failure, names_of
-from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search
+from bayesjax.api.failures import names_of
+from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search, with_factor
 from bayesjax.api.marginalize import inner_doubt, latent_field
 from bayesjax.api.model import require_posterior
 from bayesjax.approximate import hyperparameters, importance
-from bayesjax.errors import ConvergenceError, ModelError, warn
+from bayesjax.errors import ConvergenceError, Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.marginal import Marginal
-from bayesjax.optimize.outcome import Verdict
+from bayesjax.optimize.outcome import Verdict, log_density_by_rows
 from bayesjax.optimize.search import make_solver
-from bayesjax.optimize.solver import Solver
 from bayesjax.options import (
     Stream,
     checked_names,
@@ -38,31 +37,33 @@ _NODE_WORK = 2e9  # array elements, about a second, that they may touch within t
 _SHIFT = 0.5  # standard deviations by which a mean must be wrong to deserve a warning
 
 
-def _doubt(posterior: Posterior, weights: importance.Weights, positions: np.ndarray) -> list[str]:
+@np.errstate(all="ignore")
+def gaussian_doubt(
+    posterior: Posterior, weights: importance.Weights, positions: np.ndarray, name: str = "Laplace"
+) -> list[str]:
     shifts = importance.shifts(weights, positions)
     if not weights.reliable:
         moved = np.abs(weights.weights @ (positions - positions.mean(axis=0))) / positions.std(
             axis=0
         )
         return [
-            f"The Laplace approximation cannot be trusted: the posterior is far from Gaussian, "
+            f"The {name} approximation cannot be trusted: the posterior is far from that Gaussian, "
             f"notably in '{posterior._layout.name(int(moved.argmax()))}' (Pareto k "
             f"{weights.pareto_k:.2f}; {weights.effective_size:.0f} of {len(positions)} draws are "
             "effective). Run `bj.nuts(posterior)` instead."
         ]
     if shifts.max() > _SHIFT:
         return [
-            f"The Laplace approximation misplaces '{posterior._layout.name(int(shifts.argmax()))}' "
+            f"The {name} approximation misplaces '{posterior._layout.name(int(shifts.argmax()))}' "
             f"by at least {shifts.max():.1f} standard deviations. Use `fit.corrected()`, or run "
             "`bj.nuts(posterior)`."
         ]
     return []
 
 
-def _mode(posterior: Posterior, seed: int, init: Init) -> Mode:
+def expansion(posterior: Posterior, seed: int, init: Init) -> Mode:
     """The mode of the unconstrained density, with the factor of its covariance."""
     layout, landscape = posterior._layout, posterior._landscape(jacobian=True)
-    density = landscape.density
     require_dense(layout.size)
     found = search(posterior, landscape, make_solver(landscape, "auto", MAX_STEPS), init, seed)
     best = found.best
@@ -73,21 +74,13 @@ def _mode(posterior: Posterior, seed: int, init: Init) -> Mode:
             "Hessian says nothing of the spread. Run `bj.nuts(posterior)` instead.",
             layout.constrain(best.position),
         )
-    if best.found and best.factor is None:
-        dense = Solver(density, layout.kinds, "dense", MAX_STEPS)
-        exact = (
-            dense.run(best.position)
-            if best.verdict is Verdict.MODE
-            else dense.inspect(best.position)
-        )
-        if best.verdict is Verdict.MODE and not exact.found:
-            raise failure(posterior, exact)
-        best = replace(best, factor=exact.factor, history=best.history + exact.history)
-    return make_mode(posterior, replace(found, best=best), True, seed)
+    return make_mode(posterior, replace(found, best=with_factor(posterior, best)), True, seed)
 
 
 def _gaussian(posterior: Posterior, seed: int, draws: int, init: Init) -> Fit:
-    mode, density = _mode(posterior, seed, init), posterior._density
+    density = posterior._density
+    log_density_by_rows(density)  # compiles during the search
+    mode = expansion(posterior, seed, init)
     assert mode._factor is not None
     checked = int(np.clip(_CHECK_WORK / (density.traits.work + 1), *_CHECK_DRAWS))
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
@@ -95,7 +88,7 @@ def _gaussian(posterior: Posterior, seed: int, draws: int, init: Init) -> Fit:
     positions = mode.position + noise @ mode._factor.T
     ratios = importance.log_ratios(density, mode.position, mode._factor, positions[:checked])
     weights = importance.weigh(ratios)
-    warnings = mode.warnings + _doubt(posterior, weights, positions[:checked])
+    warnings = mode.warnings + gaussian_doubt(posterior, weights, positions[:checked])
     positions = positions[None, :draws]
     return Fit(
         posterior._report(positions, stream(seed, Stream.DISCRETE)), "laplace", seed, warnings,
@@ -111,14 +104,16 @@ def _integrated(posterior: Posterior, marginal: Marginal, seed: int, draws: int,
     nodes = max(-(-draws // each), _NODES[0])
     marginal._evaluator  # noqa: B018  (compiles at the same time as the drawer)
     marginal._drawer(each)
-    mode = _mode(marginal, seed, init)
+    if not marginal._joint.structure.quadratic:
+        marginal._skewness()
+    mode = expansion(marginal, seed, init)
     assert mode._factor is not None
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     drawer = marginal._drawer(each, mode.position)
     found = hyperparameters.integrate(rng, drawer, mode.position, mode._factor, (nodes, draws))
     warnings = mode.warnings + _inner_failures(marginal, found)
     if not found.weights.reliable:
-        warnings += _doubt(marginal, found.weights, found.nodes)
+        warnings += gaussian_doubt(marginal, found.weights, found.nodes)
     else:
         outer = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
         warnings += inner_doubt(marginal, drawer, outer, rng)
@@ -144,6 +139,28 @@ def _inner_failures(marginal: Marginal, found: hyperparameters.Integrated) -> li
     )
 
 
+def _hierarchical(posterior: Posterior, seed: int, draws: int, init: Init) -> Fit:
+    """With the fixed effects among the integrated sites, or else without them, or else with
+    none."""
+    fits: list[Fit] = []
+    reasons: list[Error] = []
+    for sites in dict.fromkeys([tuple(latent_field(posterior)), tuple(posterior._effects)]):
+        try:
+            fits.append(_integrated(posterior, Marginal(posterior, sites), seed, draws, init))
+        except (ModelError, ConvergenceError) as reason:
+            reasons.append(reason)
+        if fits and not fits[-1].warnings:
+            return fits[-1]
+    if fits:
+        return fits[0]
+    try:
+        fit = _gaussian(posterior, seed, draws, init)
+    except ConvergenceError:
+        raise reasons[-1] from None
+    doubt = f"This is a Gaussian at the joint mode of a hierarchical model. {reasons[-1]}"
+    return replace(fit, warnings=[*fit.warnings, doubt])
+
+
 def quiet_laplace(
     posterior: Posterior, seed: int, draws: int = DRAWS, init: Init = None, marginalize: bool = True
 ) -> Fit:
@@ -153,14 +170,7 @@ def quiet_laplace(
     if isinstance(posterior, Marginal):
         return _integrated(posterior, posterior, seed, draws, init)
     if marginalize and posterior._effects:
-        try:
-            marginal = latent_field(posterior)
-            marginal._joint  # noqa: B018
-        except ModelError as reason:
-            fit = _gaussian(posterior, seed, draws, init)
-            doubt = f"This is a Gaussian at the joint mode of a hierarchical model. {reason}"
-            return replace(fit, warnings=[*fit.warnings, doubt])
-        return _integrated(posterior, marginal, seed, draws, init)
+        return _hierarchical(posterior, seed, draws, init)
     return _gaussian(posterior, seed, draws, init)
 
 

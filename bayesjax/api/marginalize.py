@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 
 import numpy as np
 
-from bayesjax.api.model import require_posterior
+from bayesjax.api.model import require_posterior, require_sites
 from bayesjax.approximate import hyperparameters
 from bayesjax.compiler.hierarchy import fixed_effects
-from bayesjax.errors import Error, ModelError, suggestion
+from bayesjax.errors import ModelError
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.sites import Role
 from bayesjax.marginal import Marginal
@@ -23,6 +24,7 @@ _FEW_COEFFICIENTS = 8
 _PROBED = 12  # coordinates, at most, along which a check looks
 # In standard deviations, for a mode as for a mean.
 _MISLEADING, _DISPLACED = 0.5, 0.25
+_SKEWED, _WIDER = 0.6, 1.3  # the true mean and spread of an effect, over its Gaussian's spread
 
 
 @checked_names
@@ -45,25 +47,19 @@ def marginalize(posterior: Posterior, sites: Collection[str] | None = None) -> P
     """
     require_posterior(posterior)
     whole, known = posterior._whole, [site.name for site in posterior._whole._trace.latents]
-    names = whole._effects if sites is None else [sites] if isinstance(sites, str) else list(sites)
+    names = whole._effects if sites is None else require_sites(whole, sites)
     if not names:
         raise ModelError(
             f"{posterior._name} has no random effects to integrate out: no Gaussian site whose "
             f"scale is a parameter. To name others, pass `sites` from: {', '.join(known)}."
         )
-    for name in names:
-        if name not in known or name in whole._estimated:
-            raise Error(
-                f"{name!r} is not a continuous latent site with a prior, so it cannot be "
-                f"integrated out. {suggestion(name, known)}"
-            )
     marginal = Marginal(whole, [*posterior._integrated, *names])
     marginal._joint  # noqa: B018  (refuses now what cannot be done)
     return marginal
 
 
-def latent_field(posterior: Posterior) -> Marginal:
-    """The posterior of the hyperparameters alone, or of them and a few fixed effects.
+def latent_field(posterior: Posterior) -> list[str]:
+    """The sites to integrate out: the random effects, and as a rule the fixed ones.
 
     Integrating the fixed effects too takes away the funnel between them and the scales. But it
     expands around their joint mode, which many small groups of counts bias.
@@ -75,7 +71,15 @@ def latent_field(posterior: Posterior) -> Marginal:
     many_groups = min(sizes[name] for name in effects) >= _FEW_LEVELS
     if many_groups and not gaussian and sum(sizes[name] for name in fixed) <= _FEW_COEFFICIENTS:
         fixed = []
-    return Marginal(posterior, [*effects, *fixed])
+    return [*effects, *fixed]
+
+
+def reduced(posterior: Posterior) -> Posterior:
+    """The posterior without its `latent_field`, where it has one that can be integrated out."""
+    if posterior._effects and not posterior._integrated:
+        with contextlib.suppress(ModelError):
+            return marginalize(posterior, latent_field(posterior))
+    return posterior
 
 
 def marginal_advice(posterior: Posterior) -> str:
@@ -87,7 +91,7 @@ def marginal_advice(posterior: Posterior) -> str:
 
 
 @np.errstate(all="ignore")
-def joint_mode_doubt(posterior: Posterior, solver: Solver, mode: Outcome) -> list[str]:
+def joint_mode_doubt(posterior: Posterior, solver: Solver | None, mode: Outcome) -> list[str]:
     """A sentence, unless a hierarchical model's joint mode is seen to be near the marginal one.
 
     The two densities differ by the log determinant of the effects' Hessian, whose slope over one
@@ -97,7 +101,7 @@ def joint_mode_doubt(posterior: Posterior, solver: Solver, mode: Outcome) -> lis
     advice = marginal_advice(posterior)
     if mode.verdict is not Verdict.MODE:
         return [f"The joint mode is degenerate. {advice}"]
-    if mode.factor is None or len(outer) > _PROBED:
+    if solver is None or mode.factor is None or len(outer) > _PROBED:
         return [f"A joint mode ignores the volume of the effects, and so misleads. {advice}"]
 
     def log_volume(factor: np.ndarray | None) -> float:
@@ -121,15 +125,27 @@ def joint_mode_doubt(posterior: Posterior, solver: Solver, mode: Outcome) -> lis
 def inner_doubt(
     marginal: Marginal, drawer: hyperparameters.Drawer, draws: np.ndarray, rng: np.random.Generator
 ) -> list[str]:
-    """A sentence if the Gaussians that stand in for the effects displace the remaining sites.
-    `draws` are positions of those."""
+    """A sentence if the Gaussians that stand in for the effects misrepresent one, or displace the
+    remaining sites. `draws` are positions of those."""
     if marginal._joint.structure.quadratic or len(draws) < 2:
         return []
+    centre = np.median(draws, axis=0)
+    chosen, means, spreads = marginal._skewness(centre)(centre)
+    excess = np.nan_to_num(
+        np.fmax(np.abs(means) / _SKEWED, np.abs(np.log(spreads) / np.log(_WIDER))), nan=2
+    )
+    if excess.max() > 1:
+        return [
+            "The Laplace approximation cannot be trusted: "
+            f"{marginal._inner_name(chosen[excess.argmax()])} is far from Gaussian, as when the "
+            "data bound it on one side only, or have heavy tails. Run `bj.nuts` on the whole "
+            "posterior instead."
+        ]
     probed = np.argsort(marginal._layout.kinds == 0, kind="stable")[:_PROBED]  # scales first
     deviations = draws - draws.mean(axis=0)
     scores = deviations[:, probed] / np.fmax(deviations[:, probed].std(axis=0), 1e-300)
     directions = scores.T @ deviations / len(draws)
-    shifts = hyperparameters.bias(rng, drawer, np.median(draws, axis=0), directions)
+    shifts = hyperparameters.bias(rng, drawer, centre, directions)
     if shifts.max() < _DISPLACED:
         return []
     amount = f" by at least {shifts.max():.1f} standard deviations" if shifts.max() < 10 else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpyro
 from numpyro.distributions import ImproperUniform, constraints
 
 from bayesjax import prediction
-from bayesjax.errors import Error, ModelError
+from bayesjax.errors import Error, ModelError, suggestion
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import inside_model
@@ -142,6 +142,18 @@ def require_posterior(posterior: Any) -> None:
             f"Expected a posterior, not a {type(posterior).__name__}. Call the model with its data "
             "to get one: `bj.model(fn)(x, y)`."
         )
+
+
+def require_sites(posterior: Posterior, sites: Collection[str]) -> list[str]:
+    """The names in the user's `sites` option, which must be continuous sites with priors."""
+    known = [site.name for site in posterior._trace.latents if site.initial is None]
+    names = [sites] if isinstance(sites, str) else list(sites)
+    for name in names:
+        if name not in known:
+            raise Error(
+                f"{name!r} is not a continuous latent site with a prior. {suggestion(name, known)}"
+            )
+    return names
 
 
 @checked_names

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 
@@ -19,24 +20,28 @@ from bayesjax.linalg.factors import Dense
 from bayesjax.marginal import Marginal
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
-from bayesjax.mcmc.sampler import Samples, Settings, doubled, sample
-from bayesjax.optimize.outcome import Verdict
-from bayesjax.optimize.search import Survey
+from bayesjax.mcmc.sampler import Samples, Settings, doubled, extended, sample
+from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
 from bayesjax.posterior import Posterior
 from bayesjax.results.convergence import ebfmi
 from bayesjax.results.diagnostics import Diagnostics, measure, needs_longer, problems
 from bayesjax.results.fit import Draws, Fit
-from bayesjax.results.mode import axis_labels
+from bayesjax.results.mode import Mode, axis_labels
 from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
 _REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
-def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> list[str]:
-    """A sentence if the draws stay away from a mode that holds real mass."""
-    ends = [found.best, *found.others]
+def missed_modes(
+    posterior: Posterior,
+    ends: list[Outcome],
+    positions: np.ndarray,
+    declared: Callable[[Outcome], Outcome] = lambda end: end,
+) -> list[str]:
+    """A sentence if the draws stay away from a mode that holds real mass. `declared` puts one in
+    the model's own coordinates."""
     modes = [
         (end, end.factor) for end in ends if end.verdict is Verdict.MODE and end.factor is not None
     ]
@@ -49,14 +54,14 @@ def _missed_modes(space: Coordinates, found: Survey, positions: np.ndarray) -> l
     distances = [np.sum(Dense(f).solve(draws - mode.position) ** 2, axis=1) for mode, f in modes]
     nearest = np.argmax(heights[:, None] - 0.5 * np.array(distances), axis=0)
     visits = np.bincount(nearest, minlength=len(modes)) / len(draws)
-    main = space.declared(modes[int(visits.argmax())][0])
+    main = declared(modes[int(visits.argmax())][0])
     return [
-        f"The chains missed a mode at {differences(space.posterior, main, space.declared(mode))}, "
+        f"The chains missed a mode at {differences(posterior, main, declared(mode))}, "
         f"which holds about {share:.0%} of the posterior, so the draws describe only a part of it. "
         "If the modes differ only by labels, order the parameters; otherwise fit each in turn, "
         "starting there with `init`."
         for (mode, _), share, visited in zip(modes, shares, visits)
-        if share > _REAL_MASS and visited < 0.05 * share
+        if share > min(_REAL_MASS, 0.5 * shares.max()) and visited < 0.05 * share
     ][:1]
 
 
@@ -84,6 +89,56 @@ def _diagnose(
     )  # fmt: skip
 
 
+def _wanted(found: Diagnostics, length: int, settings: Settings) -> int:
+    """The draws that each chain should have, for a `target_ess`."""
+    if found.interrupted or settings.target_ess is None or found.min_ess >= settings.target_ess:
+        return length
+    growth = np.clip(np.nan_to_num(1.1 * settings.target_ess / found.min_ess, nan=4), 1.2, 8)
+    return max(length, min(int(growth * length) + 1, settings.max_draws))
+
+
+def _finish(
+    space: Coordinates, chains: Chains, samples: Samples, settings: Settings, seed: int, where: str
+) -> Fit:
+    """Run on for as long as the checks ask, and report."""
+    posterior, rng = space.posterior, np.random.default_rng(stream(seed, Stream.EFFECTS))
+    while True:
+        positions = posterior._whole_draws(space.original(samples.positions), rng)
+        draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
+        diagnostics, length = (
+            _diagnose(posterior, chains, samples, draws, where),
+            positions.shape[1],
+        )
+        if (wanted := _wanted(diagnostics, length, settings)) > length:
+            posterior._require_room(chains.count * (wanted + length))
+            samples = extended(chains, samples, wanted)
+        elif needs_longer(diagnostics, chains.count * length, settings.max_thinning):
+            samples = doubled(chains, samples)
+        else:
+            break
+    warnings = posterior._doubts + problems(diagnostics, *positions.shape[:2])
+    if settings.target_ess and not diagnostics.min_ess >= settings.target_ess:
+        warnings.append(
+            f"The least ESS is {diagnostics.min_ess:.0f} after {length} draws of each chain, short "
+            f"of the target of {settings.target_ess}. Raise `max_draws`, or reparameterise."
+        )
+    if isinstance(posterior, Marginal):
+        outer = samples.positions.reshape(-1, chains.size)
+        warnings += inner_doubt(posterior, posterior._drawer(1), outer, rng)
+        if diagnostics.divergences:
+            warnings.append(f"A failed inner search for {posterior._names} counts as a divergence.")
+    state = {"space": space.state, "chains": chains.state, "samples": samples.state, "missed": []}
+    return Fit(
+        draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),
+        None, diagnostics, _sample_stats(samples), integrated=posterior._integrated, _state=state,
+    )  # fmt: skip
+
+
+def _with_search(fit: Fit, mode: Mode | None, missed: list[str]) -> Fit:
+    state = {**(fit._state or {}), "missed": missed}
+    return replace(fit, mode=mode, warnings=fit.warnings + missed, _state=state)
+
+
 def quiet_nuts(
     posterior: Posterior,
     seed: int,
@@ -96,38 +151,54 @@ def quiet_nuts(
     posterior._require_priors()
     posterior._require_room(count * settings.draws)
     posterior, init = posterior._started(init)
-    rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
     space = Coordinates(posterior)
     chains, start, found, where = begin(space, seed, count, init)
     with progress_bar(progress) as chains.report:
-        samples = sample(chains, start.metric, settings)
-        while True:
-            positions = posterior._whole_draws(space.original(samples.positions), rng)
-            draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
-            diagnostics = _diagnose(posterior, chains, samples, draws, where)
-            if not needs_longer(diagnostics, count * settings.draws, settings.max_thinning):
-                break
-            samples = doubled(chains, samples)
-    warnings = posterior._doubts + problems(diagnostics, *samples.positions.shape[:2])
-    warnings += _missed_modes(space, found, samples.positions)
-    if isinstance(posterior, Marginal):
-        outer = samples.positions.reshape(-1, chains.size)
-        warnings += inner_doubt(posterior, posterior._drawer(1), outer, rng)
-        if diagnostics.divergences:
-            warnings.append(f"A failed inner search for {posterior._names} counts as a divergence.")
+        fit = _finish(space, chains, sample(chains, start.metric, settings), settings, seed, where)
+    assert fit._state is not None
+    positions = fit._state["samples"]["positions"]
+    missed = missed_modes(posterior, [found.best, *found.others], positions, space.declared)
     # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
     found = replace(found, best=replace(found.best, factor=None))
     mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
-    return Fit(
-        draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),
-        mode, diagnostics, _sample_stats(samples), integrated=posterior._integrated,
-    )  # fmt: skip
+    return _with_search(fit, mode, missed)
+
+
+def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
+    """The sampler of a fit, as it was left."""
+    if fit._state is None:
+        raise Error(
+            f"Only a NUTS fit of this release can go on, and this is a fit by {fit.method}."
+        )
+    space, samples = Coordinates(fit._source.get()), Samples.restored(fit._state["samples"])
+    space.state = fit._state["space"]
+    chains = Chains(space.landscape.density, len(samples.positions), np.random.SeedSequence(0))
+    chains.state = fit._state["chains"]
+    last = chains.evaluate(samples.positions[:, -1]).log_density
+    if not np.allclose(last, samples.stats.log_density[:, -1], rtol=1e-9, atol=1e-6):
+        raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
+    return space, chains, samples
+
+
+def _extend(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
+    space, chains, samples = resumed(fit)
+    assert fit.diagnostics is not None and fit._state is not None
+    had = samples.positions.shape[1]
+    space.posterior._require_room(chains.count * (had + settings.draws))
+    with progress_bar(progress) as chains.report:
+        samples = extended(chains, samples, had + settings.draws)
+        longer = _finish(space, chains, samples, settings, fit.seed, fit.diagnostics.start)
+    # Sites that are drawn given the chains keep the values that they had.
+    longer._positions[:, :had] = fit._positions
+    for name, array in longer.draws.items():
+        array[:, :had] = fit.draws[name]
+    return _with_search(longer, fit.mode, fit._state["missed"])
 
 
 @checked_names
 @serial_blas
 def nuts(
-    posterior: Posterior,
+    posterior: Posterior | Fit,
     *,
     chains: int = CHAINS,
     draws: int = DRAWS,
@@ -138,6 +209,8 @@ def nuts(
     target_accept: float | None = None,
     max_depth: int = Settings.max_depth,
     max_thinning: int = Settings.max_thinning,
+    target_ess: int | None = None,
+    max_draws: int = Settings.max_draws,
 ) -> Fit:
     """Sample a posterior with the No-U-Turn sampler, on all cores, and check the result.
 
@@ -145,6 +218,8 @@ def nuts(
     misleading; `fit.diagnostics.start` says which. Ctrl-C keeps the draws so far.
 
     Args:
+        posterior: Or a NUTS fit, whose chains go on without a new warm-up. The result has its
+            draws and `draws` more, or with `target_ess` as many more as that needs.
         draws: For each chain.
         init: Values of some or all sites, on the declared scale, at which every chain starts.
         seed: One seed gives one result, whatever the number of cores.
@@ -154,6 +229,8 @@ def nuts(
         max_depth: Trajectories stop at `2**max_depth` steps.
         max_thinning: A run that mixes too slowly for its checks is doubled and thinned, so that it
             still gives `draws`, up to this many transitions for each.
+        target_ess: Draw on until every bulk and tail ESS has reached this, or each chain has
+            `max_draws`.
 
     Warns, and records in `fit.warnings`, if any check fails. Raises `ConvergenceError` if the
     posterior is found to be improper.
@@ -162,7 +239,6 @@ def nuts(
         >>> bj.nuts(coin([1, 0, 1])).draws["p"].shape
         (4, 1000)
     """
-    require_posterior(posterior)
     if target_accept is not None and not (
         isinstance(target_accept, Real) and 0 < target_accept < 1
     ):
@@ -173,9 +249,24 @@ def nuts(
         target_accept,
         require_count("max_depth", max_depth, most=DEPTH_LIMIT),
         require_count("max_thinning", max_thinning),
+        None if target_ess is None else require_count("target_ess", target_ess),
+        require_count("max_draws", max_draws),
     )
-    count = require_count("chains", chains)
-    fit = quiet_nuts(posterior, resolve_seed(seed), count, settings, init, progress)
+    if settings.target_ess:
+        settings = replace(settings, draws=min(draws, max_draws), max_thinning=1)
+    if isinstance(posterior, Fit):
+        tuning = (chains, warmup, max_depth, max_thinning)
+        chosen = any(option is not None for option in (init, seed, target_accept))
+        if chosen or tuning != (CHAINS, 0, Settings.max_depth, Settings.max_thinning):
+            raise Error(
+                "A fit goes on with its own chains, seed and tuning, so they cannot be set."
+            )
+        settings = replace(settings, draws=0 if target_ess else draws, max_thinning=1)
+        fit = _extend(posterior, settings, progress)
+    else:
+        require_posterior(posterior)
+        count = require_count("chains", chains)
+        fit = quiet_nuts(posterior, resolve_seed(seed), count, settings, init, progress)
     if fit.warnings:
         warn(" ".join(fit.warnings))
     return fit

@@ -40,8 +40,8 @@ class Evaluator:
         if locations.any():
             self._programs.append(Compiled(relocate, joint, outer, found.factor, large=large))
 
-    def search(self, position: np.ndarray) -> Conditional:
-        return self._programs[0](self.joint, position, self.joint.start)
+    def search(self, position: np.ndarray, start: np.ndarray | None = None) -> Conditional:
+        return self._programs[0](self.joint, position, self.joint.start if start is None else start)
 
     def _evaluate(self, position: np.ndarray, jacobian: bool, near: Any) -> _Evaluation:
         search, differentiate, *relocate = self._programs

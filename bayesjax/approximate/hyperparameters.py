@@ -1,7 +1,7 @@
 """Integrate over the outer coordinates of a marginal density, and check its inner Gaussians.
 
-The nodes are a low-discrepancy sample of Student's t around the mode, moved and stretched to the
-weighted moments of a pilot sample if that fits badly. Importance weights then bring out the skew.
+The nodes are a low-discrepancy sample of a heavy-tailed proposal around the mode, and importance
+weights bring out the skew.
 """
 
 from __future__ import annotations
@@ -10,13 +10,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, stdtrit
+from scipy.special import logsumexp
 
 from bayesjax.approximate import importance
 from bayesjax.approximate.integration import Drawn
+from bayesjax.approximate.proposal import fitted, mixture
 
-_PILOTS = 3
-_FITS = 0.6  # the share of effective nodes that is not worth another pilot
 _CHECK_DRAWS = 200
 
 
@@ -39,18 +38,7 @@ class Integrated(NamedTuple):
     failed: np.ndarray  # which of them have no density
 
 
-def _even(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Points of the unit cube: a randomly shifted Kronecker sequence, or beyond a few dimensions,
-    where a short one is uneven, a Latin hypercube."""
-    if size > 6:
-        order = rng.permuted(np.tile(np.arange(count), (size, 1)), axis=1).T
-        return (order + rng.random((count, size))) / count
-    root = 2.0
-    for _ in range(40):
-        root = (1 + root) ** (1 / (size + 1))
-    return (rng.random(size) + np.outer(np.arange(count), root ** -np.arange(1.0, size + 1))) % 1
-
-
+@np.errstate(all="ignore")
 def integrate(
     rng: np.random.Generator,
     drawer: Drawer,
@@ -59,34 +47,19 @@ def integrate(
     counts: tuple[int, int],
 ) -> Integrated:
     """Draws from the approximate posterior. `counts` are those of the nodes and of the draws."""
-    (count, draws), size = counts, centre.size
-    freedom, pilot = max(5, 2 * size), count // 4
+    (count, draws), pilot = counts, counts[0] // 4
 
-    def sample(count: int) -> tuple[np.ndarray, ...]:
-        scores = stdtrit(freedom, np.clip(_even(rng, count, size), 1e-12, 1 - 1e-12))
-        nodes = centre + scores @ factor.T
-        drawn = drawer.call(nodes, drawer.noise(rng, count))
-        ratios = drawn.marginal + (freedom + 1) / 2 * np.log1p(scores**2 / freedom).sum(axis=1)
-        return nodes, np.where(np.isfinite(ratios), ratios, -np.inf), *drawn[1:]
+    def target(nodes: np.ndarray) -> Drawn:
+        return drawer.call(nodes, drawer.noise(rng, len(nodes)))
 
-    for attempt in range(_PILOTS + 1):
-        first = sample(pilot)
-        weights = importance.weigh(first[1])
-        effective = weights.effective_size
-        if effective > _FITS * pilot or effective < 2 * size or attempt == _PILOTS:
-            break
-        # The present proposal counts as some nodes too, which steadies a small pilot.
-        trust, mean = effective / (effective + 3 * size), weights.weights @ first[0]
-        spread = (first[0] - mean) * np.sqrt(weights.weights)[:, None]
-        factor = np.linalg.qr(
-            np.vstack([trust**0.5 * spread, (1 - trust) ** 0.5 * factor.T]), "r"
-        ).T
-        centre = centre + trust * (mean - centre)
-    nodes, ratios, positions, inner = map(np.concatenate, zip(first, sample(count - pilot)))
+    proposal, first = fitted(rng, target, mixture([centre], [factor], np.ones(1)), pilot, even=True)
+    rest = proposal.sample(rng, target, count - pilot, even=True)
+    nodes, ratios, (positions, inner) = first.joined(rest)
     weights = importance.weigh(ratios)
     shares = weights.weights
     if not weights.reliable:  # A few nodes would take all the draws.
-        shares, inner = np.isfinite(ratios) / np.isfinite(ratios).sum(), inner + ratios[:, None]
+        shares = np.isfinite(ratios) / max(np.isfinite(ratios).sum(), 1)
+        inner = np.fmax(inner, -np.inf) + ratios[:, None]
     chosen = importance.resample(rng, np.repeat(shares, drawer.each) / drawer.each, draws)
     inner = inner.ravel()[chosen]
     return Integrated(

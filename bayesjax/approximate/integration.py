@@ -29,6 +29,7 @@ from bayesjax.linalg.ordering import Plan
 _TOLERANCE = 1e-19
 _NEAR = 1e-9  # below this, a decrement that has stopped falling is rounding error
 _STEPS = 200
+_PROBED = 8  # coordinates
 
 VALUE, LOG_DET, POSITION, ATOMS = range(4)  # the outputs of a `Joint`'s function
 
@@ -236,9 +237,14 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
     return lax.while_loop(lambda s: s.found.status == Status.RUNNING, iterate, search).found
 
 
-def _slopes(joint: Joint, outer: Array, found: Conditional) -> tuple[Array, Array]:
-    """The marginal's gradient, and the step from the inner mode to the inner mean, to the first
-    order in the skewness."""
+class _Slopes(NamedTuple):
+    gradient: Array  # of the marginal
+    shift: Array  # from the inner mode to the inner mean, to the first order in the skewness
+    drop: Array  # of the Gaussian's log density over that shift
+    spread: Array  # the inner standard deviations
+
+
+def _slopes(joint: Joint, outer: Array, found: Conditional) -> _Slopes:
     covariance = sparse.inverse(joint.plan, found.factor)
 
     def tilted(outer: Array, inner: Array) -> Array:
@@ -247,7 +253,9 @@ def _slopes(joint: Joint, outer: Array, found: Conditional) -> tuple[Array, Arra
     direct, pull = jax.grad(tilted, (0, 1))(outer, found.inner)
     shift = _solve(joint, found.factor, pull)
     indirect = jax.jvp(lambda at: jax.grad(joint.value)(outer, at), (found.inner,), (shift,))[1]
-    return direct + indirect, shift
+    return _Slopes(
+        direct + indirect, shift, pull @ shift / 2, jnp.sqrt(covariance[joint.plan.diagonal])
+    )
 
 
 @jax.custom_jvp
@@ -259,14 +267,14 @@ def _marginal(joint: Joint, outer: Array) -> Array:
 def _marginal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     joint, outer = primals
     found = condition(joint, outer, joint.start)
-    return found.marginal, _slopes(joint, outer, found)[0] @ tangents[1]
+    return found.marginal, _slopes(joint, outer, found).gradient @ tangents[1]
 
 
 def differentiate(joint: Joint, outer: Array, found: Conditional, jacobian: Array) -> Any:
     """The marginal and its gradient, given the inner search."""
     log_det, slope = jax.value_and_grad(lambda x: joint.output(LOG_DET, x, found.inner))(outer)
     value = found.marginal + jnp.where(jacobian, log_det, 0.0)
-    return value, _slopes(joint, outer, found)[0] + jnp.where(jacobian, slope, 0.0)
+    return value, _slopes(joint, outer, found).gradient + jnp.where(jacobian, slope, 0.0)
 
 
 def relocate(joint: Joint, outer: Array, factor: sparse.Cholesky) -> tuple[Array, Array]:
@@ -291,7 +299,11 @@ def draw(rows: tuple[Array, Array], joint: Joint) -> Drawn:
         inner = found.inner + sparse.correlate(joint.plan, found.factor, noise.T).T
         ratios = jnp.zeros(len(noise))
         if not joint.structure.quadratic:
-            inner += _slopes(joint, outer, found)[1]
+            _, shift, drop, spread = _slopes(joint, outer, found)
+            # Where the density is nothing like its expansion, as under separation, nor is the
+            # shift.
+            sound = jnp.abs(found.joint - joint.value(outer, found.inner + shift) - drop) < drop / 2
+            inner += shift / jnp.where(sound, 1.0, jnp.maximum(jnp.max(jnp.abs(shift) / spread), 1))
             values = lax.map(
                 lambda at: joint.value(outer, at), inner,
                 batch_size=min(len(noise), joint.structure.batch),
@@ -301,6 +313,23 @@ def draw(rows: tuple[Array, Array], joint: Joint) -> Drawn:
         return Drawn(found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios)
 
     return lax.map(one, rows)
+
+
+def most_skewed(joint: Joint, outer: Array) -> tuple[Array, Array, Array]:
+    """The inner coordinates that the skewness shifts most, and the true mean and standard deviation
+    along the line of each, in the Gaussian's own units."""
+    found = condition(joint, outer, joint.start)
+    _, shift, _, spread = _slopes(joint, outer, found)
+    chosen = lax.top_k(jnp.abs(shift) / spread, min(_PROBED, shift.size))[1]
+    units = jax.nn.one_hot(chosen, shift.size, dtype=float) / spread
+    lines, grid = sparse.solve(joint.plan, found.factor, units.T).T, np.linspace(-2.5, 2.5, 25)
+    steps = 2 * np.sinh(grid)
+
+    def along(line: Array) -> Array:
+        return lax.map(lambda step: joint.value(outer, found.inner + step * line), steps)
+
+    weights = jax.nn.softmax(jnp.fmax(lax.map(along, lines), -jnp.inf) + np.log(np.cosh(grid)))
+    return chosen, weights @ steps, jnp.sqrt(weights @ steps**2 - (weights @ steps) ** 2)
 
 
 def uncertainty(joint: Joint, outer: Array) -> tuple[Array, Array, sparse.Cholesky, Array]:

@@ -58,6 +58,18 @@ class Compilation:
     def density(self) -> Density:
         return lower(self.trace.variables, *self._totals, self._knobs)
 
+    def apart(self) -> tuple[Density, Density]:
+        """The prior, and the likelihood."""
+        summed, sides = self.summed, ([], [])  # type: ignore[var-annotated]
+        for term in summed.terms:
+            sides[term.role is Role.LIKELIHOOD].append(self.rewritten[term.name][0])
+        share = total(summed.prior_parts)
+        likelihood = apply(jnp.subtract, total([*sides[1], *summed.parts]), share)
+        return (
+            lower(self.trace.variables, total([*sides[0], share]), self._totals[1], self._knobs),
+            lower(self.trace.variables, likelihood, total([]), self._knobs),
+        )
+
     def recentred(self, change: Change, guesses: Sequence[np.ndarray]) -> Density:
         """The density in other coordinates. `supplied` gives it other guesses."""
         whole, log_det = substitute(self._totals, change.replaced)

@@ -69,7 +69,7 @@ def _is_effect(trace: Trace, latent: Latent, term: Term) -> bool:
     ):
         return found == Degree(2, True)
     others = [other.elements for other in trace.terms if other is not term]
-    scales = {site.position for site in trace.latents if site.kinds.any()}
+    scales = {site.position for site in trace.latents if site.kinds.any() or site.initial}
     return _meets_scale(others, own, scales, latent.position.size)
 
 

@@ -59,6 +59,11 @@ def _summed(node: Node, axis: int, site: Node, walk: Node) -> Node | None:
     moving = downstream([node], {site})
     if node is site or not moving:
         return walk if moving else apply(Static(_running, axis), node)
+    if (
+        any(side in moving and side.shape != node.shape for side in node.inputs)
+        and node.op != "concatenate"
+    ):
+        return None
     if node.op in ("mul", "div"):
         sides = [
             _summed(side, axis, site, walk) if side in moving else side for side in node.inputs

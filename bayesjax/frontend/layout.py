@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from bayesjax.density import Kind, split
-from bayesjax.errors import Error, suggestion
+from bayesjax.errors import Error, ModelError, suggestion
 from bayesjax.frontend.arguments import to_array
 from bayesjax.frontend.sites import Latent, Trace, element_name
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import Node
+from bayesjax.graph.nodes import Node, substitute, variable, varying
 
 _LOCATED = {"Normal", "Cauchy", "Laplace", "StudentT", "LogNormal"}
 
@@ -99,6 +99,23 @@ class Layout:
             if np.isfinite(target).all() and not np.allclose(back, value, rtol=1e-5, atol=1e-6):
                 target[...] = np.nan
         return position
+
+    def inverse(self) -> tuple[dict[str, Node], dict[str, Node]]:
+        """The coordinates of each site, as nodes of a new variable for each site's value."""
+        latents = self.trace.latents
+        values = {site.name: variable(site.value.shape) for site in latents}
+        found: dict[Node, Node] = {}
+        for site in latents:
+            node = apply(
+                _inverse_by_step if site.scanned else _inverse, site.transform, values[site.name]
+            )
+            if site.position in varying([node]):
+                raise ModelError(
+                    f"The support of '{site.name}' changes with its own earlier steps, which this "
+                    "method does not allow. Use another."
+                )
+            (found[site.position],) = substitute([node], found)
+        return {site.name: found[site.position] for site in latents}, values
 
     def _check_names(self, values: Mapping[str, Any], complete: bool) -> None:
         names = [latent.name for latent in self.trace.latents]

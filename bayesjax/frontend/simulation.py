@@ -34,7 +34,7 @@ class _Simulator(Recorder):
         declare: Declare,
         given: Mapping[str, Any],
         local: Collection[str],
-        effects: Collection[str],
+        effects: Mapping[str, Collection[int]],
     ) -> None:
         super().__init__(declare)
         self.given, self.local, self.effects = given, local, effects
@@ -65,8 +65,8 @@ class _Simulator(Recorder):
         if len(old) != len(new) or (steps and self._scan[1]):
             return False
         free = {len(new) - fn.event_dim + frame.dim for frame in site["cond_indep_stack"]}
-        if site["name"] in self.effects:
-            free = set(range(len(new) - terms.unwrap(fn)[0].event_dim))
+        batch = len(new) - terms.unwrap(fn)[0].event_dim
+        free |= {axis for axis in self.effects.get(site["name"], ()) if axis < batch}
         return all(a == b or (a < b and axis in free) for axis, (a, b) in enumerate(zip(old, new)))
 
     def choose(self, site: Message) -> Any:
@@ -146,13 +146,13 @@ def simulate(
     arguments: Arguments,
     example: Mapping[str, np.ndarray],
     redrawn: Collection[str] = (),
-    effects: Collection[str] = (),
+    effects: Mapping[str, Collection[int]] | None = None,
 ) -> Simulation:
     """Trace a model whose sites in `example`, but for those in `redrawn`, take given values of
     those shapes. All other sites are drawn, observed ones included. So are the new elements of a
-    grown plate, or of grown `effects`."""
+    grown plate, or along the given axes of `effects`."""
     simulator, (values, described) = run_model(
-        function, arguments, lambda declare: _Simulator(declare, example, redrawn, effects)
+        function, arguments, lambda declare: _Simulator(declare, example, redrawn, effects or {})
     )
     outputs = {name: values[name] for name in simulator.sites if name in values}
     check_indices(outputs.items(), arguments, {})

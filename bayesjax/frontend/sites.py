@@ -82,6 +82,8 @@ class Term:
     scale: Node | None = None
     conditions: Sequence[Condition] = ()
     margins: Sequence[Node] = ()  # distances from the walls past which the term is minus infinity
+    distribution: str | None = None  # the name of its class
+    arguments: Mapping[str, Node] = field(default_factory=dict)  # its parameters, outside a scan
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,11 @@ def describe(site: dict[str, Any], role: Role) -> Term:
         return term if site["is_observed"] else replace(term, role=Role.IMPROPER)
     required = [] if is_factor else conditions(site, base, mask)
     term = replace(term, mask=mask, scale=scale, conditions=required)
+    if not is_factor:
+        readable = _is_known(site, base) or "_control_flow_done" not in site
+        given = base.get_args() if readable else {}
+        arguments = {name: array for name, array in given.items() if array is not None}
+        term = replace(term, distribution=type(base).__name__, arguments=arguments)
     if _is_known(site, base):
         return replace(term, family=type(base).__name__, parameters=base.get_args())
     stacked = "_control_flow_done" in site
@@ -232,8 +237,8 @@ jax.tree_util.register_dataclass(
 )
 jax.tree_util.register_dataclass(
     Term,
-    ["elements", "parameters", "value", "mask", "scale", "conditions", "margins"],
-    ["name", "role", "event_dims", "is_factor", "family"],
+    ["elements", "parameters", "value", "mask", "scale", "conditions", "margins", "arguments"],
+    ["name", "role", "event_dims", "is_factor", "family", "distribution"],
 )
 
 

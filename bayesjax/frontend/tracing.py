@@ -107,8 +107,13 @@ class _Binder(Recorder):
         if name in self.initial:
             return self.sites[name]["value"]
         is_array = np.isscalar(initial) or hasattr(initial, "shape")
-        if site["type"] != "param" or self._in_control_flow or not is_array:
+        if site["type"] != "param":
             return super().estimate(site)
+        if self._in_control_flow or not is_array:
+            raise ModelError(
+                f"'{name}' is a numpyro.param site that cannot be estimated. Declare it outside "
+                "any `scan`, with a number or an array for its initial value."
+            )
         fn = ImproperUniform(
             site["kwargs"].get("constraint", constraints.real), (), np.shape(initial)
         )

@@ -61,6 +61,32 @@ def degree(outputs: Sequence[Node], variables: Collection[Node]) -> Degree:
     return max(found.get(node, Degree(0, False)) for node in outputs)
 
 
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0, "cholesky": 0.5}
+
+
+def homogeneity(output: Node, variable: Node) -> float:
+    """The power `p` for which scaling the variable by `t` scales the output by `t**p`, or NaN."""
+    found = {variable: 1.0}
+    for node in varying([output]):
+        if node is variable or found.keys().isdisjoint(node.inputs):
+            continue
+        powers, last = [found.get(child, 0.0) for child in node.inputs], node.inputs[-1]
+        if node.op in PRODUCTS:
+            found[node] = sum(powers)
+        elif node.op in ("div", "triangular_solve"):
+            found[node] = (powers[0] - powers[1]) * (1 if node.op == "div" else -1)
+        elif node.op in _POWERS or node.op == "integer_pow":
+            found[node] = powers[0] * _POWERS.get(node.op, node.params.get("y"))
+        elif node.op == "pow" and not last.varies and compact(value_of(last)).size == 1:
+            found[node] = powers[0] * float(value_of(last).flat[0])
+        else:  # Whatever is joined or added must scale alike, as zeros do.
+            values = list(node.inputs)
+            del values[_FIXED.get(node.op, slice(0))]
+            own = {found.get(n, 0.0) for n in values if n.varies or compact(value_of(n)).any()}
+            found[node] = own.pop() if len(own) == 1 and is_linear(node, found) else math.nan
+    return found.get(output, 0.0)
+
+
 def _tests_finiteness(node: Node) -> bool:
     if node.op in ("and", "broadcast_in_dim", "reduce_and"):
         return all(map(_tests_finiteness, node.inputs))

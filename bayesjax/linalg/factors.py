@@ -18,6 +18,9 @@ class Dense(NamedTuple):
     def apply_transposed(self, vector: Any) -> Any:
         return vector @ self.matrix
 
+    def log_det(self) -> float:
+        return float(np.linalg.slogdet(self.matrix)[1])
+
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         scale = np.linalg.norm(self.matrix, axis=1)  # Pivoting needs rows of like size.
         return np.linalg.solve(self.matrix / scale[:, None], (vectors / scale).T).T
@@ -39,6 +42,9 @@ class LowRank(NamedTuple):
 
     def apply_transposed(self, vector: Any) -> Any:
         return self._stretched(self.scale * vector, self.stretch)
+
+    def log_det(self) -> float:
+        return float(np.log(self.scale).sum() + np.log(self.stretch).sum())
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
         return self._stretched(vectors / self.scale, 1 / self.stretch)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,6 +53,23 @@ class Chains:
         self._unit = metrics.from_scales(np.ones(self.size), self.dense)
         probe = self._probe(np.zeros((1, self.size)))
         self._kernel = Compiled(run_chunk, *probe, whole=not density.traits.large)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """All that the chains' future depends on, as plain values."""
+        return {
+            "points": [[np.array(part) for part in point] for point in self.points],
+            "streams": [stream.bit_generator.state for stream in self._streams],
+            "seeds": list(self._seeds),
+            "counts": [self.transitions, self.gradient_evaluations],
+        }
+
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self.points, self._seeds = [Point(*point) for point in state["points"]], state["seeds"]
+        self.transitions, self.gradient_evaluations = state["counts"]
+        for stream, own in zip(self._streams, state["streams"]):
+            stream.bit_generator.state = own
 
     def _probe(self, positions: np.ndarray) -> tuple[object, ...]:
         """Transitions that do not move, and must accept since their starts look so bad."""

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from bayesjax.linalg.factors import Factor
+from bayesjax.linalg.factors import Dense, Factor, LowRank
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains, Tuning, Window
 from bayesjax.mcmc.kernel import Stats
@@ -32,6 +33,8 @@ class Settings:
     target_accept: float | None = None
     max_depth: int = 10
     max_thinning: int = 8
+    target_ess: float | None = None
+    max_draws: int = 100_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,18 @@ class Samples:
     warmup: int
     thinning: int  # transitions for each draw
     interrupted: bool = False
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """As plain values."""
+        metric, *tuning = self.tuning
+        return {**vars(self), "stats": list(self.stats), "tuning": [list(metric), *tuning]}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Samples:
+        metric, *rest = state["tuning"]
+        tuning = Tuning((Dense if len(metric) == 1 else LowRank)(*metric), *rest)
+        return cls(**{**state, "stats": Stats(*state["stats"]), "tuning": tuning})
 
 
 def _pooled(array: np.ndarray) -> np.ndarray:
@@ -196,3 +211,13 @@ def doubled(chains: Chains, samples: Samples) -> Samples:
     if _collect(chains, samples.tuning, longer, range(half, draws)) < draws:
         return replace(samples, interrupted=True)
     return longer
+
+
+def extended(chains: Chains, samples: Samples, draws: int) -> Samples:
+    """The same draws, and then more, up to `draws` in each chain."""
+    had = samples.positions.shape[1]
+    longer = _empty(chains, draws, samples.tuning, samples.warmup, samples.thinning)
+    for old, new in zip([samples.positions, *samples.stats], [longer.positions, *longer.stats]):
+        new[:, :had] = old
+    filled = _collect(chains, samples.tuning, longer, range(had, draws))
+    return replace(_first(longer, filled), interrupted=filled < draws)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -11,7 +12,7 @@ from jax import Array, lax
 from scipy.linalg import solve_triangular
 
 from bayesjax.density import Density
-from bayesjax.execution import in_batches
+from bayesjax.execution import Compiled, in_batches
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.newton import Curvature
 
@@ -86,13 +87,25 @@ def _log_densities(positions: Array, density: Density) -> Array:
     return lax.map(density, positions, batch_size=batch)
 
 
-def log_densities(density: Density, positions: Any) -> np.ndarray:
-    """The log density at each row, with minus infinity for NaN."""
-    rows = 16 if density.traits.large else max(1, min(256, 2**20 // density.size))
-    values = in_batches(
-        _log_densities, np.asarray(positions), rows, density, large=density.traits.large
+def log_density_by_rows(density: Density) -> Callable[[Any], np.ndarray]:
+    """The log density at each row, with minus infinity for NaN. Compiling starts at once."""
+    large = density.traits.large
+    rows = (
+        16
+        if large
+        else max(1, min(1024, 2**20 // density.size, 2**22 // (density.traits.work + 1) + 32))
     )
-    return np.where(np.isnan(values), -np.inf, values)
+    Compiled(_log_densities, np.zeros((rows, density.size)), density, large=large)
+
+    def evaluate(positions: Any) -> np.ndarray:
+        values = in_batches(_log_densities, np.asarray(positions), rows, density, large=large)
+        return np.where(np.isnan(values), -np.inf, values)
+
+    return evaluate
+
+
+def log_densities(density: Density, positions: Any) -> np.ndarray:
+    return log_density_by_rows(density)(positions)
 
 
 def unjudged(search: Search) -> Outcome:

@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from bayesjax.density import Density
-from bayesjax.execution import Compiled
+from bayesjax.execution import Compiled, require_memory
 from bayesjax.optimize.ascent import HISTORY, TOLERANCE, Limits, Search, Status
+from bayesjax.optimize.first_order import bfgs, gradient_descent
 from bayesjax.optimize.judging import collapsing, judge, pulled_inwards
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
@@ -18,9 +19,13 @@ from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
 REACH = np.array([np.inf, 10.0, 3.0])
-_SECOND_LOOKS = (
-    8  # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
-)
+# Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
+_SECOND_LOOKS = 8
+_APPROACHES: dict[str, Callable[..., Search]] = {
+    "lbfgs": lbfgs,
+    "bfgs": bfgs,
+    "gd": gradient_descent,
+}
 
 
 class Solver:
@@ -30,7 +35,9 @@ class Solver:
     def __init__(
         self, density: Density, kinds: np.ndarray, method: str, max_steps: int, exact: bool = True
     ) -> None:
-        stages: dict[str, Callable[..., Search]] = {"lbfgs": lbfgs} if method == "lbfgs" else {}
+        stages = {method: _APPROACHES[method]} if method in _APPROACHES else {}
+        if method == "bfgs":
+            require_memory(8 * density.size**2, "BFGS", "Use method='lbfgs'.")
         dense = method == "dense" or density.size <= DENSE_LIMIT
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
@@ -57,8 +64,8 @@ class Solver:
         steps: int,
         tolerance: float = TOLERANCE,
     ) -> Search:
-        # An L-BFGS step costs one gradient, where a Newton step costs one for each dimension.
-        most = np.int32(min(steps * (10 if name == "lbfgs" else 1), 2**31 - 1))
+        # A step of these costs one gradient, where a Newton step costs one for each dimension.
+        most = np.int32(min(steps * (10 if name in _APPROACHES else 1), 2**31 - 1))
         return self._stages[name](
             density, position, Limits(most, REACH[self.kinds], np.float64(tolerance))
         )
@@ -89,7 +96,7 @@ class Solver:
             search = self._climb(name, density, position, self.max_steps)
             history.append((name, search.history[: min(int(search.steps), HISTORY)].copy()))
             position = search.position
-            if name == "lbfgs" and collapsing(search, start, self.kinds).any():
+            if name in _APPROACHES and collapsing(search, start, self.kinds).any():
                 break
             if rival is not None and rival.is_at(search.position, search.log_density):
                 return rival

@@ -1,4 +1,4 @@
-"""MAP and Laplace measured against NUTS."""
+"""Methods measured against the exact answer, or against NUTS."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # In posterior standard deviations. An error of 0.2 in a mean costs a 90% interval under one point
 # of coverage. The ends of intervals carry about three times the Monte Carlo error of a mean.
 _ESTIMATE, _INTERVAL = 0.2, 0.35
+_INITIALS = {"map", "mle", "nuts", "lbfgs", "bfgs", "gd", "sgd"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,27 +26,29 @@ class Comparison:
     """The result of `compare`.
 
     Attributes:
-        results: The `Mode` or `Fit` of each method that gave one: "map", "laplace", "nuts".
+        results: The `Mode` or `Fit` of each method that gave one.
         failures: The message of each method that did not.
         seconds: For each method, its time spent compiling and running.
         sites: The continuous latent sites, which are what is compared.
+        reference: What they are measured against, "exact" or "nuts".
     """
 
     results: Mapping[str, Any]
     failures: Mapping[str, str]
     seconds: Mapping[str, tuple[float, float]]
     sites: list[str]
+    reference: str = "nuts"
 
     @property
     def estimates(self) -> pd.DataFrame:
         """A row for each element and method: the estimate (mode or mean), its sd or standard
         error, a 90% interval, and how far the estimate and the worse end of the interval are from
-        those of NUTS, in posterior standard deviations."""
+        the reference, in posterior standard deviations."""
         import pandas as pd
 
         tables = {method: self._table(result) for method, result in self.results.items()}
-        truth = tables["nuts"]
-        for method in set(tables) - {"nuts"}:
+        truth = tables[self.reference]
+        for method in set(tables) - {self.reference}:
             error = (tables[method] - truth).div(truth["sd"].where(truth["sd"] > 1e-14), axis=0)
             tables[method]["estimate_error"] = error["estimate"]
             tables[method]["interval_error"] = error[["5%", "95%"]].abs().max(axis=1)
@@ -63,7 +66,7 @@ class Comparison:
     @property
     def methods(self) -> pd.DataFrame:
         """A row for each method: its times in seconds, its worst errors, and whether they are
-        small enough for it to stand in for NUTS."""
+        small enough for it to stand in for the reference."""
         import pandas as pd
 
         table = pd.DataFrame(self.seconds, index=["compile_s", "run_s"]).T
@@ -71,22 +74,24 @@ class Comparison:
         table = table.join(errors.abs().groupby("method").max())
         close = (table["estimate_error"] < _ESTIMATE) & (table["interval_error"] < _INTERVAL)
         sound = np.array([m in self.results and not self.results[m].warnings for m in table.index])
-        return table.assign(good_enough=(close | (table.index == "nuts")) & sound)
+        return table.assign(good_enough=(close | (table.index == self.reference)) & sound)
 
     @property
     def verdict(self) -> str:
         """Whether the cheap answers were good enough, in words."""
         methods, estimates = self.methods, self.estimates
-        if self.results["nuts"].warnings:
+        if self.reference == "nuts" and self.results["nuts"].warnings:
             return "NUTS failed its checks, so nothing can be judged against it. " + " ".join(
                 self.results["nuts"].warnings
             )
         sentences = []
-        for method, name in [("map", "MAP"), ("laplace", "Laplace")]:
+        truth = "NUTS" if self.reference == "nuts" else "the exact answer"
+        for method in (method for method in self.seconds if method != self.reference):
+            name = method.upper() if method in _INITIALS else method.capitalize()
             if method in self.failures:
                 sentences.append(f"{name} gave no answer. {self.failures[method]}")
             elif methods.loc[method, "good_enough"]:
-                sentences.append(f"{name} is good enough: it agrees with NUTS.")
+                sentences.append(f"{name} is good enough: it agrees with {truth}.")
             else:
                 errors = estimates.xs(method, level="method")[
                     ["estimate_error", "interval_error"]

@@ -18,7 +18,7 @@ _BLOCK = 2**22  # values that are gathered for checking at once
 
 @dataclass(frozen=True)
 class Diagnostics:
-    """How a NUTS run went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
+    """How Markov chains went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
     an array of its shape. `start` says where the chains began, and why; `warmup` counts
     the transitions of each before the first draw, and `thinning` those for each draw."""
 

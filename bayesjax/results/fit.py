@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from bayesjax import prediction
 from bayesjax.approximate import importance
 from bayesjax.batched import at_draws
-from bayesjax.errors import Error, warn
+from bayesjax.conjugacy.reading import Law
+from bayesjax.conjugacy.solution import distribution
+from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.options import Stream, require_count, resolve_seed, stream
 from bayesjax.prediction import Draws
@@ -19,7 +22,7 @@ from bayesjax.results import export
 from bayesjax.results.diagnostics import Diagnostics
 from bayesjax.results.mode import Labels, Mode, require_dense
 from bayesjax.results.storage import Source, Stored
-from bayesjax.results.summary import html_table, summarise, text_table
+from bayesjax.results.summary import Displayed, summarise
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,18 +31,18 @@ _SHOWN = 200  # elements of a site, past which a display leaves it out rather th
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Stored):
+class Fit(Stored, Displayed):
     """Draws from a posterior, or from an approximation to it.
 
     Attributes:
         draws: Each latent and deterministic site, on the declared scale, as (chain, draw, ...).
-        method: "nuts", "laplace", "marginal laplace" or "corrected laplace".
+        method: Such as "nuts", "laplace", "marginal laplace", "corrected laplace" or "exact".
         seed: The seed that reproduces the fit.
         warnings: What the checks found wrong; empty for a healthy fit.
         mode: The mode of the unconstrained density that the method used, if any.
-        diagnostics: For NUTS, the results of its checks.
-        sample_stats: For NUTS, statistics of each transition under ArviZ's names.
-        pareto_k: For Laplace, the tail index of the importance ratios; above 0.7 is bad.
+        diagnostics: For Markov chains, the results of their checks.
+        sample_stats: For those, statistics of each transition under ArviZ's names.
+        pareto_k: For approximations, the tail index of the importance ratios; above 0.7 is bad.
         integrated: The sites that were integrated out by Laplace's method, and drawn afterwards.
     """
 
@@ -56,18 +59,54 @@ class Fit(Stored):
     pareto_k: float | None = None
     _log_ratios: np.ndarray | None = None  # of the first draws, or of all
     integrated: tuple[str, ...] = ()
+    _state: dict[str, Any] | None = None  # from which NUTS can go on
+    _laws: dict[str, Law] | None = None
+    _log_evidence: float | str = ""  # or why there is none
+
+    def _exact_laws(self, what: str) -> dict[str, Law]:
+        if self._laws is None:
+            raise Error(f"{what} belongs to an exact fit, and this is a fit by {self.method}.")
+        return self._laws
+
+    @cached_property
+    def distributions(self) -> dict[str, Any]:
+        """For an exact fit, each latent site's marginal posterior, as a NumPyro distribution."""
+        return {
+            name: distribution(law) for name, law in self._exact_laws("`distributions`").items()
+        }
+
+    @property
+    def log_evidence(self) -> float:
+        """For an exact fit, the log marginal likelihood. For others, call `bj.evidence(fit)`."""
+        self._exact_laws("`log_evidence`, unlike `bj.evidence(fit)`,")
+        if isinstance(self._log_evidence, str):
+            raise ModelError(self._log_evidence)
+        return self._log_evidence
+
+    @serial_blas
+    def predictive(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """For an exact fit, the predictive distribution of each element of each observed site, as
+        NumPyro distributions. It takes arguments as `predict` does."""
+        self._exact_laws("`predictive`")
+        return prediction.in_closed_form(self._source.get(), (args, kwargs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in super().__getstate__().items() if k != "distributions"}
 
     def _laplace_mode(self, what: str) -> Mode:
-        if self.method not in ("laplace", "marginal laplace") or self.mode is None:
-            raise Error(f"{what} belongs to a Laplace fit, and this is a fit by {self.method}.")
+        if self._log_ratios is None or self.mode is None:
+            raise Error(
+                f"{what} belongs to a Laplace or variational fit, and this is a fit by "
+                f"{self.method}."
+            )
         return self.mode
 
     @property
     def covariance(self) -> np.ndarray:
         """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`. For
-        marginal Laplace, which is no one Gaussian, the covariance of the draws."""
+        the other approximations, the covariance of the draws."""
         factor = self._laplace_mode("`covariance`")._factor
-        if self.integrated:
+        if self.method != "laplace":
             posterior = self._source.get()
             require_dense(posterior._layout.size)
             kept = ~posterior._whole._layout.coordinates_of(posterior._integrated)
@@ -77,16 +116,16 @@ class Fit(Stored):
 
     @property
     def standard_errors(self) -> Draws:
-        """For Laplace, standard errors on the declared scale, by the delta method. For marginal
-        Laplace, the standard deviations of the draws."""
+        """For Laplace, standard errors on the declared scale, by the delta method. For the other
+        approximations, the standard deviations of the draws."""
         mode = self._laplace_mode("`standard_errors`")
-        if self.integrated:
+        if self.method != "laplace":
             return {name: np.asarray(array.std(axis=(0, 1))) for name, array in self.draws.items()}
         return mode.standard_errors
 
     @serial_blas
     def corrected(self) -> Fit:
-        """For Laplace, the draws resampled by Pareto-smoothed importance weights.
+        """For an approximation, the draws resampled by Pareto-smoothed importance weights.
 
         This removes the error of the Gaussian if `pareto_k` is below 0.7, and warns otherwise.
         """
@@ -110,7 +149,7 @@ class Fit(Stored):
             warn(warnings[-1])
         return replace(
             self, draws={name: array[:, chosen] for name, array in self.draws.items()},
-            method="corrected laplace", warnings=warnings, pareto_k=weights.pareto_k,
+            method=f"corrected {self.method.removeprefix('marginal ')}", warnings=warnings, pareto_k=weights.pareto_k,
             _positions=self._positions[:, chosen], _log_ratios=None,
         )  # fmt: skip
 
@@ -118,7 +157,7 @@ class Fit(Stored):
         self, *, prob: float = 0.9, interval: str = "eti", sites: Collection[str] | None = None
     ) -> pd.DataFrame:
         """A row for each element of `sites`, by default all: mean, sd, median and a credible
-        interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). NUTS adds the
+        interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). Chains add the
         Monte Carlo error of the mean, effective sample sizes and R-hat."""
         draws = prediction.select(self.draws, sites)
         mcmc = self.diagnostics is not None
@@ -186,7 +225,12 @@ class Fit(Stored):
         chains, length, _ = self._positions.shape
         notes = list(self.warnings)
         if found := self.diagnostics:
-            title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
+            rate = self.sample_stats["acceptance_rate"].mean()
+            title = f"{self.method.title()}: {chains} chains of {length} draws, {rate:.0%} accepted"
+            if self.method == "nuts":
+                title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
+        elif self._laws is not None:
+            title = "Exact: " + ", ".join(f"{site} ~ {law[0]}" for site, law in self._laws.items())
         else:
             title = f"{self.method.title()}: {length} draws, Pareto k {self.pareto_k:.2f}"
         if self.integrated:
@@ -195,9 +239,3 @@ class Fit(Stored):
         if large:
             notes.insert(0, f"Not shown, but in summary(): {', '.join(large)}.")
         return self.summary(sites=[name for name in self.draws if name not in large]), title, notes
-
-    def __repr__(self) -> str:
-        return text_table(*self._display())
-
-    def _repr_html_(self) -> str:
-        return html_table(*self._display())

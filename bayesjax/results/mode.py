@@ -16,7 +16,7 @@ from bayesjax.optimize.search import make_solver
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import select
 from bayesjax.results.storage import Source, Stored
-from bayesjax.results.summary import element_labels, html_table, text_table
+from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,7 +39,7 @@ def require_dense(size: int) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mode(Stored):
+class Mode(Stored, Displayed):
     """A mode of the posterior.
 
     Attributes:
@@ -54,6 +54,7 @@ class Mode(Stored):
         warnings: What the checks found wrong.
         integrated: The sites that were integrated out. `params` holds their conditional modes, and
             `position` leaves them out.
+        likelihood_only: Whether the priors were dropped, so that this is maximum likelihood.
     """
 
     params: dict[str, np.ndarray]
@@ -72,6 +73,7 @@ class Mode(Stored):
     _labels: Labels
     _source: Source = field(kw_only=True)
     integrated: tuple[str, ...] = ()
+    likelihood_only: bool = False
 
     @property
     def iterations(self) -> int:
@@ -153,6 +155,7 @@ class Mode(Stored):
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
         scale = "unconstrained density" if self.jacobian else "declared parameters"
+        scale = "likelihood" if self.likelihood_only else scale
         scale += f", with {', '.join(self.integrated)} integrated out" if self.integrated else ""
         title = (
             f"Mode of the {scale}: log density {self.log_density:.6g}, "
@@ -164,9 +167,3 @@ class Mode(Stored):
             title,
             self.warnings,
         )
-
-    def __repr__(self) -> str:
-        return text_table(*self._display())
-
-    def _repr_html_(self) -> str:
-        return html_table(*self._display())

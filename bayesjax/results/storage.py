@@ -13,7 +13,7 @@ from typing import Any
 from bayesjax.errors import Error
 from bayesjax.posterior import Posterior
 
-FORMAT = 2  # Format 1 lacks `Mode.integrated` and `Fit.integrated`, whose defaults suit it.
+FORMAT = 2  # Format 1 lacks only fields whose defaults suit it.
 
 
 class Source:

@@ -187,6 +187,19 @@ def _statistics(block: np.ndarray, prob: float, kind: str, mcmc: bool) -> np.nda
     return np.stack(rows)
 
 
+class Displayed:
+    """A result that shows itself as a table with a title and notes."""
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return text_table(*self._display())
+
+    def _repr_html_(self) -> str:
+        return html_table(*self._display())
+
+
 def text_table(frame: pd.DataFrame, title: str = "", notes: Sequence[str] = ()) -> str:
     """`frame` as aligned text under `title`, with a line for each note; long tables are cut."""
     rows, omitted = _cells(frame)

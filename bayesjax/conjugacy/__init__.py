@@ -1,0 +1,1 @@
+"""Exact posteriors: conjugate families, and purely discrete models."""

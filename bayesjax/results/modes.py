@@ -1,0 +1,72 @@
+"""The result of a search for every mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesjax.results.mode import Mode
+from bayesjax.results.summary import Displayed, element_labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SHOWN = 12  # columns of parameters
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Modes(Displayed, Sequence[Mode]):
+    """A sequence of distinct modes, the heaviest first.
+
+    Attributes:
+        masses: The share of the posterior around each, by Laplace's method.
+        solutions: A number for each. Modes that share one are the same fit under other labels or
+            signs.
+        warnings: What the checks found wrong.
+    """
+
+    modes: list[Mode]
+    masses: np.ndarray
+    solutions: np.ndarray
+    warnings: list[str]
+    _sites: list[str]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.modes[index]
+
+    def __len__(self) -> int:
+        return len(self.modes)
+
+    @property
+    def label_switching(self) -> bool:
+        return len(set(self.solutions)) < len(self)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each mode: its mass, log density and solution, and the latent sites there."""
+        import pandas as pd
+
+        first, heights = self.modes[0], [mode.log_density for mode in self.modes]
+        labels = [
+            label
+            for name in self._sites
+            for label in element_labels(name, first.params[name].shape, first._labels.get(name))
+        ]
+        values = [
+            np.concatenate([m.params[name].ravel() for name in self._sites]) for m in self.modes
+        ]
+        own = pd.DataFrame(
+            {"mass": self.masses, "log_density": heights, "solution": self.solutions}
+        )
+        return pd.concat([own, pd.DataFrame(values, columns=labels)], axis=1)
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        notes = list(self.warnings)
+        if self.label_switching:
+            notes.append(
+                "Modes of one solution differ only by label switching. Order the parameters."
+            )
+        title = f"{len(self)} mode{'s' * (len(self) > 1)} from {self.modes[0].starts} starts"
+        return self.summary().iloc[:, : 3 + _SHOWN], title, notes
