@@ -131,10 +131,12 @@ class Marginal(Posterior):
         if self._guesses is not None:
             start = parts.standardised(self._whole._layout.point(self._guesses))
         with jax.enable_x64():
-            data = jax.device_put(
+            seeds, slots, plan, start = jax.device_put(
                 (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
             )
-        joint = Joint(close(outputs, [*parts.outer, *parts.inner]), *data, structure)
+        joint = Joint(
+            close(outputs, [*parts.outer, *parts.inner]), seeds, slots, plan, start, structure
+        )
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 
     @property

@@ -23,3 +23,8 @@ def smooth_counts(step, y):
     level = numpyro.sample("level", dist.Normal(0.0, 1.0).expand([len(y)]))
     numpyro.factor("smoothness", dist.Normal(0.0, step).log_prob(jnp.diff(level)).sum())
     numpyro.sample("y", dist.Poisson(jnp.exp(level)), obs=y)
+
+
+def proper_logistic(x, y):
+    beta = numpyro.sample("beta", dist.Normal(0.0, 2.5).expand([x.shape[1]]).to_event(1))
+    numpyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)

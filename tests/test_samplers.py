@@ -43,7 +43,6 @@ def test_riemannian_hmc_descends_a_funnel():
     @bj.model
     def funnel():
         bj.sample("x", dist.Normal(0, bj.sample("scale", dist.LogNormal(0, 1.5))).expand([2]))
-        bj.factor("nothing", 0.0)
 
     fit = bj.metropolis(funnel(), method="riemannian", draws=2000, seed=0)
     assert_moments(np.log(fit.draws["scale"]), 0, 1.5)

@@ -189,15 +189,21 @@ def make_mode(posterior: Posterior, found: Survey, jacobian: bool, seed: int) ->
     return Mode(
         posterior._params(position), best.log_density, jacobian,
         position, _KINDS[best.verdict], " then ".join(dict(best.history)), seed, found.starts,
-        others, _doubts(posterior, found) + posterior._mode_doubts(position), best.history, best.factor, on_boundary,
+        others, _doubts(posterior, found) + posterior._mode_doubts(position),
+        best.history, best.factor, on_boundary,
         axis_labels(posterior), posterior._integrated, _source=Source(posterior),
     )  # fmt: skip
 
 
 def quiet_map(
-    posterior: Posterior, seed: int, method: str = "auto", jacobian: bool = False,
-    init: Init = None, max_steps: int = MAX_STEPS, minibatching: Minibatching | None = None,
-) -> Mode:  # fmt: skip
+    posterior: Posterior,
+    seed: int,
+    method: str = "auto",
+    jacobian: bool = False,
+    init: Init = None,
+    max_steps: int = MAX_STEPS,
+    minibatching: Minibatching | None = None,
+) -> Mode:
     """`find_map`, with its warnings left in the result."""
     if not posterior._integrated:
         posterior._require_priors()

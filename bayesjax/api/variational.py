@@ -66,9 +66,9 @@ def quiet_variational(
         )
     positions = positions[None, :draws]
     return Fit(
-        posterior._report(positions, stream(seed, Stream.DISCRETE)), name, seed, warnings, positions,
-        mode._labels, Source(posterior), mode, pareto_k=weights.pareto_k, _log_ratios=ratios[:draws],
-        integrated=space._integrated,
+        posterior._report(positions, stream(seed, Stream.DISCRETE)), name, seed, warnings,
+        positions, mode._labels, Source(posterior), mode, pareto_k=weights.pareto_k,
+        _log_ratios=ratios[:draws], integrated=space._integrated,
     )  # fmt: skip
 
 

@@ -36,7 +36,7 @@ def _meets_scale(outputs: Sequence[Node], effects: set[Node], scales: set[Node],
     for node in varying(outputs):
         if body := body_of(node):
             inside = [{i for i, o in body.operands.items() if o in s} for s in (effects, scales)]
-            if inside[0] and _meets_scale(body.outputs, *inside, size):  # type: ignore[call-arg]
+            if inside[0] and _meets_scale(body.outputs, inside[0], inside[1], size):
                 return True
         if reached.isdisjoint(node.inputs):
             if not scales.isdisjoint(node.inputs) or _is_scale(node, size):

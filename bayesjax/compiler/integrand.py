@@ -29,7 +29,12 @@ from bayesjax.graph.lookups import shorten_lookups
 from bayesjax.graph.mapping import Static, downstream, without_scans
 from bayesjax.graph.nodes import Node, ancestors, rewrite, substitute, variable, varying
 
-_ARITHMETIC = {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply, "div": jnp.divide}
+_ARITHMETIC: dict[str, Any] = {
+    "add": jnp.add,
+    "sub": jnp.subtract,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+}
 
 
 def _steps(axis: int, walk: Any) -> Any:

@@ -90,7 +90,7 @@ def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: An
         name: jnp.concatenate([s.reshape(*values[name].shape, -1) for s in slopes[name]], axis=-1)
         for name in names
     }
-    total = 0.0
+    total: Any = 0.0
     weights = weights[..., None] if _FAMILIES[family] is _shares else weights
     for (left, right), size in _FAMILIES[family](**values).items():
         if left in columns:
@@ -103,7 +103,7 @@ def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: An
 
 def _half_log_det(parts: list[Any], log_dets: list[Any]) -> Any:
     """On the declared scale. The information is that of the unconstrained coordinates."""
-    root = jax.lax.linalg.cholesky(sum(parts))
+    root = jax.lax.linalg.cholesky(sum(parts[1:], parts[0]))
     return jnp.sum(jnp.log(jnp.sum(root * np.eye(len(root)), axis=1))) - sum(map(jnp.sum, log_dets))
 
 

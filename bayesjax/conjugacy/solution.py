@@ -30,6 +30,10 @@ def distribution(law: Law) -> dist.Distribution:
     )
 
 
+def _is_flat(prior: Term) -> bool:
+    return prior.role is Role.IMPROPER and not prior.elements.varies
+
+
 class Solution:
     """Raises a `ModelError` that names the site which breaks conjugacy."""
 
@@ -43,8 +47,8 @@ class Solution:
             site.name
             for site in trace.latents
             if priors[site.name].family in NORMALS
-            or (priors[site.name].role is Role.IMPROPER and not site.kinds.any() and not priors[site.name].elements.varies)
-        ]  # fmt: skip
+            or (_is_flat(priors[site.name]) and not site.kinds.any())
+        ]
         self.sites = {name: conjugate(reading, name) for name in self.names if name not in normal}
         rows = []
         for term in reading.terms.values():

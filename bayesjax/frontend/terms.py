@@ -222,7 +222,7 @@ def describe(site: dict[str, Any], role: Role) -> Term:
         if type(parts) is dist.Normal:
             parameters = parts.get_args() | base.mixing_distribution.get_args()
             return replace(term, family="NormalMixture", parameters=parameters)
-    is_index = jnp.result_type(value).kind != "f" or isinstance(
+    is_index = np.dtype(jnp.result_type(value)).kind != "f" or isinstance(
         base.support, constraints.integer_interval
     )
     with _validating(base, stacked and not is_factor):

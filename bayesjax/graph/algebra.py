@@ -76,7 +76,7 @@ def homogeneity(output: Node, variable: Node) -> float:
         elif node.op in ("div", "triangular_solve"):
             found[node] = (powers[0] - powers[1]) * (1 if node.op == "div" else -1)
         elif node.op in _POWERS or node.op == "integer_pow":
-            found[node] = powers[0] * _POWERS.get(node.op, node.params.get("y"))
+            found[node] = powers[0] * _POWERS.get(node.op, node.params.get("y", 0))
         elif node.op == "pow" and not last.varies and compact(value_of(last)).size == 1:
             found[node] = powers[0] * float(value_of(last).flat[0])
         else:  # Whatever is joined or added must scale alike, as zeros do.

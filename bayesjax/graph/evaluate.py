@@ -135,7 +135,7 @@ def _custom(node: Node, *inputs: np.ndarray) -> list[Any]:
 
 
 # These only move elements about, so they serve for labels as well as for numbers.
-MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Any] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _join,
     "reshape": _reshape,

@@ -60,6 +60,7 @@ class Kernel(NamedTuple):
     thinning: int
     chunk: int  # transitions in one call, and in one window of warm-up
     windows: int
+    largest: float = math.inf  # of the scale
 
 
 def walking(size: int) -> Kernel:
@@ -101,6 +102,6 @@ class Walker:
         for window in range(kernel.windows):
             positions, chances = advance(kernel.chunk, 1)
             scale *= math.exp(3 * (chances.mean() - kernel.target) / (1 + window / 3))
-            starts = positions[:, -1]
+            scale, starts = min(scale, kernel.largest), positions[:, -1]
         drawn = advance(draws * kernel.thinning, kernel.thinning)
         return Walk(*drawn, kernel.windows * kernel.chunk, kernel.thinning, scale)

@@ -17,8 +17,8 @@ from jax import Array, lax
 from bayesjax.density import Density
 from bayesjax.mcmc.metropolis import Kernel
 
-_FLOOR = 0.5
-_LENGTH, _MOST_STEPS = 3.5, 60  # of the longest trajectory
+_FLOOR = 0.15  # Higher slows the mouth of a funnel, and lower needs short steps at an inflection.
+_LENGTH, _MOST_STEPS = 6.0, 100  # of the longest trajectory, about one period of a Gaussian
 
 
 @jax.custom_jvp
@@ -70,4 +70,4 @@ def _transitions(
     return lax.scan(step, blackjax.rmhmc.init(jnp.zeros_like(start), log_density), noise)[1]
 
 
-KERNEL = Kernel(_transitions, scale=0.5, target=0.88, thinning=1, chunk=25, windows=8)
+KERNEL = Kernel(_transitions, scale=0.5, target=0.88, thinning=1, chunk=25, windows=8, largest=0.7)

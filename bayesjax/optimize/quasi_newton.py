@@ -117,7 +117,11 @@ def quasi_newton(
     slopes: Slopes, kinds: np.ndarray, position: np.ndarray, max_steps: int, cheap: np.ndarray
 ) -> Search:
     """Find a mode, and report as `ascent.ascend` does."""
-    climb, rows, idle = _Climb(slopes, kinds, position, cheap), [], 0
+    climb, rows, idle = (
+        _Climb(slopes, kinds, position, cheap),
+        list[tuple[float, float, float]](),
+        0,
+    )
     status = Status.RUNNING if np.isfinite(climb.point.value) else Status.BAD_VALUE
     if status is Status.RUNNING:
         climb.measure()
@@ -162,7 +166,7 @@ def quasi_newton(
 class QuasiNewton(Solver):
     def __init__(self, density: Density, kinds: np.ndarray, max_steps: int, nested: Nested) -> None:
         self.density, self.kinds, self.max_steps, self._nested = density, kinds, max_steps, nested
-        self._stages = dict.fromkeys(["quasi-newton"])  # type: ignore[arg-type]
+        self._stages = {"quasi-newton": nested}
 
     def wait(self) -> None:
         self._nested.slopes(False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Solver:
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.exact = exact  # whether a mode must come with its exact Hessian
         example = (density, np.zeros(density.size), Limits(np.int32(0), REACH[kinds]))
-        self._stages = {
+        self._stages: dict[str, Any] = {
             name: Compiled(
                 solver,
                 *example,

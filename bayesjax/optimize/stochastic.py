@@ -66,9 +66,10 @@ class _Round:
     __name__ = "round"
 
     def __call__(
-        self, batches: Any, anchor: Any, basis: Array, unit: Array, density: Density
+        self, batches: Any, anchor: Any, basis: Array, height: Array, density: Density
     ) -> Array:
-        """The mean of the later half of the optimiser's steps, in the columns of `basis`."""
+        """The mean of the later half of the optimiser's steps, in the columns of `basis`. Its loss
+        is in units of `height`."""
         position, gradient = anchor
 
         def step(state: Any, batch: Any) -> tuple[Any, Array]:
@@ -76,7 +77,7 @@ class _Round:
             ends = jnp.stack([position + basis @ moved, position])
             here, there = lax.map(density.supplied(*batch).value_and_gradient, ends)[1]
             update, memory = self.optimizer.update(
-                -(here - there + gradient) @ basis / unit**2, memory, moved
+                -(here - there + gradient) @ basis / height, memory, moved
             )
             return (moved + update, memory), moved + update
 
@@ -145,14 +146,15 @@ def stochastic_ascent(
             break
         verdict = Verdict.SINGULAR if idle > 3 else verdict
         spread = np.linalg.norm(hessian.factor, axis=1)
-        unit = trust * min(np.sqrt(decrement / size), *(1 / spread[kinds != Kind.REAL]), np.inf)
+        distance = np.sqrt(decrement / size)
+        unit = trust * min(distance, *(1 / spread[kinds != Kind.REAL]), np.inf)
         chosen = rng.integers(reader.count, size=STEPS * rows.batch)
         batches = reader.batches(chosen, STEPS, 1.0, reader.count / rows.batch)
         arguments = (
             batches,
             (position, gradient),
             unit * hessian.factor,
-            np.float64(unit),
+            np.float64(unit * distance),
             rows.density,
         )
         trial = position + arguments[2] @ Compiled(_Round(optimizer), *arguments)(*arguments)
@@ -168,5 +170,5 @@ def stochastic_ascent(
     direction = 1.0 * (pull == pull.max()) * (verdict is not Verdict.MODE)
     return Outcome(
         verdict, position, float(value), spread, direction, gradient, None,
-        [("sgd", np.array(history).reshape(-1, 3))], start, out_of_steps=len(history) >= rounds,
+        [("sgd", np.array(history).reshape(-1, 3))], start, out_of_steps=True,
     )  # fmt: skip

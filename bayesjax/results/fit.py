@@ -149,7 +149,8 @@ class Fit(Stored, Displayed):
             warn(warnings[-1])
         return replace(
             self, draws={name: array[:, chosen] for name, array in self.draws.items()},
-            method=f"corrected {self.method.removeprefix('marginal ')}", warnings=warnings, pareto_k=weights.pareto_k,
+            method=f"corrected {self.method.removeprefix('marginal ')}",
+            warnings=warnings, pareto_k=weights.pareto_k,
             _positions=self._positions[:, chosen], _log_ratios=None,
         )  # fmt: skip
 
