@@ -15,7 +15,7 @@ from jax import lax
 from bayesjax.density import Density
 from bayesjax.execution import in_batches
 
-_PAIRS = (32, 500)  # the fewest and the most, unless the dimension needs more
+_PAIRS = (32, 150)  # the fewest and the most, unless the dimension needs more
 _WORK = 2e7  # array elements for one estimate, within those limits
 _TOLERANCE = 1e-3  # of the gradient, in standard deviations
 
