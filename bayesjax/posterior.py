@@ -174,7 +174,7 @@ class Posterior:
         if not self._layout.size:
             raise ModelError(
                 f"{self._name} has no continuous latent site, so there is nothing to fit. Declare "
-                "unknowns with `sample`, without `obs`."
+                "unknowns with `sample`, without `obs`; for discrete ones alone, use `bj.exact`."
             )
         return self._compilation.density
 
@@ -251,9 +251,14 @@ class Posterior:
         if self._definition.start is not None:  # The user has given the whole density.
             return
         self._require_roles("The evidence")
+        continuous = {site.name for site in self._trace.latents}
         for term in self._trace.terms:
-            if term.role is Role.IMPROPER or (term.is_factor and term.role is Role.PRIOR):
+            altered = term.name in continuous and (term.scale or term.mask)
+            if term.role is Role.IMPROPER or (
+                term.role is Role.PRIOR and (term.is_factor or altered)
+            ):
                 what = "is a factor in the prior" if term.is_factor else "has an improper prior"
+                what = "has a scaled or masked prior" if altered else what
                 raise ModelError(
                     f"'{term.name}' {what}, which is not normalised, so the evidence has an "
                     "arbitrary constant. Give the site a proper prior; its width will matter."

@@ -73,7 +73,14 @@ def test_first_order_solvers_do_the_work_themselves(method):
         bj.find_map(logistic(x, 1 * (x[:, 1] > 0)), method=method, seed=0)
 
 
-@pytest.mark.parametrize("optimizer", [None, optax.sgd(0.1, momentum=0.5)])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        None,
+        optax.sgd(0.1, momentum=0.5),
+        optax.chain(optax.sgd(0.1), optax.scale_by_backtracking_linesearch(5)),
+    ],
+)
 def test_sgd_reads_a_memory_map_in_any_units(optimizer, tmp_path):
     x, y, _ = regression_data(rows=70_001)
     x, y = (x + np.array([0, 0, 100])) * [1, 1e-4, 1e3], 1e3 * y
@@ -140,6 +147,7 @@ def test_jeffreys_prior_is_invariant_under_reparameterisation():
 
 FAMILIES = {
     "Normal": lambda a, b: dist.Normal(a * b, b), "LogNormal": dist.LogNormal, "Beta": dist.Beta,
+    "Categorical": lambda a, b: dist.Categorical(logits=jnp.array([a, b, 1])),
     "Cauchy": dist.Cauchy, "Laplace": dist.Laplace, "StudentT": lambda a, b: dist.StudentT(4, a, b),
     "HalfNormal": lambda a, b: dist.HalfNormal(jnp.array([a, a + b])),
     "HalfCauchy": lambda a, b: dist.HalfCauchy(jnp.array([a, a + b])),
@@ -173,6 +181,22 @@ def test_the_information_is_the_variance_of_the_score(name):
         abs(bj.jeffreys(model()).log_prior({"s": point}) - 0.5 * np.linalg.slogdet(information)[1])
         < 4.5 * error
     )
+
+
+def test_jeffreys_prior_of_a_regression_and_of_counts_without_exposure():
+    x, y, _ = regression_data()
+    mode = bj.find_map(bj.jeffreys(linear(x, y)), seed=0)  # The prior is sigma**-4.
+    assert mode.params["sigma"] ** 2 == pytest.approx(np.linalg.lstsq(x, y)[1][0] / 124)
+
+    @bj.model
+    def counts():
+        bj.sample(
+            "y",
+            dist.Poisson(np.arange(3) * bj.sample("rate", dist.Exponential())),
+            obs=np.array([0, 2, 5]),
+        )
+
+    assert bj.find_map(bj.jeffreys(counts()), seed=0).params["rate"] == pytest.approx(6.5 / 3)
 
 
 def test_jeffreys_refuses_what_it_cannot_derive():

@@ -1,8 +1,11 @@
 """The evidence, Bayes factors and the search for modes, against quadrature and closed forms."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpyro import handlers
 from scipy import integrate, special, stats
 
 import bayesjax as bj
@@ -160,3 +163,38 @@ def test_a_plain_log_density_has_its_integral():
         abs(found.log_evidence - np.log(integrate.quad(lambda x: np.exp(-(x**4)), -9, 9)[0]))
         < 4 * found.error
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_narrow_mode_among_dozens_is_found(seed):
+    rng = np.random.default_rng(1)
+    times, grid = np.sort(rng.uniform(0, 30, 40)), np.linspace(0, 20, 100_001)
+    y = np.sin(13.3 * times) + rng.normal(0, 0.5, 40)
+
+    @bj.model
+    def wave():
+        bj.sample(
+            "y", dist.Normal(jnp.sin(bj.sample("f", dist.Uniform(0, 20)) * times), 0.5), obs=y
+        )
+
+    truth = special.logsumexp(
+        stats.norm(np.sin(np.outer(grid, times)), 0.5).logpdf(y).sum(1)
+    ) - np.log(1e5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*still finding more")
+        found = bj.evidence(wave(), method="importance", seed=seed)
+    assert abs(found.log_evidence - truth) < 4 * found.error < 0.05
+
+
+def test_what_makes_two_models_comparable():
+    def pair(order, family=dist.Normal):
+        data = {"x": 1.0 * (X > 0), "z": 1.0 * (Y > 0)}
+        return bj.model(lambda: [bj.sample(n, family(0.4), obs=data[n]) for n in order])()
+
+    assert bj.bayes_factor(pair("xz"), pair("zx")).factor == pytest.approx(1)
+    with pytest.raises(bj.DataError, match="a probability, and the other a density"):
+        bj.bayes_factor(pair("xz"), pair("xz", dist.Bernoulli))
+    with pytest.raises(bj.DataError, match="different observations"):
+        bj.bayes_factor(coin(3, 10), coin(3, 1000))
+    with pytest.raises(bj.ModelError, match="'p' has a scaled or masked prior"):
+        bj.evidence(bj.model(handlers.scale(coin, 0.1))(3, 10))

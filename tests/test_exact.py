@@ -187,9 +187,7 @@ def test_coupled_discrete_sites_against_brute_force():
     joint = stats.norm(states @ [1, 2, 3], 1.5).pdf(11) / 64
     fit = bj.exact(total())
     assert fit.log_evidence == pytest.approx(np.log(joint.sum()))
-    np.testing.assert_allclose(
-        fit.distributions["faces"].probs @ np.arange(5), joint @ states / joint.sum()
-    )
+    np.testing.assert_allclose(fit.distributions["faces"].mean, joint @ states / joint.sum())
 
 
 def with_site(prior, likelihood):

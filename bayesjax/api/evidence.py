@@ -95,6 +95,7 @@ class _Estimator:
 
     def nested(self) -> Estimate:
         whole, needed = self.posterior._whole, nested.RUNS * nested.LIVE
+        whole._density  # noqa: B018  (refuses a model with nothing continuous)
         prior, likelihood = whole._compilation.apart()
         for count in (needed, 10 * needed, 100 * needed):
             sites = [site.name for site in whole._trace.latents]
@@ -144,9 +145,14 @@ class _Estimator:
         return min(found.items(), key=lambda item: (bool(item[1].doubt), item[1].error))
 
 
-def _observations(posterior: Posterior) -> dict[str, object]:
-    """Digests of the observed values with their weights: in order, and in any order."""
-    parts, hidden = [], []
+def _digest(array: np.ndarray) -> str:
+    return hashlib.blake2b((array + 0.0).tobytes(), digest_size=16).hexdigest()
+
+
+def _observations(posterior: Posterior) -> dict[str, Any]:
+    """Digests of the observed values with their weights, by site and in any order; how many are
+    counts, and out of how many trials; and the sites that hide theirs."""
+    parts, hidden, counts, trials = [], [], 0, 0.0
     for term in posterior._trace.terms:
         if term.role is Role.LIKELIHOOD and term.name not in posterior._observed:
             hidden.append(term.name)
@@ -154,19 +160,18 @@ def _observations(posterior: Posterior) -> dict[str, object]:
             values, weights = posterior._observed[term.name], np.ones(term.elements.shape)
             for node in (term.mask, term.scale):
                 weights = weights * (1 if node is None or node.varies else value_of(node))
-            events = max(values.ndim - weights.ndim, 0)
-            values, weights = np.broadcast_arrays(
-                values, weights.reshape(weights.shape + (1,) * events)
-            )
+            if (total := term.arguments.get("total_count")) and not total.varies:
+                trials += np.sum(np.where(weights > 0, value_of(total), 0))
+            events = (1,) * max(values.ndim - weights.ndim, 0)
+            values, weights = np.broadcast_arrays(values, weights.reshape(weights.shape + events))
             parts.append(values[weights > 0] + 1j * weights[weights > 0])
-    joined = np.concatenate([np.zeros(0, complex), *parts]) + 0.0
-    digests = [hashlib.blake2b(array.tobytes()).hexdigest() for array in (joined, np.sort(joined))]
+            supports = [c.constraint.is_discrete for c in term.conditions if c.parameter is None]
+            counts += len(parts[-1]) * (supports[0] if supports else np.nan)
     return {
-        "sizes": [len(p) for p in parts],
-        "ordered": digests[0],
-        "sorted": digests[1],
-        "hidden": hidden,
-    }
+        "sizes": sorted(map(len, parts)), "by site": sorted(map(_digest, parts)),
+        "pooled": _digest(np.sort(np.concatenate([np.zeros(0, complex), *parts]))),
+        "counts": float(counts), "trials": float(trials), "hidden": hidden,
+    }  # fmt: skip
 
 
 def _evidence(source: Posterior | Fit, method: str, seed: int) -> Evidence:
@@ -222,7 +227,7 @@ def _require_comparable(found: Mapping[str, Evidence]) -> None:
     for other, own in found.items():
         if own.is_bound:
             raise Error(f"The evidence of {other} is only a lower bound. Use another `method`.")
-        for site in own._observations["hidden"]:  # type: ignore[attr-defined]
+        for site in own._observations["hidden"]:
             warn(
                 f"Site '{site}' of {other} hides its observations, so check that the models share "
                 "them."
@@ -230,12 +235,19 @@ def _require_comparable(found: Mapping[str, Evidence]) -> None:
     for other, own in others:
         left, right = first._observations, own._observations
         # The same observations may be dealt out to the sites differently.
-        key = "ordered" if left["sizes"] == right["sizes"] else "sorted"
-        if left[key] != right[key] and not (left["hidden"] or right["hidden"]):
+        key = "by site" if left["sizes"] == right["sizes"] else "pooled"
+        if left["hidden"] or right["hidden"]:
+            continue
+        if left[key] != right[key] or 0 != left["trials"] != right["trials"] != 0:
             raise DataError(
                 f"{name} and {other} were fitted to different observations, so their evidence "
                 "cannot be compared. Give both the same rows in the same order, on the same scale: "
                 "model a logarithm with LogNormal, say, and not by transforming the data."
+            )
+        if abs(left["counts"] - right["counts"]) > 0:
+            raise DataError(
+                f"One of {name} and {other} gives the observations a probability, and the other a "
+                "density, whose size depends on the units. Make both discrete or both continuous."
             )
 
 

@@ -17,7 +17,7 @@ from bayesjax.approximate.proposal import Proposal, mixture
 from bayesjax.errors import warn
 from bayesjax.execution import serial_blas
 from bayesjax.graph.evaluate import evaluate
-from bayesjax.optimize.exploration import MOST_MODES, explore
+from bayesjax.optimize.exploration import explore
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Survey, make_solver
 from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
@@ -76,14 +76,16 @@ def atlas(posterior: Posterior, seed: int, init: Init = None, starts: int | None
     landscape = posterior._landscape(jacobian=True)
     require_dense(size := landscape.density.size)
     solver = make_solver(landscape, "auto", MAX_STEPS)
-    found = search(posterior, landscape, solver, init, seed)
+    found, complete = search(posterior, landscape, solver, init, seed), True
     affordable = (
         _START_WORK / (size * landscape.density.traits.work + 1) if starts is None else starts
     )
     if not landscape.concave and affordable > 4 and found.best.verdict is not Verdict.BAD_VALUE:
         rng = np.random.default_rng(stream(seed, Stream.SEARCH).spawn(1)[0])
         count = starts or min(int(affordable), 8 if landscape.marginal else STARTS // 2)
-        found = explore(rng, landscape, solver, found, count, partial(_relabelled, posterior))
+        found, complete = explore(
+            rng, landscape, solver, found, count, partial(_relabelled, posterior)
+        )
     ends = [found.best, *found.others]
     if not found.best.found or found.best.verdict is Verdict.BOUNDARY:
         raise failure(posterior, found.best)
@@ -97,10 +99,11 @@ def atlas(posterior: Posterior, seed: int, init: Init = None, starts: int | None
     doubts = make_mode(
         posterior, replace(unbounded, best=replace(found.best, verdict=Verdict.MODE)), True, seed
     ).warnings
-    if len(modes) >= MOST_MODES:
+    if not complete:
         doubts.append(
-            f"The search stopped at {len(modes)} modes, and there may be more. If they differ only "
-            "by labels, order the parameters."
+            f"The search stopped at {len(modes)} modes, and was still finding more, so it may have "
+            "missed the highest. If they differ only by labels, order the parameters; otherwise "
+            "narrow the priors."
         )
     return Atlas(posterior, found, [modes[index] for index in order], masses[order], doubts)
 

@@ -32,6 +32,11 @@ def _located(loc: Any, spread: Any) -> Callable[..., Information]:
     }
 
 
+def _reciprocal(mean: Any) -> Any:
+    """An outcome that cannot happen, as with no exposure, tells nothing."""
+    return (mean != 0) / jnp.where(mean != 0, mean, 1.0)
+
+
 def _beta(concentration1: Any, concentration0: Any) -> Information:
     a, b, both = "concentration1", "concentration0", polygamma(1, concentration1 + concentration0)
     own = polygamma(1, concentration1), polygamma(1, concentration0)
@@ -47,7 +52,7 @@ def _logits(logits: Any, total_count: Any = 1) -> Information:
 
 
 def _shares(probs: Any, total_count: Any = 1) -> Information:
-    return {("probs", "probs"): jnp.expand_dims(total_count, -1) / probs}
+    return {("probs", "probs"): jnp.expand_dims(total_count, -1) * _reciprocal(probs)}
 
 
 _FAMILIES: dict[str, Callable[..., Information]] = {
@@ -57,7 +62,8 @@ _FAMILIES: dict[str, Callable[..., Information]] = {
     "BernoulliProbs": _probs, "BinomialProbs": _probs,
     "BernoulliLogits": _logits, "BinomialLogits": _logits,
     "CategoricalProbs": _shares, "MultinomialProbs": _shares, "Beta": _beta,
-    "Poisson": lambda rate: {("rate", "rate"): 1 / rate},
+    "CategoricalLogits": _shares, "MultinomialLogits": _shares,
+    "Poisson": lambda rate: {("rate", "rate"): _reciprocal(rate)},
     "Exponential": lambda rate: {("rate", "rate"): rate**-2},
     "Gamma": lambda concentration, rate: {
         ("concentration", "concentration"): polygamma(1, concentration),
@@ -83,12 +89,15 @@ def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: An
     program, family, names = setting
 
     def arguments(pieces: list[Any]) -> dict[str, Any]:
-        return {n: a.astype(float) for n, a in zip(names, program(*shared, *pieces))}
+        found = {n: a.astype(float) for n, a in zip(names, program(*shared, *pieces))}
+        if _FAMILIES[family] is _shares and "logits" in found:
+            found["probs"] = jax.nn.softmax(found.pop("logits"))
+        return found
 
     values, slopes = arguments(pieces), jax.jacfwd(arguments)(pieces)
     columns = {
         name: jnp.concatenate([s.reshape(*values[name].shape, -1) for s in slopes[name]], axis=-1)
-        for name in names
+        for name in values
     }
     total: Any = 0.0
     weights = weights[..., None] if _FAMILIES[family] is _shares else weights
@@ -130,7 +139,7 @@ def _term_information(term: Term, variables: list[Node]) -> Node:
 def with_jeffreys(trace: Trace, names: Collection[str]) -> Trace:
     """One joint prior for these sites, given all the others. It is not normalised."""
     sites = [site for site in trace.latents if site.name in names]
-    variables, parts = [site.position for site in sites], []
+    variables, parts, informative = [site.position for site in sites], [], []
     for term in trace.terms:
         if term.name not in names and downstream([term.elements], set(variables)):
             if term.role is not Role.LIKELIHOOD and not term.is_factor:
@@ -139,8 +148,9 @@ def with_jeffreys(trace: Trace, names: Collection[str]) -> Trace:
                     "which is defined here only for parameters of the likelihood."
                 )
             parts.append(_term_information(term, variables))
+            informative.append(term.elements)
     for site in sites:
-        if not downstream(parts, {site.position}):
+        if not downstream(informative, {site.position}):
             raise ModelError(
                 f"No observed site depends on '{site.name}', so it has no information."
             )

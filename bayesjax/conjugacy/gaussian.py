@@ -87,11 +87,12 @@ class Regression:
         """An affine node as columns of coefficients and a last one of offsets, along a last
         axis."""
         values = [reading.values[name] for name in self.names]
-        points = np.vstack([np.eye(self.size), np.zeros(self.size)])
+        far = 2.0**200  # at which no offset can swamp a coefficient
+        points = np.vstack([far * np.eye(self.size), np.zeros(self.size)])
         found = np.stack(
             [evaluate([node], dict(zip(values, split(x, self.shapes))))[0] for x in points]
         )
-        found[:-1] -= found[-1]
+        found[:-1] = (found[:-1] - found[-1]) / far
         return np.broadcast_to(np.moveaxis(found.astype(float), 0, -1), (*shape, self.size + 1))
 
     def unit_scale(self, reading: Reading, term: Term) -> np.ndarray:

@@ -21,8 +21,8 @@ Law = tuple[str, dict[str, Any]]  # the name of a NumPyro distribution, and its 
 
 def broken(site: str, reason: str) -> ModelError:
     return ModelError(
-        f"Site '{site}' breaks conjugacy: {reason}. Use `bj.nuts`, or `bj.laplace` for a quick "
-        "approximation."
+        f"Site '{site}' breaks conjugacy, as it is written: {reason}. Use `bj.nuts`, or "
+        "`bj.laplace` for a quick approximation."
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
@@ -15,11 +16,38 @@ from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.evaluate import evaluate
 
 
+class _Integers(dist.CategoricalProbs):
+    """A categorical distribution on the integers from `low` on, which has moments."""
+
+    pytree_aux_fields = ("low",)
+
+    def __init__(self, probs: np.ndarray, low: int = 0) -> None:
+        self.low = low
+        super().__init__(probs, validate_args=False)
+
+    @property
+    def mean(self) -> Any:
+        return self.probs @ np.arange(self.probs.shape[-1]) + self.low
+
+    @property
+    def variance(self) -> Any:
+        return self.probs @ (np.arange(self.probs.shape[-1]) + self.low) ** 2 - self.mean**2
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.integer_interval(self.low, self.low + self.probs.shape[-1] - 1)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return super().sample(key, sample_shape) + self.low
+
+    def log_prob(self, value: Any) -> Any:
+        return jnp.where(self.support(value), super().log_prob(value - self.low), -np.inf)
+
+
 def distribution(law: Law) -> dist.Distribution:
     name, parameters = law
-    if name == "CategoricalProbs" and (low := (parameters := dict(parameters)).pop("low", 0)):
-        shift = dist.transforms.AffineTransform(low, 1)
-        return dist.TransformedDistribution(dist.CategoricalProbs(**parameters), shift)
+    if name == "CategoricalProbs":
+        return _Integers(**parameters)
     if name != "Lomax":
         return getattr(dist, name)(**parameters)
     shift = dist.transforms.AffineTransform(
@@ -105,6 +133,7 @@ class Solution:
         terms = evaluate([term.elements for term in self.reading.terms.values()], given)
         return float(sum(map(np.sum, terms)) - posterior)
 
+    @np.errstate(divide="ignore")  # by an exposure of zero
     def predictive(self, trace: Trace, observed: list[str]) -> dict[str, Law]:
         """The law of each element of these sites, in a trace of the same model on other data."""
         reading = Reading(trace, self.names)

@@ -7,12 +7,53 @@ from functools import partial
 
 import numpy as np
 
+from bayesjax.density import Kind
 from bayesjax.execution import in_parallel
+from bayesjax.optimize.outcome import Outcome, log_densities
 from bayesjax.optimize.search import Landscape, Survey, dispersed, ranked
 from bayesjax.optimize.solver import Solver
 
 MOST_MODES = 150  # five exchangeable components have 120
+_ROUNDS, _UNSEEN = 8, 0.03  # of starts at most, until a new one is this unlikely to find a new mode
+_SCREENED = 100  # points whose density is merely looked at, for each start
 _NEGLIGIBLE = 12.0  # in log density below the highest, for a mode whose relabellings are not sought
+
+
+class _Explorer:
+    def __init__(self, solver: Solver, found: Survey) -> None:
+        self.solver, self.ends, self.tried = solver, [found.best, *found.others], found.starts
+
+    @property
+    def modes(self) -> list[Outcome]:
+        return [end for end in self.ends if end.found]
+
+    def run(self, starts: list[np.ndarray]) -> list[float]:
+        """The height of each mode that the starts reach."""
+        rival = max(self.modes, key=lambda mode: mode.log_density, default=None)
+        outcomes = in_parallel(partial(self.solver.run, rival=rival), starts)
+        for outcome in outcomes:
+            known = any(end.is_at(outcome.position, outcome.log_density) for end in self.ends)
+            highest = outcome.log_density > max(end.log_density for end in self.ends)
+            if not known and (outcome.found or highest):
+                self.ends.append(outcome)
+        self.tried += len(starts)
+        return [outcome.log_density for outcome in outcomes if outcome.found]
+
+    def relabel(self, relabelled: Callable[[np.ndarray], list[np.ndarray]]) -> None:
+        done = 0
+        while done < len(modes := self.modes) < MOST_MODES:
+            floor = max(mode.log_density for mode in modes) - _NEGLIGIBLE
+            starts = [
+                x for m in modes[done:] if m.log_density > floor for x in relabelled(m.position)
+            ]
+            self.run([x for x in starts if not any(m.is_at(x, m.log_density) for m in modes)])
+            done = len(modes)
+
+
+def _from_prior(rng: np.random.Generator, landscape: Landscape, count: int) -> np.ndarray:
+    real = np.nan_to_num(landscape.width, nan=np.fmax(landscape.span, 1.0))
+    width = np.where(landscape.kinds == Kind.REAL, real, 1.7)  # a uniform's, in logits
+    return landscape.centre + width * rng.standard_normal((count, width.size))
 
 
 def explore(
@@ -22,28 +63,26 @@ def explore(
     found: Survey,
     count: int,
     relabelled: Callable[[np.ndarray], list[np.ndarray]],
-) -> Survey:
-    """Go on from a survey, with about `count` starts in all and those that `relabelled` gives."""
-    ends, tried, starts = [found.best, *found.others], found.starts, list[np.ndarray]()
-    while tried + len(starts) < count:
-        starts += dispersed(rng, landscape, found.best)
-    expanded = 0
-    while True:
-        top = max((end.log_density for end in ends if end.found), default=np.inf)
-        for end in ends[expanded:]:
-            starts += (
-                relabelled(end.position)
-                if end.found and end.log_density > top - _NEGLIGIBLE
-                else []
-            )
-        expanded, modes = len(ends), [end for end in ends if end.found]
-        starts = [x for x in starts if not any(mode.is_at(x, mode.log_density) for mode in modes)]
-        if not starts or len(modes) >= MOST_MODES:
-            return ranked(ends, np.zeros(1, bool), tried)
-        for outcome in in_parallel(partial(solver.run, rival=modes[0] if modes else None), starts):
-            known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
-            if not known and (
-                outcome.found or outcome.log_density > max(e.log_density for e in ends)
-            ):
-                ends.append(outcome)
-        tried, starts = tried + len(starts), []
+) -> tuple[Survey, bool]:
+    """Go on from a survey, with about `count` starts, and many more if modes keep turning up.
+
+    Also says whether they have stopped. The share of starts that alone reached their height
+    estimates the chance that another would find a new one (Good 1953).
+    """
+    explorer, heights, complete = _Explorer(solver, found), list[float](), False
+    for _ in range(_ROUNDS):
+        starts = list(_from_prior(rng, landscape, count // 4))
+        while len(starts) < count:
+            starts += dispersed(rng, landscape, found.best)
+        heights += explorer.run(starts)
+        if len(explorer.modes) > 1:  # The highest may have a narrow basin, but not a low one.
+            trials = _from_prior(rng, landscape, _SCREENED * count)
+            explorer.run(list(trials[np.argsort(-log_densities(landscape.density, trials))[:8]]))
+        reached = np.unique(np.round(heights, 2), return_counts=True)[1]
+        if (complete := np.sum(reached == 1) <= _UNSEEN * len(heights) + 1) or len(
+            explorer.modes
+        ) >= MOST_MODES:
+            break
+    explorer.relabel(relabelled)
+    complete = complete and len(explorer.modes) < MOST_MODES
+    return ranked(explorer.ends, np.zeros(1, bool), explorer.tried), complete

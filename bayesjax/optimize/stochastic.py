@@ -72,13 +72,24 @@ class _Round:
         is in units of `height`."""
         position, gradient = anchor
 
+        import optax
+
+        optimizer = optax.with_extra_args_support(self.optimizer)
+
         def step(state: Any, batch: Any) -> tuple[Any, Array]:
-            moved, memory = state
+            (moved, memory), own = state, density.supplied(*batch)
             ends = jnp.stack([position + basis @ moved, position])
-            here, there = lax.map(density.supplied(*batch).value_and_gradient, ends)[1]
-            update, memory = self.optimizer.update(
-                -(here - there + gradient) @ basis / height, memory, moved
-            )
+            (value, base), (here, there) = lax.map(own.value_and_gradient, ends)
+            tilt = (gradient - there) @ basis
+
+            def loss(value: Array, moved: Array) -> Array:
+                return (base - value - tilt @ moved) / height
+
+            slope = -(here @ basis + tilt) / height
+            update, memory = optimizer.update(
+                slope, memory, moved, value=loss(value, moved), grad=slope,
+                value_fn=lambda at: loss(own(position + basis @ at), at),
+            )  # fmt: skip
             return (moved + update, memory), moved + update
 
         zeros = jnp.zeros_like(position)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import softmax
@@ -36,7 +36,7 @@ class Evidence:
     seed: int
     warnings: list[str]
     _model: str
-    _observations: dict[str, object]  # digests, by which two results are known to be comparable
+    _observations: dict[str, Any]  # digests, by which two results are known to be comparable
 
     @property
     def is_bound(self) -> bool:
