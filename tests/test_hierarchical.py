@@ -173,3 +173,31 @@ def test_effects_with_several_modes_are_found_and_announced(seed):
     np.testing.assert_allclose(
         np.sort(mode.params["mu"]), [y[y < 0].mean(), y[y > 0].mean()], rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("standard", [False, True])
+def test_a_few_levels_beside_an_intercept_are_no_funnel(standard):
+    level = hierarchies.G % 3
+
+    @bj.model
+    def few(y):
+        a, tau = bj.sample("a", dist.Normal(0, 30)), bj.sample("tau", dist.HalfCauchy(1))
+        u = bj.sample("u", dist.Normal(0, 1 if standard else tau).expand([3]))
+        b = bj.sample("b", dist.Normal(0, 30))
+        bj.sample(
+            "y",
+            dist.Normal(a + b * hierarchies.X + (tau * u if standard else u)[level], 0.5),
+            obs=y,
+        )
+
+    y, logs = hierarchies.Y + level, np.linspace(-3, 6, 300)
+    design = np.column_stack([np.ones(400), hierarchies.X, np.eye(3)[level]])
+    heights = []
+    for tau in np.exp(logs):
+        precision = design.T @ design / 0.25 + np.diag(np.array([30, 30, tau, tau, tau]) ** -2.0)
+        fitted = 4 * y @ design @ np.linalg.solve(precision, 4 * y @ design)
+        heights.append((fitted - np.linalg.slogdet(precision)[1]) / 2 - np.log(tau**2 + tau**4))
+    weights = special.softmax(heights)
+    mean, fit = weights @ logs, bj.nuts(few(y), seed=0)
+    assert fit.diagnostics.thinning == 1 and fit.diagnostics.min_ess > 1000
+    assert_moments(np.log(fit.draws["tau"]), mean, np.sqrt(weights @ (logs - mean) ** 2))

@@ -236,7 +236,8 @@ def test_what_cannot_be_integrated_is_refused():
 def test_init_reaches_the_inner_search():
     marginal = with_effects(lambda u: bj.sample("y", dist.Normal(u**2, 0.1), obs=np.ones(GROUPS)))
     signs = np.sign(X[:GROUPS])
-    mode = bj.find_map(marginal, init={"u": signs}, seed=0)
+    with pytest.warns(bj.InferenceWarning, match="several modes"):
+        mode = bj.find_map(marginal, init={"u": signs}, seed=0)
     np.testing.assert_allclose(mode.params["u"], signs, atol=0.01)
 
 

@@ -163,7 +163,7 @@ def test_results_pickle_into_a_new_process(tmp_path):
     script = """if True:
         import pickle
         comparison = pickle.load(open("results", "rb"))
-        mode, laplace, nuts = comparison.results.values()
+        mode, laplace, nuts, _ = comparison.results.values()
         print(comparison, mode, laplace.corrected(), nuts)
         print(nuts.predict([1.0, 2.0])["y"].sum().hex())
     """

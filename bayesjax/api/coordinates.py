@@ -9,12 +9,14 @@ import numpy as np
 
 from bayesjax.api.find_map import Init
 from bayesjax.batched import at_draws
-from bayesjax.compiler.centring import Centring, Change
+from bayesjax.compiler.centring import Change, Guesses
 from bayesjax.compiler.effects import all_effects
+from bayesjax.compiler.guessing import Centring
 from bayesjax.density import Density, split
 from bayesjax.errors import Error
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.marginal import Marginal
+from bayesjax.mcmc.scout import LARGEST
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape, make_solver
 from bayesjax.posterior import Posterior
@@ -39,9 +41,9 @@ class Coordinates:
         self._rescaled = posterior._layout.coordinates_of(self.names)
         density = None
         if effects:
-            zeros = np.zeros(posterior._layout.size)
-            self.centring = Centring(Change(posterior._trace, effects), zeros, zeros)
-            density = posterior._compilation.recentred(self.centring.change, (zeros, zeros))
+            change = Change(posterior._trace, effects, dense=posterior._layout.size <= LARGEST)
+            self.centring = Centring(change, change.no_guesses)
+            density = posterior._compilation.recentred(change, change.no_guesses)
         self._own: Landscape = replace(posterior._landscape(True, density), thorough=False)
         self.landscape = replace(
             self._own,
@@ -50,7 +52,7 @@ class Coordinates:
         )
 
     def _adopt(self, centring: Centring) -> None:
-        density = self.landscape.density.supplied(centring.estimate, centring.information)
+        density = self.landscape.density.supplied(*centring.guesses)
         self.centring, self.landscape = centring, replace(self.landscape, density=density)
 
     @np.errstate(all="ignore")
@@ -82,7 +84,7 @@ class Coordinates:
     def marginal(self) -> Marginal | None:
         """The posterior of everything but the effects, if it is quick to fit, already compiling."""
         outer, standard = ~self._rescaled, self.centring
-        if standard is None or outer.sum() > _HYPERPARAMETERS:
+        if standard is None or standard.change.coupled or outer.sum() > _HYPERPARAMETERS:
             return None
         try:
             marginal = Marginal(self.posterior, self.names)
@@ -119,12 +121,13 @@ class Coordinates:
         if self.centring is not None and guesses[1].min() < 0:
             self.give_up()
         elif self.centring is not None:
-            self._adopt(Centring(self.centring.change, *guesses))
+            self._adopt(Centring(self.centring.change, Guesses(*guesses)))
 
     def give_up(self) -> np.ndarray:
         """Go back to the model's own coordinates, and return a position to search from."""
         assert self.centring is not None
-        self._adopt(replace(self.centring, information=np.full_like(self._own.centre, -1.0)))
+        none = self.centring.change.no_guesses
+        self._adopt(replace(self.centring, guesses=none._replace(information=none.information - 1)))
         self.landscape = replace(self._own, density=self.landscape.density)
         self.centring, self.names = None, []
         return self._own.centre
@@ -148,7 +151,7 @@ class Coordinates:
         """Draws shaped (chain, draw, coordinate), in the model's own coordinates."""
         if self.centring is None:
             return positions
-        change, guesses = self.centring.change, (self.centring.estimate, self.centring.information)
+        change, guesses = self.centring.change, self.centring.guesses
         nodes = [change.replaced.get(node, node) for node in change.old]
         nodes = substitute(nodes, dict(zip(change.guesses, map(owned, guesses))))
         given = dict(zip(change.variables, split(positions, change.shapes)))

@@ -166,6 +166,8 @@ def quiet_laplace(
 ) -> Fit:
     """`laplace`, with its warnings left in the result."""
     posterior._require_priors()
+    if not (posterior._integrated or posterior._effects):
+        require_dense(posterior._layout.size)
     posterior._require_room(draws)
     if isinstance(posterior, Marginal):
         return _integrated(posterior, posterior, seed, draws, init)
