@@ -3,6 +3,7 @@
 from numpyro import deterministic, factor, plate, sample
 from numpyro import distributions as dist
 
+from bayesjax.api.calibrate import calibrate
 from bayesjax.api.compare import compare
 from bayesjax.api.evidence import bayes_factor, evidence
 from bayesjax.api.exact import exact
@@ -15,9 +16,13 @@ from bayesjax.api.metropolis import metropolis
 from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
 from bayesjax.api.variational import variational
+from bayesjax.batch import Batch
 from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import enable_cache
+from bayesjax.frontend.datasets import shared
 from bayesjax.posterior import Posterior
+from bayesjax.results.batches import BatchFit, BatchMode
+from bayesjax.results.calibration import Calibration
 from bayesjax.results.comparison import Comparison
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
@@ -27,9 +32,10 @@ from bayesjax.results.modes import Modes
 __version__ = "0.2.0"
 
 __all__ = [
-    "BayesFactor", "Comparison", "ConvergenceError", "DataError", "Error", "Evidence", "Fit",
-    "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor",
-    "compare", "deterministic", "dist", "enable_cache", "evidence", "exact", "factor", "find_map",
+    "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",
+    "ConvergenceError", "DataError", "Error", "Evidence", "Fit", "InferenceWarning", "Mode",
+    "Model", "ModelError", "Modes", "Posterior", "bayes_factor", "calibrate", "compare",
+    "deterministic", "dist", "enable_cache", "evidence", "exact", "factor", "find_map",
     "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize", "metropolis", "model",
-    "nuts", "plate", "prior_predictive", "sample", "variational",
+    "nuts", "plate", "prior_predictive", "sample", "shared", "variational",
 ]  # fmt: skip

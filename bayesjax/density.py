@@ -45,15 +45,18 @@ class Traits:
     footprint: int = 0  # elements of the largest intermediate array
     thins: bool = False  # whether it heeds the settings for thinning
     bounded: tuple[bool, ...] = ()  # which pieces are logarithms or logits, if that is known
+    single: bool = False  # whether some of it is rounded to float32
+    accelerated: bool = False  # whether it lives on a GPU or the like
 
     @property
     def large(self) -> bool:
         """Whether arithmetic outweighs the overhead of calling one kernel for each operation."""
-        return self.thins or self.work > 1_000_000
+        return self.thins or self.accelerated or self.work > 1_000_000
 
     def batch(self, count: int) -> int:
-        """How many of `count` evaluations to vectorise, within about 32 MB for each array."""
-        return max(1, min(count, 2**22 // max(self.footprint, 1)))
+        """How many of `count` evaluations to vectorise, within about 32 MB for each array, or 2 GB
+        on an accelerator."""
+        return max(1, min(count, (2**28 if self.accelerated else 2**22) // max(self.footprint, 1)))
 
 
 @jax.tree_util.register_dataclass
@@ -115,6 +118,12 @@ class Density:
             return (ahead - behind) / (2 * step)
 
         return *self.value_and_gradient(position), difference
+
+
+def slopes_by_row(positions: Array, density: Density) -> tuple[Array, Array]:
+    """The value and gradient at each row. Only large arrays gain from vectorising on a CPU."""
+    batch = density.traits.batch(len(positions)) if density.traits.large else None
+    return jax.lax.map(density.value_and_gradient, positions, batch_size=batch)
 
 
 def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:

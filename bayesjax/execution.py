@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import os
 import re
 import threading
@@ -31,6 +32,7 @@ _LIBRARY_CALLS = re.compile(
 _cache: OrderedDict[Any, Future[Any]] = OrderedDict()
 _cache_lock = threading.RLock()
 _clock = threading.local()
+_several_devices = threading.Lock()
 
 
 def cores() -> int:
@@ -45,9 +47,14 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
 
 def in_parallel(function: Callable[[Any], T], items: Iterable[Any], worth: bool = True) -> list[T]:
     """Map over threads, which run compiled code at the same time, if the calls are long enough to
-    be `worth` the tenth of a millisecond that handing them over costs."""
+    be `worth` the tenth of a millisecond that handing them over costs. Processes that work
+    together must make their calls in one order, and so use no threads."""
     items = list(items)
-    if not worth or len(items) == 1 or threading.current_thread().name.startswith("bayesjax-run"):
+    alone = (
+        threading.current_thread().name.startswith("bayesjax-run")
+        or jax.distributed.is_initialized()
+    )
+    if not worth or len(items) == 1 or alone:
         return [function(item) for item in items]
     return list(_pool("run").map(function, items))
 
@@ -80,7 +87,10 @@ class Compiled:
         self, function: Callable[..., Any], *examples: Any, large: bool = False, whole: bool = False
     ) -> None:
         leaves, treedef = jax.tree.flatten(examples)
-        key = (function, treedef, *((leaf.shape, leaf.dtype) for leaf in leaves))
+        homes = tuple(leaf.sharding for leaf in leaves if getattr(leaf, "committed", False))
+        # Calls that use several devices must reach them all in the same order.
+        self._turn = _several_devices if any(home.num_devices > 1 for home in homes) else None
+        key = (function, treedef, *((leaf.shape, leaf.dtype) for leaf in leaves), *homes)
         with _compiling(), _cache_lock, jax.enable_x64():
             if key not in _cache:
                 # A new function, so that JAX's own caches die with the entry in ours.
@@ -88,7 +98,7 @@ class Compiled:
                     return (function(*jax.tree.unflatten(treedef, leaves)),)
 
                 flat.__name__ = function.__name__
-                _cache[key] = _compile(jax.jit(flat), leaves, large, whole)
+                _cache[key] = _compile(flat, leaves, homes, large, whole)
                 if len(_cache) > _CACHED_PROGRAMS:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
@@ -107,9 +117,10 @@ class Compiled:
         """Queue a call, and return JAX arrays that other compiled code can take at once. Waking
         JAX's thread takes longer than a small call, so queue all that you can before waiting."""
         executable, calls_back = (self if self._future.done() else self.wait())._future.result()
-        with jax.enable_x64(), _x64_everywhere if calls_back else contextlib.nullcontext():
+        setting = _x64_everywhere if calls_back else contextlib.nullcontext()
+        with jax.enable_x64(), setting, self._turn or contextlib.nullcontext():
             result = executable(*jax.tree.leaves(arguments))[0]
-            return jax.block_until_ready(result) if calls_back else result
+            return jax.block_until_ready(result) if calls_back or self._turn else result
 
 
 def in_batches(
@@ -160,15 +171,22 @@ def _as_one_function(function: Any, leaves: list[Any]) -> Any:
     return None if _LIBRARY_CALLS.search(lowered.as_text()) else lowered
 
 
-def _compile(function: Any, leaves: list[Any], large: bool, whole: bool) -> Future[Any]:
+def _compile(function: Any, leaves: list[Any], homes: Any, large: bool, whole: bool) -> Future[Any]:
+    """`homes` are the shardings of the arguments that are tied to devices."""
+    devices = homes[0].device_set if homes else jax.local_devices()[:1]
+    # Every process must be able to read the results.
+    whole_copy = (
+        None if not homes or homes[0].is_fully_addressable else homes[0].update(spec=jax.P())
+    )
+    function = jax.jit(function, out_shardings=whole_copy)
     options: dict[str, Any] = {}
     lowered = None
-    if jax.default_backend() == "cpu" and not large:
+    if next(iter(devices)).platform == "cpu" and not large:
         # A call to the library of kernels would keep a loop from becoming one function.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
         if jax.__version_info__ < (0, 11):  # Its older emitters are faster, and inline a scatter.
             options["xla_cpu_use_fusion_emitters"] = False
-            lowered = _as_one_function(function, leaves) if whole else None
+            lowered = _as_one_function(function, leaves) if whole and len(devices) == 1 else None
     ready = lowered or function.lower(*leaves)
     return _pool("compile").submit(lambda: (ready.compile(options), "_callback" in ready.as_text()))
 
@@ -194,6 +212,12 @@ class _Shared(contextlib.ContextDecorator):
 
 
 @functools.cache
+def _has(package: str) -> bool:
+    """GPU images often hold only JAX and NumPyro's own needs, and fits must run from a checkout."""
+    return importlib.util.find_spec(package) is not None
+
+
+@functools.cache
 def _blas() -> Any:
     import scipy.linalg  # noqa: F401  (loads the LAPACK that JAX calls)
     from threadpoolctl import ThreadpoolController
@@ -213,7 +237,9 @@ def _global_x64() -> Iterator[None]:
 
 # The rounding of BLAS depends on its thread count, which would make draws depend on the number of
 # cores, and its idle threads spin on the chains' cores.
-serial_blas = _Shared(lambda: _blas().limit(limits=1))
+serial_blas = _Shared(
+    lambda: _blas().limit(limits=1) if _has("threadpoolctl") else contextlib.nullcontext()
+)
 # A model's Python callback may run on one of XLA's threads, which sees only the global setting.
 _x64_everywhere = _Shared(_global_x64)
 
@@ -221,7 +247,7 @@ _x64_everywhere = _Shared(_global_x64)
 def require_memory(numbers: float, what: str, remedy: str) -> None:
     """Refuse a job that needs more float64 numbers at once than the free memory holds."""
     needed = 8 * numbers
-    if needed > _UNCHECKED_BYTES:
+    if needed > _UNCHECKED_BYTES and _has("psutil"):
         import psutil
 
         free = psutil.virtual_memory().available

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 
 from bayesjax.approximate import integration
@@ -19,6 +18,7 @@ from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
 from bayesjax.density import Density, Settings, Traits, split
+from bayesjax.devices import Placement
 from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.execution import Compiled, in_batches
 from bayesjax.frontend.layout import Layout
@@ -44,6 +44,7 @@ class Marginal(Posterior):
     """
 
     def __init__(self, whole: Posterior, sites: Sequence[str], guesses: Any = None) -> None:
+        whole._require_all_rows("Integrating sites out")
         self._base, self._guesses = whole, guesses
         self._integrated = tuple(s.name for s in whole._trace.latents if s.name in sites)
         self._definition, self._arguments = whole._definition, whole._arguments
@@ -130,12 +131,17 @@ class Marginal(Posterior):
         start = np.sin(1.0 + np.arange(size)) * (0.0 if structure.quadratic else 0.01)
         if self._guesses is not None:
             start = parts.standardised(self._whole._layout.point(self._guesses))
-        with jax.enable_x64():
-            seeds, slots, plan, start = jax.device_put(
-                (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
-            )
+        placement = Placement(self._placement.devices[:1])
+        seeds, slots, plan, start = placement.put(
+            (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
+        )
         joint = Joint(
-            close(outputs, [*parts.outer, *parts.inner]), seeds, slots, plan, start, structure
+            close(outputs, [*parts.outer, *parts.inner], placement),
+            seeds,
+            slots,
+            plan,
+            start,
+            structure,
         )
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 

@@ -10,6 +10,7 @@ from enum import IntEnum
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
 
+import jax
 import numpy as np
 
 from bayesjax.errors import Error, suggestion
@@ -36,6 +37,8 @@ def stream(seed: int, use: Stream) -> np.random.SeedSequence:
 
 def resolve_seed(seed: Any) -> int:
     """The user's seed, or a fresh one for None."""
+    if seed is None and jax.distributed.is_initialized():
+        raise Error("Processes that work together need the same `seed`. Pass one.")
     return secrets.randbits(32) if seed is None else require_count("seed", seed, least=0)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,43 +11,32 @@ import jax
 import numpy as np
 
 from bayesjax.approximate.proposal import Target
-from bayesjax.batched import at_draws, random_bits
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
 from bayesjax.compiler.hierarchy import random_effects
 from bayesjax.compiler.priors import with_jeffreys, without_priors
+from bayesjax.definition import Definition
 from bayesjax.density import Density, split
+from bayesjax.devices import Placement
+from bayesjax.draws import at_draws, random_bits
 from bayesjax.errors import Error, ModelError
 from bayesjax.execution import Compiled, require_memory, serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import check
 from bayesjax.frontend.gaps import check_compared_gaps
 from bayesjax.frontend.layout import Layout
-from bayesjax.frontend.sites import Role
+from bayesjax.frontend.shares import check_shares
+from bayesjax.frontend.sites import Role, Trace
 from bayesjax.frontend.tracing import bind
 from bayesjax.graph.closure import close
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.newton import hessian_products
-from bayesjax.optimize.outcome import Verdict, log_density_by_rows
+from bayesjax.optimize.outcome import Verdict, log_densities, log_density_by_rows
 from bayesjax.optimize.search import Landscape
 from bayesjax.variances import variances
 
-
-@dataclass(frozen=True)
-class Definition:
-    """A model function and its options. `start`, if given, is a pytree whose leaves are the
-    initial values of the latent sites, in order. `priors` lists changes to the priors of sites."""
-
-    function: Callable[..., Any]
-    optimize: bool = True
-    coords: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    factors: Mapping[str, str] = field(default_factory=dict)
-    start: Any = None
-    priors: Sequence[tuple[str, Sequence[str]]] = ()
-
-
+_ROUNDING = 0.1  # of the log density, over about three standard deviations
 _PRIORS = {"flat": without_priors, "jeffreys": with_jeffreys}
 
 
@@ -67,21 +56,47 @@ class Posterior:
     @serial_blas
     def __init__(self, definition: Definition, arguments: Arguments) -> None:
         self._definition, self._arguments = definition, arguments
-        trace = bind(definition.function, arguments, definition.factors)
+        trace = self._rebind(arguments)
         self._layout = Layout(trace)
         centre = self._layout.prior_box[0]
         nearby = centre + 0.1 * np.sin(1.0 + np.arange(centre.size))
         self._trace = check(trace, arguments, self._layout.trial_points(centre, nearby))
-        check_compared_gaps(
-            lambda data: bind(definition.function, data, definition.factors),
-            trace,
-            arguments,
-            nearby,
-        )
-        self._dims = self._named_axes()
+        check_compared_gaps(self._rebind, trace, arguments, nearby)
+        self._dims = definition.named_axes(self._trace)
         for kind, names in definition.priors:
             self._trace = _PRIORS[kind](self._trace, names)
-        self._compilation = Compilation(self._trace, definition.optimize)
+        self._compilation = Compilation(self._trace, definition.optimize, definition.placement)
+        if self._placement.spans_hosts:
+            check_shares(self._rebind, self._trace, arguments, nearby, self._placement)
+
+    def _rebind(self, arguments: Arguments) -> Trace:
+        return bind(self._definition.function, arguments, self._definition.factors)
+
+    @property
+    def _placement(self) -> Placement:
+        return self._compilation.placement
+
+    def _require_all_rows(self, what: str) -> None:
+        if self._placement.spans_hosts:
+            raise ModelError(f"{what} needs all the rows in one process. Use `bj.nuts`.")
+
+    def _check_rounding(self, positions: np.ndarray) -> None:
+        """Stop if float32 distorts the density among these typical positions of `_whole`."""
+        if not self._placement.single or self._integrated:
+            return
+        positions = positions.reshape(-1, positions.shape[-1])
+        chosen = positions[np.linspace(0, len(positions) - 1, 8).astype(int)]
+        terms = [t.elements for t in self._compilation.summed.terms] + [
+            *self._compilation.summed.parts
+        ]
+        exact = [sum(map(np.sum, evaluate(terms, self._layout.point(x)))) for x in chosen]
+        errors = log_densities(self._density.configured(jacobian=False), chosen) - exact
+        if not np.ptp(errors) < _ROUNDING:
+            raise ModelError(
+                f"Rounding to float32 changes the log density by {np.ptp(errors):.2g} across the "
+                "posterior, so the fit would be wrong. Use precision='float64', or centre the "
+                "columns and the response."
+            )
 
     def _with_priors(self, kind: str, names: Sequence[str]) -> Posterior:
         """On the same snapshot of the data, without running the model again."""
@@ -89,13 +104,14 @@ class Posterior:
         other._definition = replace(self._definition, priors=priors)
         other._arguments, other._layout, other._dims = self._arguments, self._layout, self._dims
         other._trace = _PRIORS[kind](self._trace, names)
-        other._compilation = Compilation(other._trace, self._definition.optimize)
+        other._compilation = Compilation(other._trace, self._definition.optimize, self._placement)
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
-        return _load, (cloudpickle.dumps((vars(self._definition), vars(self._arguments))),)
+        definition = {**vars(self._definition), "spans_hosts": self._placement.spans_hosts}
+        return _load, (cloudpickle.dumps((definition, vars(self._arguments))),)
 
     def __repr__(self) -> str:
         sites = ", ".join(self._trace.unknowns)
@@ -318,6 +334,8 @@ class Posterior:
     @cached_property
     def _span(self) -> float:
         """The range of the real-valued observations."""
+        if self._placement.spans_hosts:  # Every process must choose the same starts.
+            return np.nan
         arrays = [a for a in self._observed.values() if a.dtype.kind == "f" and a.size]
         ranges = [np.fmax.reduce(a, axis=None) - np.fmin.reduce(a, axis=None) for a in arrays]
         return max((float(size) for size in ranges if np.isfinite(size)), default=np.nan)
@@ -382,6 +400,8 @@ class Posterior:
         position, summed = self.unconstrain(params), self._compilation.summed
         if np.isnan(position).any():
             return -np.inf
+        if likelihood and self._placement.spans_hosts:
+            return self.log_density(params) - self.log_prior(params)
         parts = [t.elements for t in summed.terms if (t.role is Role.LIKELIHOOD) == likelihood]
         point = self._layout.point(position)
         own, joint, prior = (
@@ -414,28 +434,15 @@ class Posterior:
             name: a.copy() if np.may_share_memory(a, positions) else a for name, a in draws.items()
         }
 
-    def _named_axes(self) -> dict[str, list[str | None]]:
-        """The dimension along each axis of each site: the user's `dims`, or else its plates."""
-        coords, dims = self._definition.coords, {k: list(v) for k, v in self._trace.plates.items()}
-        shapes = {term.name: term.value.shape for term in self._trace.terms if term.value}
-        shapes.update({name: node.shape for name, node in self._trace.reported.items()})
-        for site, names in self._definition.dims.items():
-            if site not in shapes or len(names) != len(shapes[site]):
-                found = f"has shape {shapes[site]}" if site in shapes else "is not in the model"
-                raise ModelError(f"`dims` names the axes {list(names)} of '{site}', which {found}.")
-            dims[site] = list(names)
-        for site, axes in dims.items():
-            for name, size in zip(axes, shapes[site]):
-                if name is not None and name in coords and len(coords[name]) != size:
-                    raise ModelError(
-                        f"`coords` has {len(coords[name])} labels for '{name}', but site '{site}' "
-                        f"has {size} elements along it."
-                    )
-        return dims
-
 
 def _load(stored: bytes) -> Posterior:
     import pickle
 
     definition, arguments = pickle.loads(stored)
+    if definition.pop("spans_hosts", False):
+        raise Error("it holds only one process's rows")
+    try:
+        Definition(**definition).placement  # noqa: B018
+    except Error:  # It was fitted on a device that this machine lacks.
+        definition["device"] = None
     return Posterior(Definition(**definition), Arguments(**arguments))

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bayesjax.batched import at_draws, random_bits
 from bayesjax.conjugacy.solution import Solution, distribution
+from bayesjax.draws import at_draws, random_bits
 from bayesjax.errors import DataError, Error, ModelError, suggestion
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.simulation import simulate

@@ -28,3 +28,8 @@ def smooth_counts(step, y):
 def proper_logistic(x, y):
     beta = numpyro.sample("beta", dist.Normal(0.0, 2.5).expand([x.shape[1]]).to_event(1))
     numpyro.sample("y", dist.Bernoulli(logits=x @ beta), obs=y)
+
+
+def linear(x, y):
+    beta = numpyro.sample("beta", dist.Normal(0.0, 5.0).expand([x.shape[1]]).to_event(1))
+    numpyro.sample("y", dist.Normal(x @ beta, numpyro.sample("sigma", dist.HalfNormal(2.0))), obs=y)

@@ -5,9 +5,10 @@ import bayesjax
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "errors", "options", "density", "execution", "linalg", "graph", "frontend", "compiler",
-    "optimize", "mcmc", "approximate", "conjugacy", "batched", "variances", "posterior",
-    "marginal", "prediction", "results", "api", "__init__", "demo",
+    "errors", "options", "density", "devices", "execution", "linalg", "graph", "frontend",
+    "compiler", "optimize", "mcmc", "approximate", "conjugacy", "draws", "variances",
+    "definition", "posterior", "marginal", "batch", "prediction", "results", "api", "__init__",
+    "demo",
 ]  # fmt: skip
 ALGORITHMS = {"optimize", "mcmc", "approximate"}
 ROOT = Path(bayesjax.__file__).parent

@@ -15,9 +15,9 @@ from scipy import special, stats
 
 import bayesjax as bj
 from bayesjax import dist, sample
-from bayesjax.batched import at_draws, random_bits
 from bayesjax.compiler.discrete.elimination import Elimination
 from bayesjax.compiler.discrete.factors import Factors
+from bayesjax.draws import at_draws, random_bits
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import owned, variable
 

@@ -325,3 +325,13 @@ def test_a_density_that_is_nowhere_finite_names_the_site():
 
     with pytest.raises(bj.ModelError, match=r"No start.*'y'.*`scale`"):
         bj.find_map(impossible())
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_count_without_exposure_tells_nothing(optimize):
+    @bj.model(optimize=optimize)
+    def counts(exposure, y):
+        bj.sample("y", dist.Poisson(exposure * bj.sample("rate", dist.Exponential())), obs=y)
+
+    posterior = counts(np.tile([0.0, 1, 2], 100), np.tile([0, 2, 5], 100))
+    assert bj.find_map(posterior, seed=0).params["rate"] == pytest.approx(700 / 301)

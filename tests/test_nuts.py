@@ -133,7 +133,7 @@ def test_init_is_where_the_chains_start(monkeypatch):
     adapt = chains.Chains.adapt
 
     def spy(self, *args, **kwargs):
-        starts.append(np.array([point.position for point in self.points]))
+        starts.append(self.points.position)
         return adapt(self, *args, **kwargs)
 
     monkeypatch.setattr(chains.Chains, "adapt", spy)

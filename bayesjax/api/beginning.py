@@ -10,11 +10,12 @@ import numpy as np
 from bayesjax.api.coordinates import Coordinates
 from bayesjax.api.failures import failure, names_of
 from bayesjax.api.find_map import Init
+from bayesjax.devices import Placement
 from bayesjax.errors import Error
 from bayesjax.frontend.sites import Role
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.scout import LARGEST, Scout
-from bayesjax.mcmc.start import Start, choose_start
+from bayesjax.mcmc.start import MANY_CHAINS, Start, choose_start
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
@@ -59,7 +60,8 @@ def _search(
 ) -> tuple[Survey, Solver | Scout | None]:
     """Tune the coordinates and look for the mode, with the least compiling that will do: none for
     a small model, and for a large hierarchical one only its marginal, which needs no solver."""
-    small = chains.size <= LARGEST and not chains.density.traits.large
+    traits = chains.density.traits  # The scout takes differences, which float32 would swamp.
+    small = chains.size <= LARGEST and not (traits.large or traits.single)
     if not small and (marginal := space.marginal()) and (mode := space.fit(marginal)):
         return Survey(mode, [], 1), None
     solver: Solver | Scout = Scout(chains, space.landscape.kinds)
@@ -85,10 +87,28 @@ def _search(
     return survey(rng, space.landscape, solver, *begin), solver
 
 
-def begin(space: Coordinates, seed: int, count: int, init: Init) -> Beginning:
+def make_chains(
+    space: Coordinates, count: int, layout: str, seed: np.random.SeedSequence
+) -> Chains:
+    placement = space.posterior._placement
+    if space.posterior._integrated:
+        placement = Placement(placement.devices[:1])
+    if layout == "auto":
+        several = len(placement.devices) > 1 or placement.accelerated
+        layout = (
+            "vectorized"
+            if several or (count >= MANY_CHAINS and space.landscape.density.traits.large)
+            else "threads"
+        )
+    if layout == "threads" and placement.spans_hosts:
+        raise Error("Chains that span processes cannot run on threads. Leave out `layout`.")
+    return Chains(space.landscape.density, count, seed, None if layout == "threads" else placement)
+
+
+def begin(space: Coordinates, seed: int, count: int, layout: str, init: Init) -> Beginning:
     chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
     posterior, rng = space.posterior, np.random.default_rng(start_seed)
-    chains = Chains(space.landscape.density, count, chain_seed)
+    chains = make_chains(space, count, layout, chain_seed)
     found, solver = _search(space, chains, init, rng)
     best, start, chains.density = found.best, None, space.landscape.density
     if best.verdict is not Verdict.BAD_VALUE and not _is_improper(posterior, chains, best):

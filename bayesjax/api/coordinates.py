@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from bayesjax.api.find_map import Init
-from bayesjax.batched import at_draws
 from bayesjax.compiler.centring import Change, Guesses
 from bayesjax.compiler.effects import all_effects
 from bayesjax.compiler.guessing import Centring
 from bayesjax.density import Density, split
+from bayesjax.draws import at_draws
 from bayesjax.errors import Error
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.marginal import Marginal

@@ -22,6 +22,7 @@ DRAWS = 4000
 def solve(posterior: Posterior) -> tuple[float, dict[str, Law], Solution | None]:
     """The log evidence and the marginal laws, or a `ModelError` that says why there are none."""
     posterior._require_priors()
+    posterior._require_all_rows("An exact answer")
     trace = posterior._trace
     if trace.latents or not trace.discretes:
         solution = Solution(trace)

@@ -148,7 +148,9 @@ def failure(posterior: Posterior, outcome: Outcome) -> Error:
     if outcome.verdict is Verdict.BAD_VALUE:
         return _bad_value(posterior._whole, posterior._whole_position(outcome.position))
     if outcome.verdict is not Verdict.BAD_DERIVATIVE:
-        return ConvergenceError(no_mode(layout, outcome), layout.constrain(outcome.position))
+        rounding = " Rounding to float32 can cause this too: try precision='float64'."
+        message = no_mode(layout, outcome) + rounding * posterior._placement.single
+        return ConvergenceError(message, layout.constrain(outcome.position))
     point = posterior._whole._layout.point(posterior._whole_position(outcome.position))
     origin = _origin(list(posterior._trace.terms), point)
     names = names_of(layout, outcome)

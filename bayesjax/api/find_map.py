@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.api.batches import batch_map
 from bayesjax.api.failures import failure, names_of, values_of
 from bayesjax.api.marginalize import joint_mode_doubt, marginal_advice
 from bayesjax.api.model import require_posterior
+from bayesjax.batch import Batch
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.compiler.minibatches import minibatches
 from bayesjax.errors import ConvergenceError, Error, ModelError, warn
@@ -116,6 +118,7 @@ def _by_minibatches(
             "out. Use method='auto'."
         )
     _require_gradients(posterior)
+    posterior._require_all_rows("method='sgd'")
     density, columns = minibatches(posterior._compilation, options.batch_size)
     rows = stochastic.Rows(density.configured(jacobian=jacobian), columns, options.batch_size)
     rng, start = (
@@ -176,6 +179,13 @@ def _doubts(posterior: Posterior, found: Survey) -> list[str]:
 def make_mode(posterior: Posterior, found: Survey, jacobian: bool, seed: int) -> Mode:
     """The result of a search, or the error that says why it has none."""
     best, layout = found.best, posterior._layout
+    if posterior._placement.single and np.isfinite(best.log_density + best.spread.sum()):
+        noise = np.random.default_rng(0).standard_normal((8, layout.size))
+        steps = (
+            noise * best.spread / best.inflation() if best.factor is None else noise @ best.factor.T
+        )
+        if best.verdict in (Verdict.MODE, Verdict.UNFINISHED):
+            posterior._check_rounding(best.position + steps)
     # With the Jacobian, a density that levels out towards a boundary has infinite mass there.
     if not best.found or (jacobian and best.verdict is Verdict.BOUNDARY):
         raise failure(posterior, best)
@@ -229,7 +239,7 @@ def quiet_map(
 @checked_names
 @serial_blas
 def find_map(
-    posterior: Posterior,
+    posterior: Posterior | Batch,
     *,
     method: str = "auto",
     jacobian: bool = False,
@@ -239,8 +249,8 @@ def find_map(
     prior: bool = True,
     optimizer: Any = None,
     batch_size: int | None = None,
-) -> Mode:
-    """Find the mode of a posterior, or of its likelihood.
+) -> Any:
+    """Find the `Mode` of a posterior, or of its likelihood. A batch gives a `BatchMode`.
 
     Args:
         method: "auto" or "newton"; "lbfgs", "bfgs" or "gd" (gradient descent), whose answers
@@ -265,7 +275,6 @@ def find_map(
         >>> bj.find_map(coin([1, 0, 1])).params["p"].round(3)
         0.667
     """
-    require_posterior(posterior)
     require_choice("method", method, METHODS)
     jacobian, max_steps = require_flag("jacobian", jacobian), require_count("max_steps", max_steps)
     if method != "sgd" and (optimizer is not None or batch_size is not None):
@@ -275,12 +284,19 @@ def find_map(
     options = Minibatching(optimizer)
     if batch_size is not None:
         options = options._replace(batch_size=require_count("batch_size", batch_size))
-    if not require_flag("prior", prior):
-        if jacobian:
-            raise Error("A likelihood has no Jacobian. Leave out `jacobian` with `prior=False`.")
-        posterior = likelihood(posterior)
-    mode = quiet_map(posterior, resolve_seed(seed), method, jacobian, init, max_steps, options)
-    mode = replace(mode, likelihood_only=not prior)
+    if not require_flag("prior", prior) and jacobian:
+        raise Error("A likelihood has no Jacobian. Leave out `jacobian` with `prior=False`.")
+
+    def alone(posterior: Posterior, seed: int) -> Mode:
+        posterior = posterior if prior else likelihood(posterior)
+        mode = quiet_map(posterior, seed, method, jacobian, init, max_steps, options)
+        return replace(mode, likelihood_only=not prior)
+
+    if isinstance(posterior, Batch):
+        together = (jacobian, init, max_steps) if prior and method in ("auto", "newton") else None
+        return batch_map(posterior, resolve_seed(seed), together, alone)
+    require_posterior(posterior)
+    mode = alone(posterior, resolve_seed(seed))
     for message in mode.warnings:
         warn(message)
     return mode

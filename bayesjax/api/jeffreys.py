@@ -30,6 +30,7 @@ def jeffreys(posterior: Posterior, sites: Collection[str] | None = None) -> Post
         >>> fit = bj.nuts(bj.jeffreys(coin([1, 0, 1])))  # Beta(2.5, 1.5)
     """
     require_posterior(posterior)
+    posterior._require_all_rows("Jeffreys' prior")
     if posterior._integrated or posterior._trace.discretes:
         raise ModelError(
             "Jeffreys' prior needs a likelihood with no site integrated or summed out."

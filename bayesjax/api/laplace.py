@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from bayesjax.api.batches import batch_laplace
 from bayesjax.api.failures import names_of
 from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search, with_factor
 from bayesjax.api.marginalize import inner_doubt, latent_field
 from bayesjax.api.model import require_posterior
 from bayesjax.approximate import hyperparameters, importance
+from bayesjax.batch import Batch
 from bayesjax.errors import ConvergenceError, Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.marginal import Marginal
@@ -179,17 +183,18 @@ def quiet_laplace(
 @checked_names
 @serial_blas
 def laplace(
-    posterior: Posterior,
+    posterior: Posterior | Batch,
     *,
     draws: int = DRAWS,
     init: Init = None,
     seed: int | None = None,
     marginalize: bool = True,
-) -> Fit:
+) -> Any:
     """Approximate a posterior by a Gaussian at its mode, in unconstrained coordinates.
 
     The fit has one chain of independent `draws` on the declared scale, with `mode`, `covariance`,
-    `standard_errors`, `pareto_k` and `corrected()`. `init` and `seed` are as in `find_map`.
+    `standard_errors`, `pareto_k` and `corrected()`. `init` and `seed` are as in `find_map`. A
+    batch gives a `BatchFit`.
 
     A hierarchical model has no useful joint mode. Unless `marginalize` is False, its effects are
     integrated out, as `fit.integrated` records; the hyperparameters are then integrated over
@@ -202,8 +207,11 @@ def laplace(
         >>> bj.laplace(coin([1, 0, 1] * 10)).draws["p"].shape
         (1, 4000)
     """
-    require_posterior(posterior)
     draws, marginalize = require_count("draws", draws), require_flag("marginalize", marginalize)
+    if isinstance(posterior, Batch):
+        alone = partial(quiet_laplace, draws=draws, init=init, marginalize=marginalize)
+        return batch_laplace(posterior, resolve_seed(seed), draws, init, alone, gaussian_doubt)
+    require_posterior(posterior)
     fit = quiet_laplace(posterior, resolve_seed(seed), draws, init, marginalize)
     for message in fit.warnings:
         warn(message)

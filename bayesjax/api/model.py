@@ -12,7 +12,10 @@ import numpy as np
 import numpyro
 from numpyro.distributions import ImproperUniform, constraints
 
-from bayesjax import prediction
+from bayesjax import devices, prediction
+from bayesjax.batch import Batch
+from bayesjax.definition import Definition
+from bayesjax.devices import Placement
 from bayesjax.errors import Error, ModelError, suggestion
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.arguments import Arguments
@@ -26,7 +29,7 @@ from bayesjax.options import (
     resolve_seed,
     stream,
 )  # fmt: skip
-from bayesjax.posterior import Definition, Posterior
+from bayesjax.posterior import Posterior
 
 
 class Model:
@@ -42,6 +45,14 @@ class Model:
         if inside_model():
             return function(*args, **kwargs)
         return Posterior(self._definition, Arguments.snapshot(function, args, kwargs))
+
+    def batch(self, /, *args: Any, **kwargs: Any) -> Batch:
+        """Bind many data sets, for `find_map`, `laplace` or `nuts` to fit together.
+
+        Every argument has a leading axis over the data sets, or is a list with an item for each,
+        whose lengths may differ. Wrap one that all of them share in `bj.shared`.
+        """
+        return Batch(self._definition, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
@@ -68,15 +79,22 @@ def model(
     coords: Mapping[str, Sequence[Any]] | None = None,
     dims: Mapping[str, Sequence[str]] | None = None,
     factors: Mapping[str, str] | None = None,
+    device: Any = None,
+    shard: str | None = None,
 ) -> Any:
     """Make a model of a NumPyro model function. Works as a decorator, with or without options.
 
     Args:
-        precision: "float64", the only precision so far. The user's JAX settings are left alone.
+        precision: "float64", or "float32" for the arithmetic on rows, which every fit then checks
+            against float64. The user's JAX settings are left alone.
         optimize: Whether the compiler may rewrite the density into a faster, equivalent one.
         coords: Labels along each named dimension. Plates are named dimensions.
         dims: The dimension along each axis of a site, where its plates do not say.
         factors: The role of each `factor` site, "prior" or "likelihood".
+        device: Where the data live and the fits run: "cpu", "gpu", "gpu:1", a JAX device, or a list
+            of devices, among which chains and data sets are shared out. By default JAX's own.
+        shard: "rows" to share out the rows instead, by default among all devices. Under
+            `jax.distributed`, each process then passes only its own rows.
 
     Example:
         >>> @bj.model
@@ -84,7 +102,12 @@ def model(
         ...     bj.sample("flips", dist.Bernoulli(bj.sample("p", dist.Beta(1, 1))), obs=flips)
         >>> posterior = coin([1, 0, 1])
     """
-    require_choice("precision", precision, ["float64"])
+    require_choice("precision", precision, ["float64", "float32"])
+    if shard is not None:
+        require_choice("shard", shard, ["rows"])
+    placing = {"precision": precision, "device": devices.describe(device), "shard": shard}
+    if device is not None:  # Refuse a missing one now.
+        Placement.of(placing["device"], shard == "rows", False)
     for role in (factors or {}).values():
         require_choice("role of a factor", role, ["prior", "likelihood"])
     options = (
@@ -101,7 +124,7 @@ def model(
         if not callable(function):
             raise Error(f"`bj.model` takes a function, not {type(function).__name__}.")
         inner = function._definition.function if isinstance(function, Model) else function
-        return Model(Definition(inner, *options))
+        return Model(Definition(inner, *options, **placing))
 
     return decorate if fn is None else decorate(fn)
 
@@ -137,6 +160,10 @@ def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
 
 
 def require_posterior(posterior: Any) -> None:
+    if isinstance(posterior, Batch):
+        raise Error(
+            "Only `find_map`, `laplace` and `nuts` take a batch. `batch[i]` is a posterior."
+        )
     if not isinstance(posterior, Posterior):
         raise Error(
             f"Expected a posterior, not a {type(posterior).__name__}. Call the model with its data "

@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
-from bayesjax.api.beginning import begin
+from bayesjax.api.batches import batch_nuts
+from bayesjax.api.beginning import begin, make_chains
+from bayesjax.api.checkpoints import checkpointing
 from bayesjax.api.coordinates import Coordinates
 from bayesjax.api.find_map import Init, differences, make_mode
 from bayesjax.api.marginalize import inner_doubt
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
+from bayesjax.batch import Batch
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
 from bayesjax.linalg.factors import Dense
 from bayesjax.marginal import Marginal
 from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.journal import Journal
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
 from bayesjax.mcmc.sampler import Samples, Settings, doubled, extended, sample
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.options import Stream, checked_names, require_count, resolve_seed, stream
+from bayesjax.options import (
+    Stream,
+    checked_names,
+    require_choice,
+    require_count,
+    resolve_seed,
+    stream,
+)
 from bayesjax.posterior import Posterior
 from bayesjax.results.convergence import ebfmi
 from bayesjax.results.diagnostics import Diagnostics, measure, needs_longer, problems
@@ -31,6 +45,7 @@ from bayesjax.results.mode import Mode, axis_labels
 from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
+_GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
 _REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
@@ -127,7 +142,13 @@ def _finish(
         warnings += inner_doubt(posterior, posterior._drawer(1), outer, rng)
         if diagnostics.divergences:
             warnings.append(f"A failed inner search for {posterior._names} counts as a divergence.")
-    state = {"space": space.state, "chains": chains.state, "samples": samples.state, "missed": []}
+    state = {
+        "space": space.state,
+        "chains": chains.state,
+        "samples": samples.state,
+        "missed": [],
+        "layout": settings.layout,
+    }
     return Fit(
         draws, "nuts", seed, warnings, positions, axis_labels(posterior), Source(posterior),
         None, diagnostics, _sample_stats(samples), integrated=posterior._integrated, _state=state,
@@ -146,15 +167,20 @@ def quiet_nuts(
     settings: Settings,
     init: Init,
     progress: bool | None,
+    journal: Journal | None = None,
 ) -> Fit:
     """`nuts`, with its warnings left in the result."""
     posterior._require_priors()
     posterior._require_room(count * settings.draws)
     posterior, init = posterior._started(init)
     space = Coordinates(posterior)
-    chains, start, found, where = begin(space, seed, count, init)
+    chains, start, found, where = begin(space, seed, count, settings.layout, init)
+    chains.journal = journal
+    if start.at_mode:
+        posterior._check_rounding(space.original(np.asarray(start.points.position)[None]))
     with progress_bar(progress) as chains.report:
         fit = _finish(space, chains, sample(chains, start.metric, settings), settings, seed, where)
+    posterior._check_rounding(fit._positions)
     assert fit._state is not None
     positions = fit._state["samples"]["positions"]
     missed = missed_modes(posterior, [found.best, *found.others], positions, space.declared)
@@ -172,10 +198,17 @@ def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
         )
     space, samples = Coordinates(fit._source.get()), Samples.restored(fit._state["samples"])
     space.state = fit._state["space"]
-    chains = Chains(space.landscape.density, len(samples.positions), np.random.SeedSequence(0))
+    chains = make_chains(
+        space, len(samples.positions), fit._state["layout"], np.random.SeedSequence(0)
+    )
     chains.state = fit._state["chains"]
     last = chains.evaluate(samples.positions[:, -1]).log_density
-    if not np.allclose(last, samples.stats.log_density[:, -1], rtol=1e-9, atol=1e-6):
+    if not np.allclose(
+        last,
+        samples.stats.log_density[:, -1],
+        rtol=1e-9,
+        atol=0.01 if chains.density.traits.single else 1e-6,
+    ):
         raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
     return space, chains, samples
 
@@ -183,7 +216,7 @@ def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
 def _extend(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
     space, chains, samples = resumed(fit)
     assert fit.diagnostics is not None and fit._state is not None
-    had = samples.positions.shape[1]
+    had, settings = samples.positions.shape[1], replace(settings, layout=fit._state["layout"])
     space.posterior._require_room(chains.count * (had + settings.draws))
     with progress_bar(progress) as chains.report:
         samples = extended(chains, samples, had + settings.draws)
@@ -198,9 +231,9 @@ def _extend(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
 @checked_names
 @serial_blas
 def nuts(
-    posterior: Posterior | Fit,
+    posterior: Posterior | Batch | Fit,
     *,
-    chains: int = CHAINS,
+    chains: int | None = None,
     draws: int = DRAWS,
     init: Init = None,
     seed: int | None = None,
@@ -211,7 +244,9 @@ def nuts(
     max_thinning: int = Settings.max_thinning,
     target_ess: int | None = None,
     max_draws: int = Settings.max_draws,
-) -> Fit:
+    layout: str = Settings.layout,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Any:
     """Sample a posterior with the No-U-Turn sampler, on all cores, and check the result.
 
     Chains start around the mode, preconditioned by its Hessian, unless that mode is missing or
@@ -220,6 +255,8 @@ def nuts(
     Args:
         posterior: Or a NUTS fit, whose chains go on without a new warm-up. The result has its
             draws and `draws` more, or with `target_ess` as many more as that needs.
+        chains: By default 4; on a GPU, 64 if the model is small enough to leave it idle. From 32
+            on, R-hat is nested R-hat, and chains may be short.
         draws: For each chain.
         init: Values of some or all sites, on the declared scale, at which every chain starts.
         seed: One seed gives one result, whatever the number of cores.
@@ -231,6 +268,12 @@ def nuts(
             still gives `draws`, up to this many transitions for each.
         target_ess: Draw on until every bulk and tail ESS has reached this, or each chain has
             `max_draws`.
+        layout: "threads" runs each chain as a call of its own, and "vectorized" many in each call,
+            shared out among the model's devices. "auto" chooses by the device.
+        checkpoint: A file to write to as the chains run. The same call resumes from it, and gives
+            the draws that an unbroken run would.
+
+    Returns a `Fit`, or for a batch a `BatchFit`.
 
     Warns, and records in `fit.warnings`, if any check fails. Raises `ConvergenceError` if the
     posterior is found to be improper.
@@ -246,18 +289,28 @@ def nuts(
     settings = Settings(
         require_count("draws", draws),
         require_count("warmup", warmup, least=0),
-        target_accept,
+        target_accept and float(target_accept),
         require_count("max_depth", max_depth, most=DEPTH_LIMIT),
         require_count("max_thinning", max_thinning),
         None if target_ess is None else require_count("target_ess", target_ess),
         require_count("max_draws", max_draws),
+        layout,
     )
+    require_choice("layout", layout, ["auto", "threads", "vectorized"])
+    count = CHAINS if chains is None else require_count("chains", chains)
+    if isinstance(posterior, Batch):
+        if checkpoint is not None or target_ess is not None:
+            raise Error("A batch takes neither `checkpoint` nor `target_ess`. Fit it in parts.")
+        alone = partial(quiet_nuts, count=count, settings=settings, init=init, progress=False)
+        return batch_nuts(posterior, resolve_seed(seed), count, settings, init, alone)
     if settings.target_ess:
         settings = replace(settings, draws=min(draws, max_draws), max_thinning=1)
     if isinstance(posterior, Fit):
-        tuning = (chains, warmup, max_depth, max_thinning)
-        chosen = any(option is not None for option in (init, seed, target_accept))
-        if chosen or tuning != (CHAINS, 0, Settings.max_depth, Settings.max_thinning):
+        tuning = (warmup, max_depth, max_thinning, layout)
+        chosen = any(
+            option is not None for option in (chains, init, seed, target_accept, checkpoint)
+        )
+        if chosen or tuning != (0, Settings.max_depth, Settings.max_thinning, Settings.layout):
             raise Error(
                 "A fit goes on with its own chains, seed and tuning, so they cannot be set."
             )
@@ -265,8 +318,15 @@ def nuts(
         fit = _extend(posterior, settings, progress)
     else:
         require_posterior(posterior)
-        count = require_count("chains", chains)
-        fit = quiet_nuts(posterior, resolve_seed(seed), count, settings, init, progress)
+        if (
+            chains is None
+            and posterior._placement.accelerated
+            and posterior._density.traits.work < _IDLE
+        ):
+            count = _GPU_CHAINS
+        options = {"chains": count, **vars(settings)}
+        with checkpointing(checkpoint, posterior, seed, options, init) as (journal, seed):
+            fit = quiet_nuts(posterior, seed, count, settings, init, progress, journal)
     if fit.warnings:
         warn(" ".join(fit.warnings))
     return fit

@@ -7,12 +7,11 @@ have exactly unit covariance, so the answer is exact for a Gaussian posterior.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from jax import lax
 
-from bayesjax.density import Density
+from bayesjax.density import Density, slopes_by_row
 from bayesjax.execution import in_batches
 
 _PAIRS = (32, 150)  # the fewest and the most, unless the dimension needs more
@@ -24,10 +23,6 @@ class Gaussian(NamedTuple):
     mean: np.ndarray
     factor: np.ndarray
     converged: bool = True
-
-
-def _slopes(positions: Any, density: Density) -> Any:
-    return lax.map(density.value_and_gradient, positions)
 
 
 def _noise(rng: np.random.Generator, density: Density, full: bool) -> np.ndarray:
@@ -61,7 +56,7 @@ def maximise_bound(
         mean, root = unpacked(vector)
         positions = mean + noise @ (basis @ root).T
         values, gradients = in_batches(
-            _slopes, positions, batch, density, large=density.traits.large
+            slopes_by_row, positions, batch, density, large=density.traits.large
         )
         by_root = (gradients @ basis).T @ noise / len(noise)
         slope = [gradients.mean(axis=0) @ start.factor, np.diag(by_root * root) + 1, by_root[below]]

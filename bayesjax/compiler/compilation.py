@@ -12,11 +12,15 @@ import numpy as np
 from bayesjax.compiler import kinks
 from bayesjax.compiler.centring import Change
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
-from bayesjax.compiler.lowering import Knobs, lower, may_lack_derivatives, total
+from bayesjax.compiler.lowering import Knobs, cost, lower, may_lack_derivatives, total
+from bayesjax.compiler.merging import Declined
+from bayesjax.compiler.placing import placed
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.density import Density
-from bayesjax.frontend.sites import Role, Trace
+from bayesjax.devices import Placement
+from bayesjax.errors import ModelError
+from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, substitute
@@ -25,8 +29,9 @@ Point = Mapping[Node, Any]
 
 
 class Compilation:
-    def __init__(self, trace: Trace, optimize: bool) -> None:
-        self.trace, self.optimize, self._knobs = trace, optimize, Knobs.new()
+    def __init__(self, trace: Trace, optimize: bool, placement: Placement) -> None:
+        self.trace, self.optimize, self.placement = trace, optimize, placement
+        self._knobs = Knobs.new(placement)
 
     @cached_property
     def summed(self) -> SummedOut:
@@ -35,12 +40,35 @@ class Compilation:
     @cached_property
     def rewritten(self) -> dict[str, tuple[Node, list[str]]]:
         """For each term, a node with the same sum, and notes on what was done to it."""
-        return {
-            term.name: rewrite_term(term, self._knobs.thinning)
-            if self.optimize
-            else (term.elements, [])
-            for term in self.summed.terms
-        }
+        return {term.name: self._rewrite(term) for term in self.summed.terms}
+
+    def _rewrite(self, term: Term) -> tuple[Node, list[str]]:
+        placement, found = self.placement, (term.elements, list[str]())
+        observed = term.role in (Role.LIKELIHOOD, Role.UNLABELLED)
+        if observed and placement.spans_hosts:
+            try:
+                return placed(term, placement)
+            except Declined as reason:
+                raise ModelError(
+                    f"Site '{term.name}' cannot be shared among processes: {reason}. If it is a "
+                    "factor of the prior, label it so with `factors=`."
+                ) from None
+        moves = observed and (placement.rows or placement.single) and term.elements.varies
+        if self.optimize:  # Streaming through a cache is for one CPU.
+            streams = not (moves or placement.accelerated)
+            found = rewrite_term(term, self._knobs.thinning if streams else None)
+        # A term that the rewrites have shrunk gains nothing from more devices, or fewer digits.
+        if moves and 4 * cost(found[:1])[1] > term.elements.size:
+            try:
+                return placed(term, placement)
+            except Declined as reason:
+                return found[0], [*found[1], f"kept whole and in float64: {reason}"]
+        return found
+
+    def with_data(self, data: Mapping[Node, np.ndarray]) -> Density:
+        """The density of a trace whose data are variables too, with examples of those."""
+        whole = without_lapack(self._totals[:1])[0]
+        return lower(self.trace.variables, whole, self._totals[1], self._knobs, data)
 
     @cached_property
     def _totals(self) -> tuple[Node, Node]:
@@ -95,7 +123,7 @@ class Compilation:
         """The density without kinks or walls, if it has any, at a scale that suits `points`; and a
         function that says which of the two a mode found at some width is pressed against."""
         whole, gaps, margins = self._rough
-        if not gaps and not margins:
+        if not (gaps or margins) or self.placement.spans_hosts:
             return None
         sizes, width = kinks.typical_gaps(gaps, points), self._knobs.smoothing
         density = lower(

@@ -154,12 +154,12 @@ class Centring:
                 np.concatenate(part) for part in zip(*map(frame, change.coupled))
             )
             index, fixed = index.T, np.concatenate([places[node].ravel() for node in change.fixed])
-            matrices = np.diag(scale.ravel()), np.diag(information[index[0]]) + coupling
             yield _Frame(
                 index,
                 standard.reshape(1, -1, 1),
                 loc.reshape(1, -1, 1),
-                *(m[None] for m in matrices),
+                np.diag(scale.ravel())[None],
+                (np.diag(information[index[0]]) + coupling)[None],
                 pull[index][..., None],
                 fixed,
             )

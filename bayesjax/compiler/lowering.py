@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.density import Density, Settings, Traits
+from bayesjax.devices import Placement
 from bayesjax.errors import ModelError
 from bayesjax.graph.capture import apply, body_of, custom_name
 from bayesjax.graph.closure import close
@@ -32,10 +33,11 @@ class Knobs(NamedTuple):
 
     smoothing: Node
     thinning: Node
+    placement: Placement  # and where that density will live
 
     @classmethod
-    def new(cls) -> Knobs:
-        return cls(variable(()), variable((2,)))
+    def new(cls, placement: Placement) -> Knobs:
+        return cls(variable(()), variable((2,)), placement)
 
 
 def _sum(*parts: Any) -> Any:
@@ -111,12 +113,19 @@ def lower(
     `supplies` gives the values of any further variables."""
     supplies = supplies or {}
     outputs = one_sided([log_density, log_det])
-    function = close(outputs, [*variables, *knobs, *supplies])
+    function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     work, footprint = cost(outputs)
     shapes, thins = (
         tuple(node.shape for node in variables),
         knobs.thinning in varying(outputs),
     )
-    traits = Traits(shapes, work=work, footprint=footprint, thins=thins)
+    traits = Traits(
+        shapes,
+        work=work,
+        footprint=footprint,
+        thins=thins,
+        single=knobs.placement.single,
+        accelerated=knobs.placement.accelerated,
+    )
     density = Density(function, np.array(Settings(), float), traits).supplied(*supplies.values())
     return _with_modes(density) if may_lack_derivatives(outputs) else density

@@ -10,6 +10,7 @@ import numpy as np
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.lowering import Knobs, lower, total
 from bayesjax.density import Density
+from bayesjax.devices import Placement
 from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.capture import apply
@@ -58,4 +59,10 @@ def minibatches(compilation: Compilation, batch: int) -> tuple[Density, list[np.
     value = apply(_weighted, share, rest, weights, rows.rebuild(leaves, batch, lambda node: node))
     log_det = apply(jnp.multiply, share, total([site.log_det for site in summed.trace.latents]))
     supplies = {node: np.zeros(node.shape, node.dtype) for node in [share, weights, *given]}
-    return lower(compilation.trace.variables, value, log_det, Knobs.new(), supplies), columns
+    return lower(
+        compilation.trace.variables,
+        value,
+        log_det,
+        Knobs.new(Placement(compilation.placement.devices[:1])),
+        supplies,
+    ), columns

@@ -13,7 +13,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_softmax
-from jax.scipy.special import xlogy
 from numpyro.distributions import Categorical
 from scipy.special import gammaln
 
@@ -22,7 +21,7 @@ from bayesjax.compiler.affine import affine_form
 from bayesjax.compiler.design import Design, compressed, design, laid_out
 from bayesjax.compiler.merging import FEWEST_ROWS, Declined, Merged, merge
 from bayesjax.frontend.sites import Role, Term
-from bayesjax.frontend.terms import log_chance
+from bayesjax.frontend.terms import log_chance, log_power
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, call, compact, owned
@@ -258,7 +257,7 @@ def _binomial(probs: Any, successes: Any, failures: Any, constant: Any) -> Any:
 
 
 def _poisson(rate: Any, events: Any, exposure: Any, constant: Any) -> Any:
-    return jnp.sum(xlogy(events, rate) - exposure * rate) + constant
+    return jnp.sum(log_power(rate, events) - exposure * rate) + constant
 
 
 def _weighted(elements: Any, weights: Any) -> Any:

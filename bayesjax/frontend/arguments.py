@@ -11,7 +11,7 @@ import copy
 import inspect
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +22,7 @@ import numpy as np
 
 from bayesjax.errors import DataError
 from bayesjax.execution import in_parallel, require_memory
-from bayesjax.graph.nodes import is_frozen, is_key
+from bayesjax.graph.nodes import Node, is_frozen, is_key
 
 # Integers beyond this are measurements, not indices, and their squares overflow 64 bits.
 _LARGEST_INTEGER = 2**31
@@ -44,12 +44,21 @@ class Arguments:
         signature = inspect.signature(function)
         names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names += [f"argument {i}" for i in range(len(names), len(args))]
-        given = cls(args, kwargs, tuple(names[: len(args)]))
-        _check_indexes(given)
-        return given._map(_copy)
+        return cls(args, kwargs, tuple(names[: len(args)])).checked().copied()
+
+    def copied(self) -> Arguments:
+        return self.mapped(_copy)
+
+    def checked(self) -> Arguments:
+        _check_indexes(self)
+        return self
+
+    def declared(self, declare: Callable[[Node], Any]) -> Arguments:
+        """These arguments with a traced array for each variable, if data are abstract."""
+        return self.mapped(lambda _, leaf: declare(leaf) if isinstance(leaf, Node) else leaf)
 
     def as_arrays(self) -> Arguments:
-        return self._map(to_array)
+        return self.mapped(to_array)
 
     def coded_like(self, training: Arguments) -> Arguments:
         """These arguments, with each categorical column coded as it was in the training data."""
@@ -72,13 +81,24 @@ class Arguments:
                 )
             return leaf.astype(object).astype(known[name])
 
-        return self._map(recode)
+        return self.mapped(recode)
 
     def absent(self, function: Callable[..., Any]) -> list[str]:
         """The arguments that are None, as given or by default."""
         bound = inspect.signature(function).bind_partial(*self.args, **self.kwargs)
         bound.apply_defaults()
         return [name for name, value in bound.arguments.items() if value is None]
+
+    def first_rows(self, count: int, of: Collection[int]) -> Arguments:
+        """These arguments, with every array whose length is among `of` cut to `count` rows."""
+
+        def cut(name: str, leaf: Any) -> Any:
+            is_rows = (np.ndim(leaf) if hasattr(leaf, "shape") else _is_numbers(leaf)) and len(
+                leaf
+            ) in of
+            return getattr(leaf, "iloc", leaf)[:count] if is_rows else leaf
+
+        return self.mapped(cut)
 
     def with_gaps_at(self, number: float) -> Arguments:
         """These arguments with a number in place of every NaN."""
@@ -94,11 +114,11 @@ class Arguments:
                 else np.where(np.isnan(leaf), number, leaf)
             )
 
-        return self._map(fill)
+        return self.mapped(fill)
 
     def leaves(self) -> list[tuple[str, Any]]:
         found: list[tuple[str, Any]] = []
-        self._map(lambda name, leaf: found.append((name, leaf)))
+        self.mapped(lambda name, leaf: found.append((name, leaf)))
         return found
 
     def columns(self) -> Iterator[tuple[str, Any]]:
@@ -119,7 +139,7 @@ class Arguments:
             if array.dtype.kind in "biuf":
                 yield name, array
 
-    def _map(self, function: Callable[[str, Any], Any]) -> Arguments:
+    def mapped(self, function: Callable[[str, Any], Any]) -> Arguments:
         args = tuple(map(partial(_map_leaves, function), self.names, self.args))
         kwargs = {name: _map_leaves(function, name, value) for name, value in self.kwargs.items()}
         return replace(self, args=args, kwargs=kwargs)
@@ -360,7 +380,7 @@ def to_array(name: str, value: Any) -> Any:
         if any(map(_is_categorical, columns)):
             return _Proxy(name, value)
         array, kind = np.column_stack([_numbers(name, column) for column in columns]), Table
-    elif _is_numbers(value):
+    elif _is_numbers(value) or (type(value) is list and not value):
         return np.array(_private(_from_list(value)))
     elif isinstance(value, np.ndarray):
         return np.array(_copy(name, value))

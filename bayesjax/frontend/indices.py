@@ -37,11 +37,18 @@ def check_indices(
     seen: set[Node] = set()
     for site, output in outputs:
         for node, (index, size, lenient) in _lookups([output], {}, seen):
+            if index.varies:
+                continue
             indices = value_of(index)
             if lenient and not _is_one_based(indices, size):
                 continue
             counted = masks[site] if site in masks and masks[site].shape == indices.shape else True
             _check(site, node, indices, counted, size, arguments)
+
+
+def varying_indices(outputs: list[Node]) -> list[tuple[Node, int]]:
+    """The indices that depend on variables, each with the size of the axis that it runs along."""
+    return [(index, size) for _, (index, size, _) in _lookups(outputs, {}, set()) if index.varies]
 
 
 def _is_one_based(indices: np.ndarray, size: int) -> bool:
@@ -51,7 +58,7 @@ def _is_one_based(indices: np.ndarray, size: int) -> bool:
 def _lookups(
     outputs: list[Node], outer: Mapping[Node, Node], seen: set[Node]
 ) -> Iterator[tuple[Node, _Lookup]]:
-    """Each lookup by data, with the indices as the user gave them."""
+    """Each lookup, with the indices as the user gave them."""
     for node in ancestors(outputs, seen.__contains__):
         if node in seen:
             continue
@@ -64,8 +71,7 @@ def _lookups(
             if outer and index.op == "dynamic_slice":  # a loop that reads them one at a time
                 index = index.inputs[0]
             index = outer.get(index, index)
-            if not index.varies:
-                yield node, lookup._replace(indices=index)
+            yield node, lookup._replace(indices=index)
 
 
 def _indices(node: Node) -> list[_Lookup]:

@@ -156,7 +156,8 @@ def _run(
 
         try:
             with recorder, numpyro.handlers.substitute(substitute_fn=choose):
-                function(*arguments.args, **arguments.kwargs)
+                given = arguments.declared(declare)
+                function(*given.args, **given.kwargs)
         except _NEEDS_VALUE as error:
             failures.append(error)
             return _culprits(error)

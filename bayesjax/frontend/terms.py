@@ -60,6 +60,16 @@ class _Binomial(dist.BinomialProbs):
         return ways + log_chance(self.probs, value, failures)
 
 
+def log_power(rate: Any, events: Any) -> Any:
+    """As `xlogy`, whose gradient is NaN where there is neither exposure nor an event."""
+    return events * jnp.log(jnp.where(events > 0, rate, 1.0))
+
+
+class _Poisson(dist.Poisson):
+    def log_prob(self, value: Any) -> Any:
+        return log_power(self.rate, value) - gammaln(value + 1.0) - self.rate
+
+
 def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:
     mixing = dist.Categorical(**weights, validate_args=validate_args)
     parts = dist.Normal(loc, scale, validate_args=validate_args)
@@ -67,7 +77,7 @@ def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -
 
 
 FAMILIES: dict[str, Any] = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
-FAMILIES.update(MultivariateNormal=dist.MultivariateNormal)
+FAMILIES.update(MultivariateNormal=dist.MultivariateNormal, Poisson=_Poisson)
 FAMILIES.update(NormalMixture=_normal_mixture, BernoulliProbs=_Binomial, BinomialProbs=_Binomial)
 
 
@@ -183,8 +193,12 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     base, mask, event_dims = unwrap(fn)
     is_factor = type(base) is dist.Unit
     if site["is_observed"] and not is_factor:
-        if np.dtype(getattr(value, "dtype", float)).kind in "OSUM":
-            raise DataError(f"Site '{name}' observes values that are not numbers. Pass codes.")
+        is_text = np.dtype(getattr(value, "dtype", float)).kind in "OSUM"
+        if is_text or isinstance(value, list | tuple | str):
+            raise DataError(
+                f"Site '{name}' observes values that are not numbers in one array. Pass codes for "
+                "labels, and rows of equal length."
+            )
         _check_shapes(site)
     batch = np.shape(value)[: max(np.ndim(value) - base.event_dim, 0)]
     shape = np.broadcast_shapes(batch, fn.shape()[: len(fn.shape()) - base.event_dim])

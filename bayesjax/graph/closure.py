@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesjax.devices import ANYWHERE, Placement, is_sharded
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, compact, is_key
 from bayesjax.graph.program import Program, frontier
@@ -36,20 +37,21 @@ class Closure:
         return self.program(*data, *variables, only=only)
 
 
-def close(outputs: Sequence[Node], variables: Sequence[Node]) -> Closure:
+def close(
+    outputs: Sequence[Node], variables: Sequence[Node], placement: Placement = ANYWHERE
+) -> Closure:
     """The outputs as a function of the variables, with the data on the device."""
     nodes = frontier(outputs)
     scalars, arrays = {}, {}
     for node, value in zip(nodes, evaluate(nodes)):
-        value = value if is_key(node.dtype) else compact(value)
+        value = value if is_key(node.dtype) or is_sharded(value) else compact(value)
         if node.dtype == np.float64 and value.size == 1:
             scalars[node] = value.item()
         else:
             arrays[node] = value
     data = [*scalars, *arrays]
-    with jax.enable_x64():
-        # New views, since JAX remembers 32-bit copies of arrays that it has seen by their identity.
-        fresh = [a if is_key(a.dtype) else a.view(np.ndarray) for a in arrays.values()]
-        packed, placed = jax.device_put((np.array(list(scalars.values()), float), tuple(fresh)))
+    # New views, since JAX remembers 32-bit copies of arrays that it has seen by their identity.
+    fresh = [a.view(np.ndarray) if isinstance(a, np.ndarray) else a for a in arrays.values()]
+    packed, placed = placement.put((np.array(list(scalars.values()), float), tuple(fresh)))
     program = Program(outputs, [*data, *variables])
     return Closure(packed, placed, program, tuple(node.shape for node in data))

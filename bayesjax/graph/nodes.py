@@ -96,6 +96,13 @@ def owned(value: np.ndarray) -> Node:
     return node
 
 
+def resident(value: Any) -> Node:
+    """Data that are on their devices already. Only compiled code may read them."""
+    node = Node("constant", (), value)
+    node.value = value
+    return node
+
+
 def call(function: Callable[..., Any], *inputs: Node, shape: Sequence[int] = ()) -> Node:
     """A floating-point result of `function`, which is not traced until code is compiled."""
     return Node("call", inputs, jax.ShapeDtypeStruct(tuple(shape), np.float64), function)

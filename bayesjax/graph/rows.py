@@ -123,16 +123,24 @@ class Rows:
         return self.rebuild(leaves, len(chosen), lambda node: node)
 
     def rebuild(
-        self, leaves: Sequence[Node], count: int, share: Callable[[Node], Node]
+        self,
+        leaves: Sequence[Node],
+        count: int,
+        share: Callable[[Node], Node],
+        single: bool = False,
     ) -> list[Node]:
-        """The outputs for `count` rows, from new leaves and from `share` of each shared node."""
+        """The outputs for `count` rows, from new leaves and from `share` of each shared node.
+        With `single`, those are float32, and so is every real operation on them."""
         new = dict(zip(self.leaves, leaves))
+
+        def typed(node: Node) -> Any:
+            return np.dtype(np.float32) if single and node.dtype == np.float64 else node.dtype
 
         def read(node: Node, axis: int | None) -> Node:
             if axis is None:
                 return share(node)
             if (node, axis) not in new:  # data that are the same in every row
-                one = np.take(value_of(node), [0], axis)
+                one = np.take(value_of(node), [0], axis).astype(typed(node))
                 new[node, axis] = owned(np.broadcast_to(one, _resized(node.shape, axis, count)))
             return new[node, axis]
 
@@ -144,6 +152,11 @@ class Rows:
             params = dict(node.params)
             if name := _SHAPE_PARAMETERS.get(node.op):
                 params[name] = _resized(params[name], axis, count)
-            like = jax.ShapeDtypeStruct(_resized(node.shape, axis, count), node.dtype)
+            if single and node.op == "dot_general":
+                highest = (jax.lax.Precision.HIGHEST,) * 2  # A GPU's default keeps ten bits.
+                params.update(preferred_element_type=typed(node), precision=highest)
+            if node.op == "convert_element_type":
+                params["new_dtype"] = typed(node)
+            like = jax.ShapeDtypeStruct(_resized(node.shape, axis, count), typed(node))
             new[node, axis] = Node(node.op, inputs, like, node.function, params, node.source)
         return [read(node, 0) for node in self.outputs]

@@ -8,12 +8,12 @@ import numpy as np
 
 
 class Dense(NamedTuple):
-    """Any square matrix."""
+    """Any square matrix, or a stack of them."""
 
     matrix: Any
 
     def apply(self, vector: Any) -> Any:
-        return vector @ self.matrix.T
+        return vector @ self.matrix.mT
 
     def apply_transposed(self, vector: Any) -> Any:
         return vector @ self.matrix
@@ -22,8 +22,10 @@ class Dense(NamedTuple):
         return float(np.linalg.slogdet(self.matrix)[1])
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
-        scale = np.linalg.norm(self.matrix, axis=1)  # Pivoting needs rows of like size.
-        return np.linalg.solve(self.matrix / scale[:, None], (vectors / scale).T).T
+        scale = np.linalg.norm(
+            self.matrix, axis=-1, keepdims=True
+        )  # Pivoting needs rows of like size.
+        return np.linalg.solve(self.matrix / scale, vectors.mT / scale).mT
 
 
 class LowRank(NamedTuple):

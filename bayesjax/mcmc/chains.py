@@ -1,4 +1,4 @@
-"""Drive the kernel: several chains on threads, a chunk of transitions at a time.
+"""Drive the kernel: several chains, on threads or in lockstep, a chunk of transitions at a time.
 
 Each chain has random streams of its own and chunks carry its state exactly, so the draws depend
 neither on the number of threads nor on where the chunks end.
@@ -7,18 +7,22 @@ neither on the number of threads nor on where the chunks end.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.density import Density
-from bayesjax.execution import Compiled, in_parallel
+from bayesjax.density import Density, slopes_by_row
+from bayesjax.devices import Placement
+from bayesjax.execution import Compiled, in_batches, in_parallel
 from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk
+from bayesjax.mcmc.journal import Journal
+from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
+from bayesjax.mcmc.lockstep import run_chains
 
 _WORST = -1e300
+_LANES = 64  # chains in one call on a CPU
 _CHUNK_SECONDS = 0.4  # between updates of the progress bar, and so the delay of Ctrl-C
 
 
@@ -37,89 +41,173 @@ class Tuning(NamedTuple):
     max_depth: int
 
 
-class Chains:
-    """Chains on one density. Compiling starts at once, in the background."""
+class _Threads:
+    """One call for each chain, which suits a few chains on a CPU."""
 
-    def __init__(self, density: Density, count: int, seed: np.random.SeedSequence) -> None:
+    def __init__(self, density: Density, count: int, metric: Factor) -> None:
+        self.size, self.metric = density.size, metric
+        self.capacity = int(np.clip(2**16 // self.size, 8, 500))  # a megabyte of output
+        probe = self._probe(density, np.zeros((1, self.size)))
+        self.kernel = Compiled(run_chunk, *probe, whole=not density.traits.large)
+
+    def _probe(self, density: Density, positions: np.ndarray) -> tuple[object, ...]:
+        """Transitions that do not move, and must accept since their starts look so bad."""
+        rows, nowhere = np.zeros((self.capacity, self.size)), np.zeros(self.size)
+        rows[: len(positions)] = positions
+        control = Control(len(positions), 1, 0, 0, 0)
+        return pack(Point(nowhere, _WORST, nowhere), control, 0, 0, rows), density, self.metric
+
+    def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """This borrows the kernel, to spare compiling a gradient."""
+        parts = np.split(positions, range(self.capacity, len(positions), self.capacity))
+        results = [self.kernel.start(*self._probe(density, part)) for part in parts]
+        rows = np.concatenate([np.asarray(rows)[: len(part)] for rows, part in zip(results, parts)])
+        return unpack(rows, self.size)[0][1:]
+
+    def groups(self, count: int) -> Sequence[Any]:
+        return range(count)
+
+
+class _Lockstep:
+    """Many chains in each call, on one device or shared out among several."""
+
+    def __init__(self, density: Density, count: int, metric: Factor, placement: Placement) -> None:
+        size, large = density.size, density.traits.large
+        # On a CPU the calls share the cores. Their width is fixed, as is the rounding.
+        most = max(1, density.traits.batch(count)) if placement.accelerated or large else _LANES
+        calls = -(-count // (most * placement.replicas))
+        self.width = -(-count // (calls * placement.replicas)) * placement.replicas
+        self.capacity = int(np.clip(2**22 // (size * self.width), 8, 100))
+        vectors = np.zeros((self.width, size))
+        momenta = np.zeros((self.width, self.capacity, size))
+        packed = pack(Point(vectors, 0, vectors), Control(0, 0, 0, 0, 0), 0, 0, momenta)
+        self.kernel = Compiled(placement.spread(run_chains), packed, density, metric)
+        self._rows = density.traits.batch(256)
+        Compiled(slopes_by_row, np.zeros((self._rows, size)), density)
+
+    def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return in_batches(slopes_by_row, positions, self._rows, density)
+
+    def groups(self, count: int) -> Sequence[Any]:
+        """The last chain is repeated to fill the last call."""
+        return (
+            np.arange(-(-count // self.width) * self.width)
+            .clip(max=count - 1)
+            .reshape(-1, self.width)
+        )
+
+
+class Chains:
+    """Chains on one density, in lockstep if a `placement` is given. Compiling starts at once, in
+    the background."""
+
+    def __init__(
+        self,
+        density: Density,
+        count: int,
+        seed: np.random.SeedSequence,
+        placement: Placement | None = None,
+    ) -> None:
         self.density, self.count, self.size = density, count, density.size
         self.dense = metrics.is_dense(density)
-        self.points: list[Point] = []
+        self.points = Point(None, None, None)  # with a row for each chain
         self.report: Callable[[int, int | None], None] = lambda done, total: None
+        self.journal: Journal | None = None
         self.transitions = self.gradient_evaluations = 0
         self._streams = [np.random.default_rng(child) for child in seed.spawn(count)]
-        self._seeds = [int(stream.integers(2**53)) for stream in self._streams]
-        self._capacity = int(np.clip(2**16 // self.size, 8, 500))  # a megabyte of output
-        self._pace = 1e-8 * density.traits.work  # a guess at the seconds for a transition of all
-        self._unit = metrics.from_scales(np.ones(self.size), self.dense)
-        probe = self._probe(np.zeros((1, self.size)))
-        self._kernel = Compiled(run_chunk, *probe, whole=not density.traits.large)
+        self._seeds = np.array([stream.integers(2**53) for stream in self._streams])
+        self._pace = 2.5e-9 * count * density.traits.work  # a guess at the seconds for a transition
+        # Processes that share a density must make the same calls, whatever their clocks say.
+        self._is_timed = not (placement and placement.spans_hosts)
+        unit = metrics.from_scales(np.ones(self.size), self.dense)
+        self._runner: _Threads | _Lockstep = (
+            _Lockstep(density, count, unit, placement)
+            if placement
+            else _Threads(density, count, unit)
+        )
 
     @property
     def state(self) -> dict[str, Any]:
         """All that the chains' future depends on, as plain values."""
         return {
-            "points": [[np.array(part) for part in point] for point in self.points],
+            "points": [np.array(part) for part in self.points],
             "streams": [stream.bit_generator.state for stream in self._streams],
-            "seeds": list(self._seeds),
+            "seeds": self._seeds,
             "counts": [self.transitions, self.gradient_evaluations],
         }
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
-        self.points, self._seeds = [Point(*point) for point in state["points"]], state["seeds"]
+        self.points, self._seeds = Point(*state["points"]), state["seeds"]
         self.transitions, self.gradient_evaluations = state["counts"]
         for stream, own in zip(self._streams, state["streams"]):
             stream.bit_generator.state = own
 
-    def _probe(self, positions: np.ndarray) -> tuple[object, ...]:
-        """Transitions that do not move, and must accept since their starts look so bad."""
-        rows, nowhere = np.zeros((self._capacity, self.size)), np.zeros(self.size)
-        rows[: len(positions)] = positions
-        control = Control(len(positions), 1, 0, 0, 0)
-        return pack(Point(nowhere, _WORST, nowhere), control, 0, 0, rows), self.density, self._unit
-
     def evaluate(self, positions: np.ndarray) -> Point:
         """The states at positions with any leading axes. The log density is minus infinity wherever
-        it or its gradient is not finite. This borrows the kernel, to spare compiling a gradient."""
-        flat = positions.reshape(-1, self.size)
-        parts = [flat[at : at + self._capacity] for at in range(0, len(flat), self._capacity)]
-        results = [self._kernel.start(*self._probe(part)) for part in parts]
-        rows = np.concatenate([np.asarray(rows)[: len(part)] for rows, part in zip(results, parts)])
-        _, values, gradients = self._point(rows.reshape(*positions.shape[:-1], -1))
-        return Point(positions, np.where(values > _WORST, values, -np.inf), gradients)
-
-    def _point(self, row: np.ndarray) -> Point:
-        return Point(
-            row[..., : self.size], row[..., 2 * self.size], row[..., self.size : 2 * self.size]
+        it or its gradient is not finite."""
+        values, gradients = self._runner.slopes(self.density, positions.reshape(-1, self.size))
+        values = np.where(
+            (values > _WORST) & np.isfinite(values + gradients.sum(axis=1)), values, -np.inf
         )
+        return Point(
+            positions, values.reshape(positions.shape[:-1]), gradients.reshape(positions.shape)
+        )
+
+    def _momenta(self, chains: Any, count: int) -> np.ndarray:
+        distinct, places = (
+            np.unique(chains, return_inverse=True) if np.ndim(chains) else ([chains], 0)
+        )
+        momenta = np.zeros((len(distinct), self._runner.capacity, self.size))
+        for chain, rows in zip(distinct, momenta):
+            self._streams[chain].standard_normal(out=rows[:count])
+        return momenta[places]
+
+    def _advance(self, control: Control, metric: Factor) -> np.ndarray:
+        def advance(chains: Any) -> np.ndarray:
+            point, own = Point(*(part[chains] for part in self.points)), control.step_size[chains]
+            momenta = self._momenta(chains, control.count)
+            packed = pack(
+                point,
+                control._replace(step_size=own),
+                self._seeds[chains],
+                self.transitions,
+                momenta,
+            )
+            rows = self._runner.kernel(packed, self.density, metric)
+            return rows.reshape(-1, *rows.shape[-2:])[:, : control.count]
+
+        began, groups = time.perf_counter(), self._runner.groups(self.count)
+        rows = np.concatenate(in_parallel(advance, groups, self._pace * control.count > 5e-4))
+        if self._is_timed:
+            self._pace = max((time.perf_counter() - began) / control.count, self._pace / 8)
+        return rows[: self.count]
 
     def chunks(self, length: int, tuning: Tuning, gain: float = 0.0) -> Iterator[Window]:
         """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`."""
-        self._kernel.wait()
+        self._runner.kernel.wait()
         step_sizes = np.full(self.count, tuning.step_size)
-
-        def advance(chain: int) -> np.ndarray:
-            momenta = np.zeros((self._capacity, self.size))
-            self._streams[chain].standard_normal(out=momenta[:count])
-            control = Control(
-                count, tuning.max_depth, step_sizes[chain], gain, tuning.target_accept
-            )
-            packed = pack(
-                self.points[chain], control, self._seeds[chain], self.transitions, momenta
-            )
-            return self._kernel(packed, self.density, tuning.metric)[:count]
-
         while length > 0:
-            count = int(min(max(_CHUNK_SECONDS / max(self._pace, 1e-9), 1), length, self._capacity))
-            began = time.perf_counter()
-            rows = np.stack(in_parallel(advance, range(self.count), self._pace * count > 5e-4))
-            self._pace = max((time.perf_counter() - began) / count, self._pace / 8)
-            self.points, step_sizes = [*map(self._point, rows[:, -1])], rows[:, -1, -1]
-            stats = Stats(*np.moveaxis(rows[..., 2 * self.size : -1], -1, 0))
-            length -= count
-            self.transitions += count
+            occasion = [self.transitions, length, gain, tuning.target_accept, tuning.max_depth]
+            if self.journal and (rows := self.journal.recall(occasion)) is not None:
+                for chain in range(self.count):
+                    self._streams[chain].standard_normal((rows.shape[1], self.size))
+            else:
+                count = min(
+                    max(_CHUNK_SECONDS / max(self._pace, 1e-9), 1), length, self._runner.capacity
+                )
+                control = Control(
+                    int(count), tuning.max_depth, step_sizes, gain, tuning.target_accept
+                )
+                rows = self._advance(control, tuning.metric)
+                if self.journal:
+                    self.journal.record(occasion, rows)
+            points, stats, following = unpack(rows, self.size)
+            self.points, step_sizes = Point(*(part[:, -1] for part in points)), following[:, -1]
+            length -= rows.shape[1]
+            self.transitions += rows.shape[1]
             self.gradient_evaluations += int(stats.n_steps.sum())
-            yield Window(rows[..., : self.size], rows[..., self.size : 2 * self.size], stats)
+            yield Window(points.position, points.gradient, stats)
 
     def adapt(self, length: int, tuning: Tuning, gain: float) -> Window:
         """The chunks of `length` warm-up transitions, joined."""

@@ -58,6 +58,9 @@ class Control(NamedTuple):
     target_accept: Any
 
 
+_HEADER = 3 + len(Control._fields)  # numbers before the vectors of a packed chunk
+
+
 class Edge(NamedTuple):
     """An end of a trajectory. `force` is the gradient in whitened coordinates."""
 
@@ -97,7 +100,7 @@ class Tree(NamedTuple):
     diverging: Any
 
 
-def _select(condition: Array, if_true: Any, if_false: Any) -> Any:
+def select(condition: Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(partial(lax.select, condition), if_true, if_false)
 
 
@@ -164,85 +167,161 @@ def _close_spans(checkpoints: Array, leaf: Array, momentum: Array) -> tuple[Arra
     return _set_row(checkpoints, level, jnp.stack([first, momentum, total])), turning
 
 
-def transition(
-    seed: Array, momentum: Array, point: Point, target: Target, metric: Factor, control: Control
-) -> tuple[Point, Stats]:
-    """One NUTS transition, given a standard normal `momentum` and a random 64-bit `seed`."""
-    start_energy = 0.5 * _dot(momentum, momentum) - point.log_density
-    zero = np.zeros((), momentum.dtype)
+def empty_checkpoints(vector: Array) -> Array:
+    return jnp.zeros((DEPTH_LIMIT + 1, 3, vector.size), vector.dtype)
 
-    def add_leaf(steps_before: Array, sub: Subtree) -> Subtree:
-        tip, candidate = leapfrog(target, metric, control.step_size, sub.tip)
+
+class Builder(NamedTuple):
+    """The steps of one transition, which has a random 64-bit `seed` of its own."""
+
+    seed: Any
+    start_energy: Any
+    target: Target
+    metric: Factor
+    control: Control
+
+    def sapling(self, point: Point, momentum: Array) -> Tree:
+        """The tree of one point. Its `energy` is the `start_energy`."""
+        edge = Edge(point.position, momentum, self.metric.apply_transposed(point.gradient))
+        energy, zero = 0.5 * _dot(momentum, momentum) - point.log_density, np.float64(0)
+        return Tree(
+            edge, edge, point, energy, zero, momentum, empty_checkpoints(momentum), np.int32(0),
+            np.int32(0), zero, np.False_, np.False_,
+        )  # fmt: skip
+
+    def may_grow(self, tree: Tree) -> Array:
+        return (tree.depth < self.control.max_depth) & ~tree.stopped
+
+    def opened(self, tree: Tree) -> tuple[Tree, Subtree]:
+        """The tree facing the way that it will grow, and an empty subtree there."""
+        # Growing backwards in time is growing forwards from the tail, with every momentum negated.
+        flip = uniform(self.seed, 2 * tree.depth) < 0.5
+        sign = jnp.where(flip, np.float64(-1), np.float64(1))
+        head, tail = (
+            edge._replace(momentum=sign * edge.momentum)
+            for edge in select(flip, (tree.tail, tree.head), (tree.head, tree.tail))
+        )
+        return tree._replace(head=head, tail=tail, momentum_sum=sign * tree.momentum_sum), Subtree(
+            head, tree.proposal, tree.energy, np.float64(-np.inf), tree.checkpoints, np.int32(0),
+            tree.acceptance_sum, np.False_, np.False_,
+        )  # fmt: skip
+
+    def is_open(self, tree: Tree, sub: Subtree) -> Array:
+        return (sub.leaves < lax.shift_left(np.int32(1), tree.depth)) & ~(
+            sub.turning | sub.diverging
+        )
+
+    def add_leaf(self, tree: Tree, sub: Subtree) -> Subtree:
+        tip, candidate = leapfrog(self.target, self.metric, self.control.step_size, sub.tip)
         energy = 0.5 * _dot(tip.momentum, tip.momentum) - candidate.log_density
-        gain = jnp.where(lax.is_finite(energy), start_energy - energy, -np.inf)
+        gain = jnp.where(lax.is_finite(energy), self.start_energy - energy, -np.inf)
         log_weight = _log_add(sub.log_weight, gain)
-        chance = uniform(seed, 2 * DEPTH_LIMIT + steps_before + sub.leaves)
-        proposal, energy = _select(
+        chance = uniform(self.seed, 2 * DEPTH_LIMIT + tree.n_steps + sub.leaves)
+        proposal, energy = select(
             chance < lax.exp(gain - log_weight), (candidate, energy), (sub.proposal, sub.energy)
         )
         checkpoints, turning = _close_spans(sub.checkpoints, sub.leaves, tip.momentum)
         return Subtree(
             tip, proposal, energy, log_weight, checkpoints, sub.leaves + 1,
-            sub.acceptance_sum + lax.exp(lax.min(gain, zero)), turning, gain < -DIVERGENCE,
+            sub.acceptance_sum + lax.exp(lax.min(gain, np.float64(0))), turning, gain < -DIVERGENCE,
         )  # fmt: skip
 
-    def double(tree: Tree) -> Tree:
-        # Growing backwards in time is growing forwards from the tail, with every momentum negated.
-        flip = uniform(seed, 2 * tree.depth) < 0.5
-        sign = jnp.where(flip, zero - 1, zero + 1)
-        head, tail = (
-            edge._replace(momentum=sign * edge.momentum)
-            for edge in _select(flip, (tree.tail, tree.head), (tree.head, tree.tail))
-        )
-        momentum_sum = sign * tree.momentum_sum
-        size = lax.shift_left(np.int32(1), tree.depth)
-        sub = lax.while_loop(
-            lambda sub: (sub.leaves < size) & ~(sub.turning | sub.diverging),
-            partial(add_leaf, tree.n_steps),
-            Subtree(
-                head, tree.proposal, tree.energy, zero - np.inf, tree.checkpoints,
-                np.int32(0), tree.acceptance_sum, np.False_, np.False_,
-            ),
-        )  # fmt: skip
+    def merged(self, tree: Tree, sub: Subtree) -> Tree:
         valid = ~(sub.turning | sub.diverging)
         ratio = sub.log_weight - tree.log_weight
-        proposal, energy = _select(
-            valid & (uniform(seed, 2 * tree.depth + 1) < lax.exp(ratio)),
+        proposal, energy = select(
+            valid & (uniform(self.seed, 2 * tree.depth + 1) < lax.exp(ratio)),
             (sub.proposal, sub.energy),
             (tree.proposal, tree.energy),
         )
-        span = _row(sub.checkpoints, tree.depth)
-        turning = turns((tail.momentum, head.momentum, momentum_sum), (span[0], span[1], span[2]))
-        log_weight = _log_add(sub.log_weight, tree.log_weight)
+        span, own = _row(sub.checkpoints, tree.depth), (tree.tail.momentum, tree.head.momentum)
+        turning = turns((*own, tree.momentum_sum), (span[0], span[1], span[2]))
         return Tree(
-            sub.tip, tail, proposal, energy, log_weight, momentum_sum + span[2], sub.checkpoints,
-            tree.depth + 1, tree.n_steps + sub.leaves, sub.acceptance_sum, turning | ~valid,
-            sub.diverging,
+            sub.tip, tree.tail, proposal, energy, _log_add(sub.log_weight, tree.log_weight),
+            tree.momentum_sum + span[2], sub.checkpoints, tree.depth + 1, tree.n_steps + sub.leaves,
+            sub.acceptance_sum, turning | ~valid, sub.diverging,
         )  # fmt: skip
 
-    edge = Edge(point.position, momentum, metric.apply_transposed(point.gradient))
-    checkpoints = jnp.zeros((DEPTH_LIMIT + 1, 3, momentum.size), momentum.dtype)
-    tree = lax.while_loop(
-        lambda tree: (tree.depth < control.max_depth) & ~tree.stopped,
-        double,
-        Tree(
-            edge, edge, point, start_energy, zero, momentum, checkpoints, np.int32(0),
-            np.int32(0), zero, np.False_, np.False_,
-        ),
-    )  # fmt: skip
-    return tree.proposal, Stats(
-        tree.proposal.log_density, tree.energy, tree.acceptance_sum / tree.n_steps,
-        control.step_size, tree.n_steps, tree.depth, tree.diverging,
-    )  # fmt: skip
+    def stats(self, tree: Tree) -> Stats:
+        return Stats(
+            tree.proposal.log_density, tree.energy, tree.acceptance_sum / tree.n_steps,
+            self.control.step_size, tree.n_steps, tree.depth, tree.diverging,
+        )  # fmt: skip
 
 
-def pack(point: Point, control: Control, seed: int, first: int, momenta: np.ndarray) -> np.ndarray:
-    """The changing arguments of `run_chunk` as one vector, since each array costs a transfer.
+def transition(
+    seed: Array, momentum: Array, point: Point, target: Target, metric: Factor, control: Control
+) -> tuple[Point, Stats]:
+    """One NUTS transition, given a standard normal `momentum` and a random 64-bit `seed`."""
+    sapling = Builder(seed, None, target, metric, control).sapling(point, momentum)
+    builder = Builder(seed, sapling.energy, target, metric, control)
+
+    def double(tree: Tree) -> Tree:
+        tree, sub = builder.opened(tree)
+        sub = lax.while_loop(partial(builder.is_open, tree), partial(builder.add_leaf, tree), sub)
+        return builder.merged(tree, sub)
+
+    tree = lax.while_loop(builder.may_grow, double, sapling)
+    return tree.proposal, builder.stats(tree)
+
+
+def pack(point: Point, control: Control, seed: Any, first: int, momenta: np.ndarray) -> np.ndarray:
+    """The changing arguments of `run_chunk` as one vector, since each array costs a transfer. With
+    leading axes, a vector for each chain.
 
     `seed`, below 2**53, names the chain's stream of random choices, and `first` is its place in it.
     """
-    numbers = [seed, first, point.log_density, *control]
-    return np.concatenate([numbers, point.position, point.gradient, momenta.ravel()])
+    chains = momenta.shape[:-2]
+    numbers = np.empty((*chains, _HEADER))
+    for index, number in enumerate([seed, first, point.log_density, *control]):
+        numbers[..., index] = number
+    return np.concatenate(
+        [numbers, point.position, point.gradient, momenta.reshape(*chains, -1)], -1
+    )
+
+
+def unpack(rows: np.ndarray, size: int) -> tuple[Point, Stats, np.ndarray]:
+    """The points, statistics and next step sizes in the rows that `run_chunk` returns."""
+    stats = Stats(*np.moveaxis(rows[..., 2 * size : -1], -1, 0))
+    return (
+        Point(rows[..., :size], stats.log_density, rows[..., size : 2 * size]),
+        stats,
+        rows[..., -1],
+    )
+
+
+class Chunk(NamedTuple):
+    """What `pack` packed."""
+
+    seed: Any
+    first: Any
+    point: Point
+    control: Control
+    vectors: Any
+
+    @classmethod
+    def unpack(cls, packed: Array, size: int) -> Chunk:
+        seed, first, log_density, *settings = packed[:_HEADER]
+        vectors, control = packed[_HEADER:].reshape(-1, size), Control(*settings)
+        control = control._replace(max_depth=control.max_depth.astype(np.int32))
+        return cls(seed, first, Point(vectors[0], log_density, vectors[1]), control, vectors)
+
+    def seed_of(self, index: Array) -> Array:
+        return random_bits(self.seed.astype(np.uint64), self.first + index)
+
+    def vector(self, index: Array) -> Array:
+        return _row(self.vectors, index + 2)
+
+    def empty_rows(self) -> Array:
+        count, size = self.vectors.shape
+        return jnp.zeros((count - 2, 2 * size + len(Stats._fields) + 1))
+
+    def row(self, point: Point, stats: Stats) -> tuple[Array, Array]:
+        """The record of a transition, and the step size for the next."""
+        miss = stats.acceptance_rate - self.control.target_accept
+        step_size = stats.step_size * lax.exp(self.control.gain * miss)
+        numbers = jnp.stack([*(stat.astype(float) for stat in stats), step_size])
+        return jnp.concatenate([point.position, point.gradient, numbers]), step_size
 
 
 def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
@@ -251,26 +330,19 @@ def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
     With a step size of zero the rows are positions instead, each a start of its own.
     Returns a row for each: its position, its gradient, its `Stats` and the next step size.
     """
-    size, header = density.size, 3 + len(Control._fields)
-    seed, first, log_density, *settings = packed[:header]
-    vectors = packed[header:].reshape(-1, size)
-    control = Control(*settings)
-    control = control._replace(max_depth=control.max_depth.astype(np.int32))
+    chunk = Chunk.unpack(packed, density.size)
 
     def advance(index: Array, state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        point, rows, step_size = state
-        stream = random_bits(seed.astype(np.uint64), first + index)
-        vector = _row(vectors, index + 2)
-        point = _select(step_size == 0, Point(vector, log_density, point.gradient), point)
+        (point, rows, step_size), vector = state, chunk.vector(index)
+        point = select(
+            step_size == 0, Point(vector, chunk.point.log_density, point.gradient), point
+        )
         point, stats = transition(
-            stream, vector, point, density.value_and_gradient, metric,
-            control._replace(step_size=step_size),
+            chunk.seed_of(index), vector, point, density.value_and_gradient, metric,
+            chunk.control._replace(step_size=step_size),
         )  # fmt: skip
-        step_size *= lax.exp(control.gain * (stats.acceptance_rate - control.target_accept))
-        numbers = jnp.stack([*(stat.astype(rows.dtype) for stat in stats), step_size])
-        row = jnp.concatenate([point.position, point.gradient, numbers])
+        row, step_size = chunk.row(point, stats)
         return point, _set_row(rows, index, row), step_size
 
-    rows = jnp.zeros((len(vectors) - 2, 2 * size + len(Stats._fields) + 1), packed.dtype)
-    start = (Point(vectors[0], log_density, vectors[1]), rows, control.step_size)
-    return lax.fori_loop(np.int32(0), control.count.astype(np.int32), advance, start)[1]
+    start = (chunk.point, chunk.empty_rows(), chunk.control.step_size)
+    return lax.fori_loop(np.int32(0), chunk.control.count.astype(np.int32), advance, start)[1]

@@ -7,6 +7,8 @@ exact from any draws that span the space, so it needs far fewer than a sample co
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -48,25 +50,25 @@ def _truncated(scales: np.ndarray, variances: np.ndarray, vectors: np.ndarray) -
 
 def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     values, vectors = np.linalg.eigh(matrix)
-    return (vectors * np.maximum(values, 1e-14 * values[-1]) ** exponent) @ vectors.T
+    return (
+        vectors * np.maximum(values, 1e-14 * values[..., -1:])[..., None, :] ** exponent
+    ) @ vectors.mT
 
 
-def _fisher(
-    draws: np.ndarray, gradients: np.ndarray, prior: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _fisher(draws: np.ndarray, gradients: np.ndarray, prior: Any) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors of `S`, shrunk by `prior` draws of a standard normal."""
-    ridge = prior * np.eye(draws.shape[1])
-    root = np.linalg.cholesky(gradients.T @ gradients + ridge)
-    middle = _power(root.T @ (draws.T @ draws + ridge) @ root, 0.5)
+    ridge = prior * np.eye(draws.shape[-1])
+    root = np.linalg.cholesky(gradients.mT @ gradients + ridge)
+    middle = _power(root.mT @ (draws.mT @ draws + ridge) @ root, 0.5)
     inverse = np.linalg.inv(root)
-    values, vectors = np.linalg.eigh(inverse.T @ middle @ inverse)
+    values, vectors = np.linalg.eigh(inverse.mT @ middle @ inverse)
     return values, vectors
 
 
 def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """The diagonal solution, or NaN for a coordinate that never moved."""
     with np.errstate(all="ignore"):
-        scales = np.sqrt(np.linalg.norm(draws, axis=0) / np.linalg.norm(gradients, axis=0))
+        scales = np.sqrt(np.linalg.norm(draws, axis=-2) / np.linalg.norm(gradients, axis=-2))
     return np.where((scales > 0) & np.isfinite(scales), scales, np.nan)
 
 
@@ -80,19 +82,20 @@ def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> float:
 
 
 def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Factor, float]:
-    """A better metric, and the greatest factor by which it changes a standard deviation."""
-    draws, gradients = draws - draws.mean(axis=0), gradients - gradients.mean(axis=0)
+    """A better metric, and the greatest factor by which it changes a standard deviation. A stack
+    of dense metrics takes stacks of draws."""
+    draws, gradients = (array - array.mean(axis=-2, keepdims=True) for array in (draws, gradients))
     if isinstance(metric, Dense):
         whitened, forces = metric.solve(draws), metric.apply_transposed(gradients)
-        scales = np.nan_to_num(_scales(whitened, forces), nan=1.0)
-        whitened, forces = whitened / scales, forces * scales
+        scales = np.nan_to_num(_scales(whitened, forces), nan=1.0)[..., None, :]
+        whitened, forces, size = whitened / scales, forces * scales, scales.shape[-1]
         # With few draws for the dimension, lean on the present metric in proportion to its misfit.
-        misfit = np.mean((whitened + forces) ** 2)
-        prior = 1e-6 * np.sum(forces**2) / len(scales) + 0.5 * misfit * len(scales)
-        variances, vectors = _fisher(whitened, forces, max(prior, 1e-12))
-        change = scales[:, None] * vectors * np.sqrt(np.maximum(variances, 1e-12))
+        misfit = np.mean((whitened + forces) ** 2, axis=(-2, -1), keepdims=True)
+        prior = 1e-6 * np.sum(forces**2, axis=(-2, -1), keepdims=True) / size + 0.5 * misfit * size
+        variances, vectors = _fisher(whitened, forces, np.maximum(prior, 1e-12))
+        change = scales.mT * vectors * np.sqrt(np.maximum(variances, 1e-12))[..., None, :]
         stretch = np.linalg.svd(change, compute_uv=False)
-        return Dense(metric.matrix @ change @ vectors.T), max(stretch[0], 1 / stretch[-1])
+        return Dense(metric.matrix @ change @ vectors.mT), max(stretch.max(), 1 / stretch.min())
     scales = _scales(draws, gradients)
     scales = np.where(np.isnan(scales), metric.scale, scales)
     whitened, forces = draws / scales, gradients * scales

@@ -35,6 +35,7 @@ class Settings:
     max_thinning: int = 8
     target_ess: float | None = None
     max_draws: int = 100_000
+    layout: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -63,10 +64,13 @@ def _pooled(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, array.shape[-1])
 
 
+def settled_step(sizes: np.ndarray) -> np.ndarray:
+    """From (..., chain, transition): the typical step size, once they have had time to settle."""
+    return np.exp(np.median(np.log(sizes[..., sizes.shape[-1] // 3 :]).mean(axis=-1), axis=-1))
+
+
 def _step_size(window: Window) -> float:
-    """The geometric mean of the step sizes, once they have had time to settle."""
-    sizes = window.stats.step_size
-    return float(np.exp(np.median(np.log(sizes[:, sizes.shape[1] // 3 :]).mean(axis=1))))
+    return float(settled_step(window.stats.step_size))
 
 
 def _has_mixed(window: Window, metric: Factor) -> bool:
@@ -82,6 +86,11 @@ def _has_mixed(window: Window, metric: Factor) -> bool:
     return bool(
         np.all(halves.mean(axis=1).var(axis=0) <= allowed * halves.var(axis=1).mean(axis=0))
     )
+
+
+def _diverges(stats: Stats) -> bool:
+    """Whether up to eight chains had any divergence, or more had them as often."""
+    return bool(stats.diverging.sum() > (len(stats.diverging) - 1) // 8)
 
 
 def _cautious(tuning: Tuning, stats: Stats, settings: Settings) -> Tuning:
@@ -136,13 +145,13 @@ def warm_up(chains: Chains, metric: Factor, settings: Settings) -> Tuning:
     tuning, window, mismatch = _learn_metric(chains, tuning, settings)
     if mismatch > _SKEWED:
         tuning = _cautious(tuning, window.stats, settings)
-    if mismatch > _FUNNEL and window.stats.diverging.any():
+    if mismatch > _FUNNEL and _diverges(window.stats):
         tuning = _cautious(tuning, window.stats, settings)
     length = _stretch(chains) * (20 if mismatch < _GAUSSIAN else 50)
     while True:
         tuning, window = _tune_step(chains, tuning, length)
         safer = _cautious(tuning, window.stats, settings)
-        if safer is tuning or not window.stats.diverging.any():
+        if safer is tuning or not _diverges(window.stats):
             return tuning
         tuning = safer
 
@@ -190,7 +199,7 @@ def sample(chains: Chains, metric: Factor, settings: Settings) -> Samples:
                 raise KeyboardInterrupt
             if filled < span.stop or start == 1000:
                 return replace(so_far, interrupted=filled < span.stop)
-            if so_far.stats.diverging.any():
+            if _diverges(so_far.stats):
                 tuning = _cautious(tuning, so_far.stats, settings)
                 if tuning is not samples.tuning:
                     break

@@ -109,7 +109,8 @@ class Scout:
         self, rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
     ) -> Survey | None:
         """As `optimize.search.survey`, or None if that is needed."""
-        others = [] if landscape.concave or start.size > 50 else dispersed(rng, landscape, None)[:4]
+        pairs = 0 if landscape.concave or start.size > 50 else max(2, 12 // start.size)
+        others = dispersed(rng, landscape, None)[: 2 * pairs] if pairs else []
         first, *ends = self._climb(np.array([start, *others]), _STEPS)
         travel = np.where(self.kinds != Kind.REAL, first.position - start, 0.0)
         if not first.found and np.isfinite(first.log_density) and travel.min() < -FAR:

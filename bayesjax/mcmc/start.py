@@ -19,10 +19,12 @@ from bayesjax.optimize.solver import Solver
 
 _DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
 _PROBES = 8
+# From this many, chain `i` starts where chain `i % SUPERCHAINS` does, as nested R-hat needs.
+MANY_CHAINS, SUPERCHAINS = 32, 8
 
 
 class Start(NamedTuple):
-    points: list[Point]
+    points: Point  # with a row for each chain
     metric: Factor
     at_mode: bool
 
@@ -50,20 +52,20 @@ def _is_typical(
 
 def _scatter(
     rng: np.random.Generator, chains: Chains, centre: np.ndarray, metric: Factor, fixed: np.ndarray
-) -> list[Point] | None:
+) -> Point | None:
     """Over-dispersed states around `centre`, each pulled in until its density is reasonable.
     Coordinates that are `fixed` stay. None if the centre itself is unusable."""
-    offsets = _DISPERSION * metric.apply(rng.standard_normal((chains.count, centre.size))) * ~fixed
-    middle, *points = map(Point, *chains.evaluate(np.vstack([centre, centre + offsets])))
+    count = SUPERCHAINS if chains.count >= MANY_CHAINS else chains.count
+    offsets = _DISPERSION * metric.apply(rng.standard_normal((count, centre.size))) * ~fixed
+    middle, *values = chains.evaluate(np.vstack([centre, centre + offsets])).log_density
     # A Gaussian would drop by about twice the dimension.
-    floor = middle.log_density - 8 * centre.size - 20
-    for shrink in [*0.5 ** np.arange(1, 12), 0.0]:
-        far = [chain for chain, point in enumerate(points) if not point.log_density > floor]
-        if not far:
-            break
-        for chain, point in zip(far, map(Point, *chains.evaluate(centre + shrink * offsets[far]))):
-            points[chain] = point
-    return points if all(point.log_density > floor for point in points) else None
+    floor = middle - 8 * centre.size - 20
+    far = ~np.greater(values, floor)
+    for shrink in [*np.full(11, 0.5), 0.0]:
+        if far.any():
+            offsets[far] *= shrink
+            far[far] = ~(chains.evaluate(centre + offsets[far]).log_density > floor)
+    return None if far.any() else chains.evaluate(centre + offsets[np.arange(chains.count) % count])
 
 
 def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:

@@ -108,7 +108,8 @@ def line_search(
 
     zero = jnp.zeros_like(start)
     first: Any = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
-    if density.traits.thins:  # Each trial is a pass over all the rows, so spare the certain ones.
+    # Spare the trials that are certain, if each is a pass over many rows or is blurred by rounding.
+    if density.traits.thins or density.traits.single:
         certain = proposal.steady & (slope < 1) & (longest >= 1)
         first = _where(certain, (False, zero, zero, zero + 1, start + slope / 2), first)
     return lax.while_loop(lambda state: state[0], attempt, first)[3:]
@@ -131,6 +132,9 @@ def ascend(
 ) -> Search:
     """Climb until the search converges or fails. Pure, so it can be jitted and vmapped."""
 
+    # Rounding to float32 leaves about a thousandth of a standard deviation in each coordinate.
+    rounding = 1e-5 * position.size * density.traits.single
+
     def iterate(search: Search) -> Search:
         proposal = propose(density, search)
         value, decrement = proposal.log_density, proposal.decrement
@@ -140,7 +144,7 @@ def ascend(
         longest = jnp.where(may_move, jnp.min(limits.reach / jnp.abs(proposal.step)), 0.0)
         length, reached = line_search(density, search.position, proposal, longest)
 
-        settled = (decrement < limits.tolerance) | (
+        settled = (decrement < jnp.maximum(limits.tolerance, rounding)) | (
             (decrement < NEAR) & (4 * decrement > search.decrement)
         )
         gained = (reached - value > jnp.maximum(_noise(value), TOLERANCE)) & (

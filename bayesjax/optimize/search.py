@@ -158,6 +158,7 @@ def dispersed(
     starts = []
     for index in range(pairs):
         noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
+        noise += 1.5 * np.sign(noise) * (real & (index == 2))  # one pair in the prior's tails
         local = np.ones(density.size) if mode is None else mode.spread * 10.0 ** (1 + index // 2)
         local = local if index % 2 else np.fmax(local, landscape.span)
         from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or mode is None)

@@ -9,7 +9,6 @@ block at a time, and autocovariances are computed only as far as they are needed
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -20,6 +19,8 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from bayesjax.errors import Error
+from bayesjax.execution import cores
+from bayesjax.mcmc.start import MANY_CHAINS, SUPERCHAINS
 
 # With half chains under 5 draws Geyer's sum has no terms, and ESS would ignore the draws.
 MIN_DRAWS = 10
@@ -44,7 +45,8 @@ def convergence(draws: ArrayLike) -> Convergence:
     """Rank-normalised split R-hat, bulk ESS and tail ESS of draws shaped `(chain, draw, k)`.
 
     A column that is constant or not finite gets NaN, as do all when the chains are shorter than
-    `MIN_DRAWS`. The R-hat of a single chain compares its two halves.
+    `MIN_DRAWS`. The R-hat of a single chain compares its two halves, and from
+    `MANY_CHAINS` on it is nested R-hat.
     """
     return Convergence(*_by_blocks(_diagnose, draws, outputs=3))
 
@@ -96,7 +98,7 @@ def _by_blocks(
                 result[:, start + usable] = statistic(block if whole else block[usable])
 
     starts = range(0, columns, width)
-    threads = min(len(starts) // _BLOCKS_PER_THREAD, _MAX_THREADS, _cores())
+    threads = min(len(starts) // _BLOCKS_PER_THREAD, _MAX_THREADS, cores())
     if threads > 1:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, starts))
@@ -104,10 +106,6 @@ def _by_blocks(
         for start in starts:
             fill(start)
     return result
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _split(block: np.ndarray) -> np.ndarray:
@@ -136,11 +134,24 @@ def _diagnose(block: np.ndarray) -> np.ndarray:
         # No draw lies between an interpolated quantile and the order statistic below it.
         indicator[:] = flat <= ordered[:, int(prob * (ordered.shape[1] - 1)), None]
     series = work[:4].reshape(-1, *halves.shape[1:])
+    means = series.mean(axis=2) if block.shape[1] >= MANY_CHAINS else None
     within, pooled = _centre(series)
     rhat = np.sqrt(pooled / within).reshape(4, rows)
+    if means is not None:
+        rhat = _nested_rhat(means.reshape(4 * rows, -1, 2), within).reshape(4, rows)
     bulk, low, high = _ess(series[:-rows], within[:-rows], pooled[:-rows]).reshape(3, rows)
     # Folding two equally common values leaves a constant, whose NaN fmax ignores.
     return np.stack([np.fmax(rhat[0], rhat[3]), bulk, np.minimum(low, high)])
+
+
+def _nested_rhat(means: np.ndarray, within: np.ndarray) -> np.ndarray:
+    """From the means of (row, chain, half). It compares superchains, whose members share a start,
+    so the chains may be short (Margossian et al. 2024)."""
+    groups = [means[:, first::SUPERCHAINS].reshape(len(means), -1) for first in range(SUPERCHAINS)]
+    between = np.var([group.mean(axis=1) for group in groups], axis=0, ddof=1)
+    return np.sqrt(
+        1 + between / (within + np.mean([g.var(axis=1, ddof=1) for g in groups], axis=0))
+    )
 
 
 def _ess_of_values(block: np.ndarray) -> np.ndarray:

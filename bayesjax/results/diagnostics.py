@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -81,6 +82,14 @@ def needs_longer(found: Diagnostics, total: int, max_thinning: int) -> bool:
     # The estimate is noisy, so go a tenth past the limit, and try even if half would still miss it.
     short = found.min_ess < 1.1 * _ESS or found.max_r_hat > _RHAT
     return short and found.min_ess * room > _ESS / 2
+
+
+def screen(found: Any, ebfmi: np.ndarray, cut_short: np.ndarray, total: int) -> tuple[Any, Any]:
+    """For many runs of `total` draws, whose checks are arrays: which have no fault that a fit with
+    more care could mend, and which have mixed."""
+    mixed = (found.max_r_hat <= _RHAT) & (found.min_ess >= _ESS)
+    healthy = (found.divergences == 0) & (cut_short <= _CUT_SHORT) & ~np.any(ebfmi < _EBFMI, axis=1)
+    return healthy & (mixed | (total < 4 * _ESS)), mixed
 
 
 def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:

@@ -11,9 +11,9 @@ import numpy as np
 
 from bayesjax import prediction
 from bayesjax.approximate import importance
-from bayesjax.batched import at_draws
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import distribution
+from bayesjax.draws import at_draws
 from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.options import Stream, require_count, resolve_seed, stream

@@ -1,0 +1,355 @@
+"""`find_map`, `laplace` and `nuts` of a batch.
+
+Data sets are fitted together, a chunk at a time. Those whose answers are not plainly clean are then
+fitted alone, which either mends them or gives the message that a single fit would.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from bayesjax.approximate import importance
+from bayesjax.batch import Batch, Group, Template
+from bayesjax.compiler.kinks import stepwise_sites
+from bayesjax.draws import random_bits
+from bayesjax.errors import Error, warn
+from bayesjax.execution import Compiled, cores, in_parallel, require_memory
+from bayesjax.mcmc import together
+from bayesjax.mcmc.kernel import Point
+from bayesjax.mcmc.sampler import Settings
+from bayesjax.optimize.ascent import Limits
+from bayesjax.optimize.search import dispersed
+from bayesjax.optimize.solver import REACH
+from bayesjax.optimize.together import Found, Solve
+from bayesjax.options import Stream, stream
+from bayesjax.posterior import Posterior
+from bayesjax.results import diagnostics
+from bayesjax.results.batches import Arrays, BatchFit, BatchMode
+from bayesjax.results.convergence import convergence, ebfmi
+from bayesjax.results.fit import Fit
+from bayesjax.results.mode import Mode
+
+_STEPS = 40  # A data set that needs more would hold up its whole chunk.
+_CHECKED = 1000  # draws of a Laplace approximation
+
+
+class _Table:
+    """Arrays by data set, which grow to the largest shape that they are given."""
+
+    def __init__(self, count: int) -> None:
+        self.count, self.arrays = count, dict[str, np.ndarray]()
+
+    def write(self, indices: Any, values: Mapping[str, np.ndarray]) -> None:
+        for name, value in values.items():
+            old = self.arrays.get(name)
+            shape = (
+                value.shape[1:] if old is None else tuple(map(max, old.shape[1:], value.shape[1:]))
+            )
+            if old is None or old.shape[1:] != shape:
+                require_memory(
+                    self.count * np.prod(shape), f"'{name}' of every data set", "Split the batch."
+                )
+                self.arrays[name] = np.full((self.count, *shape), np.nan)
+                if old is not None:
+                    self.arrays[name][tuple(map(slice, old.shape))] = old
+            self.arrays[name][(indices, *map(slice, value.shape[1:]))] = value
+
+
+class _Chunk(NamedTuple):
+    """Data sets of one group, the last repeated if there are too few, with a random stream."""
+
+    group: Group
+    rows: list[Any]
+    rng: np.random.Generator
+
+    def run(self, function: Any, rows: Any, *shared: Any) -> Any:
+        """`function(rows, template, *shared)`, on all the devices."""
+        function, template = self.group.example._placement.spread(function), self.group.template
+        return Compiled(function, rows, template, *shared)(rows, template, *shared)
+
+    def modes(self, jacobian: bool, init: Any, max_steps: int = _STEPS) -> Found:
+        example = self.group.example
+        landscape = example._landscape(jacobian, self.group.density)
+        starts = [example._placed(init, landscape.centre)[0]]
+        starts += [] if landscape.concave else dispersed(self.rng, landscape, None)
+        limits = Limits(np.int32(min(max_steps, _STEPS)), REACH[landscape.kinds])
+        return self.run(
+            Solve(jacobian), (self.rows, np.tile(starts, (len(self.rows[0]), 1, 1))), limits
+        )
+
+    def named(self, arrays: list[np.ndarray]) -> Arrays:
+        return dict(zip(self.group.example._trace.reported, arrays))
+
+    def draws(self, positions: np.ndarray) -> Arrays:
+        """The sites at positions by (data set, chain, draw)."""
+        bits = random_bits(self.rng.bit_generator.seed_seq.spawn(1)[0], positions.shape[:3])
+        return self.named(self.run(_sites, (self.rows, positions, bits)))
+
+
+Answer = tuple[list[Arrays], list[str]]  # for each table its arrays, and a data set's warnings
+Together = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[str]]]]
+
+
+def _sites(rows: Any, template: Template) -> Any:
+    return jax.vmap(lambda own, *at: jax.vmap(jax.vmap(template.member(own).sites))(*at))(*rows)
+
+
+def _slopes(rows: Any, template: Template) -> Any:
+    return jax.vmap(lambda own, at: jax.vmap(template.member(own).density.value_and_gradient)(at))(
+        *rows
+    )
+
+
+def _values(rows: Any, template: Template) -> Any:
+    def one(own: Any, positions: Any) -> Any:
+        return lax.map(template.member(own).density, positions, batch_size=20)
+
+    return jax.vmap(one)(*rows)
+
+
+def _chunks(
+    group: Group, seed: int, numbers: int, most: int
+) -> Iterator[tuple[np.ndarray, _Chunk]]:
+    """Each holds about 30 MB on a CPU or 2 GB elsewhere, given the `numbers` of a data set's
+    result."""
+    placement, count = group.example._placement, len(group.indices)
+    each = numbers + 20 * group.density.size * (group.density.traits.footprint + group.density.size)
+    size = min(
+        2**28 // each if placement.accelerated else min(2**22 // each, most),
+        2 ** (count - 1).bit_length(),
+    )
+    size = -(-max(size, 1) // placement.replicas) * placement.replicas
+    for start in range(0, count, size):
+        chosen, indices = (
+            np.arange(start, start + size).clip(max=count - 1),
+            group.indices[start : start + size],
+        )
+        rng = np.random.default_rng([*stream(seed, Stream.DRAWS).generate_state(4), indices[0]])
+        yield indices, _Chunk(group, [array[chosen] for array in group.rows], rng)
+
+
+def _is_plain(example: Posterior) -> bool:
+    """Whether a model needs none of the machinery that only a single fit has."""
+    example._require_priors()
+    special = example._effects or example._doubts or stepwise_sites(example._trace)
+    return not special and example._layout.size <= together.LARGEST
+
+
+def _fit(
+    batch: Batch,
+    seed: int,
+    draws: int,
+    at_once: Together | None,
+    alone: Callable[[Posterior, int], Answer],
+) -> tuple[np.ndarray, dict[int, str], list[Arrays]]:
+    """The statuses, the messages and the tables."""
+    tables, left = [_Table(len(batch)) for _ in range(3)], list(batch._alone)
+    said, failures = {index: [text] for index, text in batch._doubts.items()}, dict(batch._failures)
+    for group in batch._groups:
+        numbers = draws * (
+            4 * group.density.size + sum(n.size for n in group.example._trace.reported.values())
+        )
+        require_memory(
+            len(batch) * numbers / 4,
+            "The results of the batch",
+            "Ask for fewer draws, or split it.",
+        )
+        if at_once is None or not _is_plain(group.example):
+            left += group.indices.tolist()
+            continue
+        chunks = _chunks(group, seed, numbers, 256)
+        while wave := [chunk for _, chunk in zip(range(4 * cores()), chunks)]:
+            for (indices, _), (clean, arrays, doubts) in zip(
+                wave, in_parallel(at_once, [c for _, c in wave])
+            ):
+                kept = np.flatnonzero(clean[: len(indices)])
+                for table, own in zip(tables, arrays):
+                    table.write(indices[kept], {name: array[kept] for name, array in own.items()})
+                for row in doubts.keys() & set(kept):
+                    said.setdefault(int(indices[row]), []).extend(doubts[row])
+                left += np.delete(indices, kept).tolist()
+    for index in sorted(left):
+        try:
+            arrays, warnings = alone(
+                batch._quiet(index), int(np.random.default_rng([seed, index]).integers(2**32))
+            )
+        except Error as error:
+            failures[index] = str(error)
+            continue
+        for table, own in zip(tables, arrays):
+            table.write([index], {name: np.asarray(array)[None] for name, array in own.items()})
+        said.setdefault(index, []).extend(warnings)
+    messages = dict(
+        sorted(({i: " ".join(texts) for i, texts in said.items() if texts} | failures).items())
+    )
+    status = np.full(len(batch), "ok", "<U6")
+    status[list(messages)], status[list(failures)] = "warned", "failed"
+    for index, text in list(({i: messages[i] for i in sorted(failures)} or messages).items())[:1]:
+        if len(failures) == len(batch):
+            raise Error(f"No data set could be fitted. The first: {text}")
+        warn(
+            f"Of {len(batch):,} data sets, {len(failures):,} failed and "
+            f"{len(messages) - len(failures):,} drew warnings; see `status` and `messages`. Data "
+            f"set {index}: {text}"
+        )
+    return status, messages, [table.arrays for table in tables]
+
+
+def batch_map(
+    batch: Batch,
+    seed: int,
+    options: tuple[bool, Any, int] | None,
+    alone: Callable[[Posterior, int], Mode],
+) -> BatchMode:
+    """`options` are `jacobian`, `init` and `max_steps`, if Newton's method may be used."""
+
+    def at_once(chunk: _Chunk) -> Any:
+        found = chunk.modes(*options)  # type: ignore[misc]
+        return (
+            found.clean,
+            [chunk.named(found.sites), chunk.named(found.errors), {"": found.log_density}],
+            {},
+        )
+
+    def one(posterior: Posterior, seed: int) -> Answer:
+        mode = alone(posterior, seed)
+        return [
+            mode.params,
+            mode.standard_errors,
+            {"": np.float64(mode.log_density)},
+        ], mode.warnings
+
+    status, messages, (params, errors, heights) = _fit(
+        batch, seed, 2, at_once if options else None, one
+    )
+    return BatchMode(status, messages, seed, params, errors, heights[""])
+
+
+def batch_laplace(
+    batch: Batch,
+    seed: int,
+    draws: int,
+    init: Any,
+    alone: Callable[[Posterior, int], Fit],
+    doubt: Any,
+) -> BatchFit:
+    """`doubt` is the check of a single fit."""
+
+    def at_once(chunk: _Chunk) -> Any:
+        found, example = chunk.modes(True, init), chunk.group.example
+        noise = chunk.rng.standard_normal(
+            (len(found.clean), max(draws, _CHECKED), example._layout.size)
+        )
+        positions = np.nan_to_num(found.position[:, None] + noise @ np.nan_to_num(found.factor).mT)
+        ratios = chunk.run(_values, (chunk.rows, positions[:, :_CHECKED])) + 0.5 * np.sum(
+            noise[:, :_CHECKED] ** 2, 2
+        )
+        weights = [importance.weigh(row) for row in np.where(np.isfinite(ratios), ratios, -np.inf)]
+        doubts = {
+            row: doubt(example, weights[row], positions[row, :_CHECKED])
+            for row in np.flatnonzero(found.clean)
+        }
+        checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
+        return found.clean, [chunk.draws(positions[:, None, :draws]), checks], doubts
+
+    def one(posterior: Posterior, seed: int) -> Answer:
+        fit = alone(posterior, seed)
+        return [fit.draws, {"pareto_k": np.float64(fit.pareto_k)}], fit.warnings
+
+    status, messages, tables = _fit(
+        batch, seed, max(draws, _CHECKED), np.errstate(all="ignore")(at_once), one
+    )
+    return BatchFit(status, messages, seed, tables[0], tables[1], "laplace")
+
+
+def _checks(found: Any) -> Arrays:
+    return {
+        name: np.asarray(getattr(found, name)) for name in ("max_r_hat", "min_ess", "divergences")
+    }
+
+
+class _Checks(NamedTuple):
+    max_r_hat: np.ndarray
+    min_ess: np.ndarray
+    divergences: np.ndarray
+
+
+def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
+    found, example = chunk.modes(True, init), chunk.group.example
+    count, size = found.position.shape
+    factors = np.where(found.clean[:, None, None], found.factor, np.eye(size))
+    starts = (
+        np.nan_to_num(found.position)[:, None]
+        + 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
+    )
+    placed, fixed = example._placed(init, example._centre)
+    starts = np.where(fixed, placed, starts)
+    points = Point(starts, *chunk.run(_slopes, (chunk.rows, starts)))
+    usable = found.clean & np.isfinite(points.log_density + points.gradient.sum(axis=2)).all(axis=1)
+    if not usable.any():
+        return usable, [], {}
+    # A data set without sound starts runs as a copy of one that has them.
+    stand_in = np.where(usable, np.arange(count), usable.argmax())
+    rows, points, factors = jax.tree.map(
+        lambda array: array[stand_in], (chunk.rows, points, factors)
+    )
+    chunk = chunk._replace(
+        rows=example._placement.put(rows) if example._placement.replicas == 1 else rows
+    )
+    function = together.Advance(example._placement.accelerated)
+    positions, stats = together.sample_together(
+        chunk.rng,
+        lambda packed, factors: chunk.run(function, (packed, chunk.rows, factors)),
+        points,
+        factors,
+        settings,
+    )
+    draws = chunk.draws(positions)
+    latent = [
+        draws[site.name].reshape(count, chains, settings.draws, -1)
+        for site in example._trace.latents
+    ]
+    columns = np.moveaxis(np.concatenate(latent, axis=3), 0, 2).reshape(chains, settings.draws, -1)
+    r_hat, bulk, tail = (array.reshape(count, -1) for array in convergence(columns))
+    checks = _Checks(
+        np.fmax.reduce(r_hat, 1),
+        np.fmin.reduce(np.fmin(bulk, tail), 1),
+        stats.diverging.sum((1, 2)),
+    )
+    energies = ebfmi(stats.energy.reshape(-1, settings.draws)).reshape(count, chains)
+    cut_short = np.mean(stats.n_steps == 2**settings.max_depth - 1, axis=(1, 2))
+    healthy, mixed = diagnostics.screen(checks, energies, cut_short, chains * settings.draws)
+    short = [
+        f"The draws are too few for their checks (R-hat {r:.3f}; ESS {n:.0f}). Ask for more."
+        for r, n in zip(checks.max_r_hat[~mixed], checks.min_ess[~mixed])
+    ]
+    return (
+        usable & healthy,
+        [draws, _checks(checks)],
+        {r: [text] for r, text in zip(np.flatnonzero(~mixed), short)},
+    )
+
+
+def batch_nuts(
+    batch: Batch,
+    seed: int,
+    chains: int,
+    settings: Settings,
+    init: Any,
+    alone: Callable[[Posterior, int], Fit],
+) -> BatchFit:
+    def one(posterior: Posterior, seed: int) -> Answer:
+        fit = alone(posterior, seed)
+        return [fit.draws, _checks(fit.diagnostics)], fit.warnings
+
+    at_once = np.errstate(all="ignore")(
+        partial(_sample, chains=chains, settings=settings, init=init)
+    )
+    status, messages, tables = _fit(batch, seed, chains * settings.draws, at_once, one)
+    return BatchFit(status, messages, seed, tables[0], tables[1], "nuts")

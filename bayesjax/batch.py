@@ -1,0 +1,330 @@
+"""A model bound to many data sets.
+
+The model is traced once with its data abstract, and shorter data sets are padded and masked. That
+is trusted only where it gives the density that ordinary binding does, whatever the padding. A model
+that needs concrete data or couples its rows, and any data set that looks doubtful, is traced for
+each data set instead. Those whose programs agree are still fitted together.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.compiler.compilation import Compilation
+from bayesjax.definition import Definition
+from bayesjax.density import Density, split
+from bayesjax.draws import at_draws
+from bayesjax.errors import DataError, Error, InferenceWarning, ModelError
+from bayesjax.execution import serial_blas
+from bayesjax.frontend.datasets import Datasets
+from bayesjax.frontend.indices import varying_indices
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.sites import Trace
+from bayesjax.frontend.terms import holds
+from bayesjax.graph.capture import apply
+from bayesjax.graph.closure import Closure, close
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.mapping import Static
+from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.posterior import Posterior
+
+
+class Member(NamedTuple):
+    """One data set, inside compiled code."""
+
+    density: Density
+    most_probable: Closure
+    drawn: Closure
+
+    def sites(self, position: Any, bits: Any = None) -> list[Any]:
+        """The reported sites. Discrete ones are drawn with `bits`, or else are the most
+        probable."""
+        pieces = [*split(position, self.density.traits.shapes), *self.density.supplies]
+        return self.most_probable(*pieces) if bits is None else self.drawn(bits, *pieces)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Template:
+    """A `Member` that lacks the leaves in which data sets differ. Those are None in `leaves`."""
+
+    leaves: list[Any]
+    treedef: Any = field(metadata={"static": True})
+
+    def member(self, own: Sequence[Any], jacobian: bool = True) -> Member:
+        given = iter(own)
+        member = jax.tree.unflatten(
+            self.treedef, [next(given) if x is None else x for x in self.leaves]
+        )
+        settings = jnp.asarray(member.density.settings).at[0].set(float(jacobian))
+        return member._replace(density=replace(member.density, settings=settings))
+
+
+class Group(NamedTuple):
+    """Data sets that share one program. `rows` holds their own leaves, and `example` is one."""
+
+    indices: np.ndarray
+    rows: list[np.ndarray]
+    template: Template
+    example: Posterior
+    density: Density
+
+
+def _member(
+    compilation: Compilation, density: Density, data: Sequence[Node], finish: Any = None
+) -> Member:
+    bits, variables = variable((2,), np.uint32), [*compilation.trace.variables, *data]
+    sites = [compilation.reported(given) for given in (None, bits)]
+    nodes = [[finish(*item) if finish else item[1] for item in own.items()] for own in sites]
+    placement = compilation.placement
+    return Member(
+        density,
+        close(nodes[0], variables, placement),
+        close(nodes[1], [bits, *variables], placement),
+    )
+
+
+def _masked(setting: tuple[tuple[int, ...], int, float], array: Any, length: Any) -> Any:
+    axes, padded, filling = setting
+    for axis in axes:  # A series of differences, say, is shorter than its data.
+        kept = jnp.arange(array.shape[axis]) < length + array.shape[axis] - padded
+        array = jnp.where(jnp.expand_dims(kept, tuple(range(1, array.ndim - axis))), array, filling)
+    return array
+
+
+def _sums(trace: Trace, point: Mapping[Node, Any]) -> list[float]:
+    return [np.sum(value) for value in evaluate([term.elements for term in trace.terms], point)]
+
+
+class Batch:
+    """A model bound to a snapshot of many data sets. Call `model.batch` to get one. `batch[i]` is
+    the posterior of one."""
+
+    @serial_blas
+    def __init__(self, definition: Definition, args: Any, kwargs: Any) -> None:
+        if definition.shard or definition.precision != "float64":
+            raise Error(
+                "A batch shares out data sets, in float64. Leave out `shard` and `precision`."
+            )
+        self._definition, self._data = definition, Datasets(definition.function, args, kwargs)
+        self._groups: list[Group] = []
+        self._failures: dict[int, str] = {}
+        self._doubts: dict[int, str] = {}
+        self._alone: list[int] = []  # to be fitted one by one
+        left = np.ones(len(self), bool)
+        for indices in self._data.stackable():
+            with contextlib.suppress(Error):  # Binding each will say what is wrong, if anything is.
+                self._groups.append(self._abstract(indices))
+                left[self._groups[-1].indices] = False
+        self._concrete(np.flatnonzero(left))
+        if len(self._failures) == len(self):
+            raise DataError(f"No data set can be bound. The first: {self._failures[0]}")
+
+    def __len__(self) -> int:
+        return self._data.count
+
+    def __getitem__(self, index: int) -> Posterior:
+        return Posterior(self._definition, self._data.arguments(range(len(self))[index]))
+
+    def __repr__(self) -> str:
+        name = getattr(self._definition.function, "__name__", "a model")
+        return f"<Batch of {len(self):,} data sets for {name}>"
+
+    @contextlib.contextmanager
+    def _noting(self, index: int) -> Iterator[None]:
+        """Keep what binding says, to report it with the data set's index."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", InferenceWarning)
+            try:
+                yield
+            except Error as error:
+                self._failures[index] = str(error)
+        if said := [str(w.message) for w in caught if w.category is InferenceWarning]:
+            self._doubts[index] = " ".join(said)
+
+    def _quiet(self, index: int) -> Posterior:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", InferenceWarning)
+            return self[index]
+
+    def _examples(self, indices: np.ndarray) -> list[tuple[int, Posterior]]:
+        """The shortest sound data set, the longest, and one between."""
+        order, found = indices[np.argsort(self._data.lengths[indices], kind="stable")], {}
+        for candidates in (order, order[len(order) // 2 :], order[::-1]):
+            for index in candidates[:20]:
+                with contextlib.suppress(Error):
+                    found[index] = self._quiet(index)
+                    break
+        if not found:
+            raise DataError("No data set is sound.")
+        return list(found.items())
+
+    def _abstract(self, indices: np.ndarray) -> Group:
+        (_, shortest), *_ = examples = self._examples(indices)
+        arguments, data, ragged = self._data.abstract(indices)
+        length, padded = variable((), np.int64), int(self._data.lengths[indices].max())
+        data[length] = self._data.lengths[indices]
+        trace = shortest._rebind(arguments)
+        if Layout(trace).shapes != shortest._layout.shapes or len(trace.terms) != len(
+            shortest._trace.terms
+        ):
+            raise ModelError("The parameters depend on the data set.")
+
+        def masked(node: Node, short: Node, filling: float) -> Node:
+            if node.ndim != short.ndim:
+                raise ModelError("The shapes depend on the data set.")
+            axes = tuple(axis for axis in range(node.ndim) if node.shape[axis] != short.shape[axis])
+            return apply(Static(_masked, (axes, padded, filling)), node, length) if axes else node
+
+        terms = [
+            replace(t, elements=masked(t.elements, s.elements, 0.0))
+            for t, s in zip(trace.terms, shortest._trace.terms)
+        ]
+        compilation = Compilation(replace(trace, terms=terms), False, shortest._placement)
+
+        def finish(name: str, node: Node) -> Node:
+            return masked(node, shortest._trace.reported[name], np.nan)
+
+        position = shortest._centre + 0.1 * np.sin(1.0 + np.arange(shortest._layout.size))
+        for index, example in examples:
+            given = {node: array[np.searchsorted(indices, index)] for node, array in data.items()}
+            _require_equal(compilation.trace, finish, given, example, position)
+        sound = self._screened(trace, data)
+        if ragged:
+            outputs = [t.elements for t in terms] + [finish(*s) for s in trace.reported.items()]
+            point = _point(trace, shortest, position)
+            sound &= _ignores_padding(outputs, point, data, ragged, data[length])
+        if not sound.any():
+            raise ModelError("No data set is sound, or the padding changes them all.")
+        density = compilation.with_data({node: array[0] for node, array in data.items()})
+        leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), finish))
+        shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
+        return Group(
+            indices[sound],
+            [a[sound] for a in data.values()],
+            Template(shared, treedef),
+            shortest,
+            density,
+        )
+
+    def _screened(self, trace: Trace, data: Mapping[Node, np.ndarray]) -> np.ndarray:
+        """Which data sets are finite, within their supports, and have no index out of range."""
+        tests = [holds(condition) for term in trace.terms for condition in term.conditions]
+        outputs = [*(term.elements for term in trace.terms), *trace.reported.values()]
+        tests += [
+            apply(_in_range, index, np.int64(size)) for index, size in varying_indices(outputs)
+        ]
+        own = [
+            t
+            for t in tests
+            if t.varies and all(n in data for n in varying([t]) if n.op == "variable")
+        ]
+        finite = [np.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data.values()]
+        flags = at_draws(
+            {"": apply(_all, own)}, {n: a[None] for n, a in data.items()}, "Split the batch."
+        )
+        return np.all(finite, axis=0) & flags[""][0]
+
+    def _concrete(self, indices: np.ndarray) -> None:
+        found: dict[Any, list[tuple[int, list[np.ndarray]]]] = {}
+        examples: dict[Any, Posterior] = {}
+        for index in map(int, indices):
+            with self._noting(index):
+                posterior = self[index]
+                leaves, treedef = jax.tree.flatten(
+                    _member(posterior._compilation, posterior._density, ())
+                )
+                key = (
+                    treedef,
+                    tuple(posterior._trace.reported),
+                    *((a.shape, a.dtype) for a in leaves),
+                )
+                found.setdefault(key, []).append((index, list(map(np.asarray, leaves))))
+                examples.setdefault(key, posterior)
+        for key, members in found.items():
+            own, columns = zip(*members)
+            columns = list(zip(*columns))
+            same = [all(np.array_equal(a, column[0]) for a in column) for column in columns]
+            if all(same):
+                self._alone += own
+                continue
+            shared = examples[key]._placement.put(
+                [c[0] if flag else None for c, flag in zip(columns, same)]
+            )
+            rows = [np.stack(column) for column, flag in zip(columns, same) if not flag]
+            self._groups.append(
+                Group(
+                    np.array(own),
+                    rows,
+                    Template(shared, key[0]),
+                    examples[key],
+                    examples[key]._density,
+                )
+            )
+
+
+def _in_range(indices: Any, size: Any) -> Any:
+    return (indices >= 0) & (indices < size)
+
+
+def _all(flags: list[Any]) -> Any:
+    return jnp.all(jnp.array([True, *map(jnp.all, flags)]))
+
+
+def _total(arrays: list[Any]) -> Any:
+    return jnp.stack([jnp.nansum(array.astype(float)) for array in arrays])
+
+
+def _ignores_padding(
+    outputs: list[Node],
+    point: Mapping[Node, Any],
+    data: Mapping[Node, np.ndarray],
+    ragged: list[Node],
+    lengths: np.ndarray,
+) -> np.ndarray:
+    """Which data sets give the same outputs with zeros for padding, and with NaN or other codes."""
+    shape = 3, len(lengths)
+    given = {node: np.broadcast_to(a, shape + node.shape) for node, a in {**point, **data}.items()}
+    for node in ragged:
+        array, own = data[node], np.arange(node.shape[0]) < lengths[:, None]
+        own = own.reshape(own.shape + (1,) * (node.ndim - 1))
+        other = np.nan if array.dtype.kind == "f" else ~array
+        given[node] = np.stack(
+            [np.where(own, array, x) for x in (array, np.zeros_like(array), other)]
+        )
+    totals = at_draws({"": apply(_total, outputs)}, given, "Split the batch.")[""]
+    return np.isclose(totals, totals[0], 1e-12, 0).all(axis=(0, 2))
+
+
+def _point(trace: Trace, example: Posterior, position: np.ndarray) -> dict[Node, Any]:
+    """The variables of an abstract trace, at a position of an ordinary binding."""
+    point = dict(zip(trace.variables, split(position, example._layout.shapes)))
+    own = example._layout.point(position)
+    for site, bound in zip(trace.discretes, example._trace.discretes):
+        if site.value.shape != bound.value.shape:
+            raise ModelError("The discrete sites depend on the data set.")
+        point[site.value] = own[bound.value]
+    return point
+
+
+def _require_equal(
+    trace: Trace, finish: Any, data: Mapping[Node, Any], example: Posterior, position: np.ndarray
+) -> None:
+    """Raise unless an abstract trace on one data set agrees with its ordinary binding."""
+    point, own = _point(trace, example, position) | dict(data), example._layout.point(position)
+    sites = evaluate([finish(*item) for item in trace.reported.items()], point)
+    expected = evaluate(list(example._trace.reported.values()), own)
+    pairs = [(a[tuple(map(slice, b.shape))], b) for a, b in zip(sites, expected)]
+    for ours, theirs in [(_sums(trace, point), _sums(example._trace, own)), *pairs]:
+        if np.shape(ours) != np.shape(theirs) or not np.allclose(
+            ours, theirs, 1e-11, 1e-11, equal_nan=True
+        ):
+            raise ModelError("Padding or abstract data change the model.")

@@ -1,0 +1,106 @@
+"""The transitions of `mcmc.kernel`, as one flat loop that can be vectorised over chains.
+
+Vectorising nested loops would make every chain wait, at every transition, for the deepest tree.
+Here each pass takes one leapfrog step of whatever tree a chain is building, and a chain that
+finishes one starts its next at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bayesjax.density import Density
+from bayesjax.linalg.factors import Factor
+from bayesjax.mcmc.kernel import Builder, Chunk, Point, Subtree, Tree, empty_checkpoints, select
+
+
+class _Lane(NamedTuple):
+    index: Any  # of the transition
+    step_size: Any
+    start_energy: Any
+    tree: Tree
+    sub: Subtree
+
+
+def _bare(tree: Any) -> Any:
+    """Without the checkpoints. They are always written before they are read, so one array serves
+    every tree, and need not be selected."""
+    return tree._replace(checkpoints=None)
+
+
+class _State(NamedTuple):
+    lane: _Lane
+    checkpoints: Any
+    rows: Any
+
+
+class _Chain:
+    def __init__(self, packed: Array, density: Density, metric: Factor) -> None:
+        self.chunk, self.density, self.metric = Chunk.unpack(packed, density.size), density, metric
+
+    def _builder(self, index: Array, step_size: Array, start_energy: Any = None) -> Builder:
+        control, target = (
+            self.chunk.control._replace(step_size=step_size),
+            self.density.value_and_gradient,
+        )
+        return Builder(self.chunk.seed_of(index), start_energy, target, self.metric, control)
+
+    def _planted(self, index: Array, step_size: Array, point: Point) -> tuple[Array, Tree]:
+        tree = self._builder(index, step_size).sapling(point, self.chunk.vector(index))
+        return tree.energy, _bare(tree)
+
+    def start(self) -> _State:
+        index, step_size, point = (
+            jnp.zeros((), np.int32),
+            self.chunk.control.step_size,
+            self.chunk.point,
+        )
+        energy, tree = self._planted(index, step_size, point)
+        lane = _Lane(index, step_size, energy, *self._builder(index, step_size).opened(tree))
+        return _State(lane, empty_checkpoints(point.position), self.chunk.empty_rows())
+
+    def advance(self, state: _State) -> _State:
+        lane, checkpoints, rows = state
+        builder = self._builder(lane.index, lane.step_size, lane.start_energy)
+        sub = builder.add_leaf(lane.tree, lane.sub._replace(checkpoints=checkpoints))
+        closes, merged = ~builder.is_open(lane.tree, sub), _bare(builder.merged(lane.tree, sub))
+        ends = closes & ~builder.may_grow(merged)
+        row, step_size = self.chunk.row(merged.proposal, builder.stats(merged))
+        # The row of an unfinished transition is written again and again, until it is right.
+        rows = rows.at[lane.index].set(row, mode="drop")
+        index, step_size = lane.index + ends, jnp.where(ends, step_size, lane.step_size)
+        planted = self._planted(index, step_size, merged.proposal)
+        energy, tree = select(ends, planted, (lane.start_energy, merged))
+        opened = self._builder(index, step_size).opened(tree)
+        following = select(closes, opened, (lane.tree, _bare(sub)))
+        return _State(_Lane(index, step_size, energy, *following), sub.checkpoints, rows)
+
+
+def run_chains(packed: Array, density: Any, metric: Any, member: Any = None) -> Array:
+    """A chain for each row of `packed`, each with the result of `kernel.run_chunk`.
+
+    With `member`, `density` and `metric` have a leading axis too, and `member(density)` makes one
+    chain's density of its row.
+    """
+
+    def each(method: Callable[..., Any], *state: _State) -> Any:
+        def one(row: Array, density: Any, metric: Factor, *state: _State) -> Any:
+            return method(_Chain(row, member(density) if member else density, metric), *state)
+
+        axis = 0 if member else None
+        return jax.vmap(one, (0, axis, axis, *[0] * len(state)))(packed, density, metric, *state)
+
+    # A chain that is done runs on, past the rows that count. Holding it would copy all its rows.
+    counts = each(lambda chain: chain.chunk.control.count)
+    return lax.while_loop(
+        lambda state: jnp.any(state.lane.index < counts),
+        partial(each, _Chain.advance),
+        each(_Chain.start),
+    ).rows

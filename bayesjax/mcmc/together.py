@@ -1,0 +1,90 @@
+"""NUTS on many data sets at once, from their Laplace approximations.
+
+Every data set has its own chains, dense metric and step size, and all follow one short schedule.
+Whatever that is too short for will fail its checks, and can then be fitted alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from bayesjax.linalg.factors import Dense
+from bayesjax.mcmc import metric as metrics
+from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
+from bayesjax.mcmc.lockstep import run_chains
+from bayesjax.mcmc.sampler import Settings, settled_step
+
+LARGEST = 100  # coordinates
+CAPACITY = 50  # transitions in one call
+_TARGET = 0.85  # a little cautious, since a divergence means fitting again
+# Transitions, the gain of the step size, and whether the metric learns from them.
+_WARMUP = [(12, 1.5, False), (30, 0.6, True), (50, 0.3, True), (25, 0.25, False)]
+
+
+@dataclass(frozen=True)
+class Advance:
+    """`run_chunk` for (data set, chain). `template.member(own)` gives a data set's density."""
+
+    lockstep: bool
+    __name__ = "advance"
+
+    def __call__(self, rows: tuple[Array, Any, Array], template: Any) -> Array:
+        packed, own, matrices = rows
+        if self.lockstep:
+            own, matrices = jax.tree.map(
+                lambda a: jnp.repeat(a, packed.shape[1], 0), (own, matrices)
+            )
+            flat = packed.reshape(-1, packed.shape[2])
+            found = run_chains(flat, own, Dense(matrices), lambda own: template.member(own).density)
+            return found.reshape(*packed.shape[:2], *found.shape[1:])
+
+        def one(row: tuple[Array, Any, Array]) -> Array:
+            density = template.member(row[1]).density
+            return lax.map(lambda chain: run_chunk(chain, density, Dense(row[2])), row[0])
+
+        return lax.map(one, rows)
+
+
+def sample_together(
+    rng: np.random.Generator,
+    advance: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    points: Point,
+    factors: np.ndarray,
+    settings: Settings,
+) -> tuple[np.ndarray, Stats]:
+    """Draws and their statistics by (data set, chain, draw). `advance(packed, factors)` is the
+    compiled `Advance`, and `points` are the starts."""
+    count, chains, size = points.position.shape
+    seeds, done = rng.integers(2**53, size=(count, chains)), 0
+    step_size, target = np.full(count, size**-0.25), settings.target_accept or _TARGET
+
+    def run(length: int, gain: float, depth: int) -> tuple[Point, Stats]:
+        nonlocal points, done
+        parts, steps = [], step_size[:, None]
+        for start in range(0, length, CAPACITY):
+            control = Control(min(CAPACITY, length - start), depth, steps, gain, target)
+            momenta = rng.standard_normal((count, chains, CAPACITY, size))
+            parts.append(
+                advance(pack(points, control, seeds, done, momenta), factors)[:, :, : control.count]
+            )
+            (points, _, steps), done = unpack(parts[-1][:, :, -1], size), done + control.count
+        return unpack(np.concatenate(parts, axis=2), size)[:2]
+
+    longer = max(settings.warmup - sum(window[0] for window in _WARMUP), 0)
+    for index, (length, gain, learns) in enumerate(_WARMUP):
+        seen, stats = run(
+            length * -(-4 // chains) + longer * (index == 2), gain, min(settings.max_depth, 7)
+        )
+        step_size = settled_step(stats.step_size)
+        if learns:
+            pooled = (array.reshape(count, -1, size) for array in (seen.position, seen.gradient))
+            factors = metrics.update(Dense(factors), *pooled)[0].matrix  # type: ignore[union-attr]
+    seen, stats = run(settings.draws, 0.0, settings.max_depth)
+    return seen.position, stats

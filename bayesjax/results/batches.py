@@ -1,0 +1,95 @@
+"""The results of fitting many data sets. Every array has a leading axis over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bayesjax.results.summary import Displayed, element_labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Arrays = dict[str, np.ndarray]
+_SHOWN = 8  # columns, and messages
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Batched(Displayed):
+    status: np.ndarray
+    messages: dict[int, str]
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.status)
+
+    @property
+    def ok(self) -> np.ndarray:
+        """Which data sets were fitted and passed every check."""
+        return self.status == "ok"
+
+    def _estimates(self) -> Arrays:
+        raise NotImplementedError
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each data set: its status, and the mode or posterior mean of each element."""
+        import pandas as pd
+
+        estimates = self._estimates()
+        labels = [
+            text
+            for name, a in estimates.items()
+            for text in element_labels(name, a.shape[1:], None)
+        ]
+        values = np.hstack(
+            [np.zeros((len(self), 0)), *(a.reshape(len(self), -1) for a in estimates.values())]
+        )
+        return pd.concat(
+            [pd.DataFrame({"status": self.status}), pd.DataFrame(values, columns=labels)], axis=1
+        )
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        counts = ", ".join(
+            f"{n:,} {word}" for word, n in zip(*np.unique(self.status, return_counts=True))
+        )
+        notes = [f"{index}: {text}" for index, text in list(self.messages.items())[:_SHOWN]]
+        return self.summary().iloc[:, : 1 + _SHOWN], f"{len(self):,} data sets: {counts}", notes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchMode(_Batched):
+    """The modes of a batch. Values are NaN for a failed data set, and past the end of a short one.
+
+    Attributes:
+        status: For each data set, "ok", "warned" or "failed".
+        messages: By index, what went wrong with each of the others.
+        params, standard_errors, log_density: As in a `Mode`, by data set.
+    """
+
+    params: Arrays
+    standard_errors: Arrays
+    log_density: np.ndarray
+
+    def _estimates(self) -> Arrays:
+        return self.params
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchFit(_Batched):
+    """Draws for a batch. Values are NaN for a failed data set, and past the end of a short one.
+
+    Attributes:
+        status, messages: As in a `BatchMode`.
+        draws: Each latent and deterministic site, as (data set, chain, draw, ...).
+        checks: By data set, "pareto_k" for Laplace; "max_r_hat", "min_ess" and "divergences" for
+            NUTS.
+    """
+
+    draws: Arrays
+    checks: Arrays
+    method: str
+
+    def _estimates(self) -> Arrays:
+        return {name: array.mean(axis=(1, 2)) for name, array in self.draws.items()}

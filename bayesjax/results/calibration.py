@@ -1,0 +1,80 @@
+"""The result of simulation-based calibration."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import chdtrc
+
+from bayesjax.results.summary import Displayed, element_labels
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RANKS = 100
+_BINS = 10
+_FALSE_ALARM = 0.001  # over all the elements together
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Calibration(Displayed):
+    """The ranks of true values among the draws that were fitted to their simulated data.
+
+    Attributes:
+        ranks: For each latent site, the rank among 99 draws, by fitted simulation.
+        status, messages: Of each simulation's fit, as in a `BatchFit`.
+    """
+
+    ranks: dict[str, np.ndarray]
+    status: np.ndarray
+    messages: dict[int, str]
+    method: str
+    seed: int
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each element: the mean rank as a share, how often the 90% interval held the
+        truth, and the p-value of a chi-squared test that the ranks are uniform."""
+        import pandas as pd
+
+        ranks = np.hstack([array.reshape(len(array), -1) for array in self.ranks.values()])
+        labels = [
+            text for n, a in self.ranks.items() for text in element_labels(n, a.shape[1:], None)
+        ]
+        counts = np.sum(ranks[..., None] * _BINS // RANKS == np.arange(_BINS), axis=0)
+        expected = len(ranks) / _BINS
+        columns = {
+            "mean_rank": (ranks.mean(axis=0) + 0.5) / RANKS,
+            "coverage_90%": np.mean((ranks >= 0.05 * RANKS) & (ranks < 0.95 * RANKS), axis=0),
+            "p_value": chdtrc(_BINS - 1, np.sum((counts - expected) ** 2, axis=1) / expected),
+        }
+        return pd.DataFrame(columns, labels)
+
+    @property
+    def warnings(self) -> list[str]:
+        tests, failed, found = (
+            self.summary()["p_value"],
+            np.flatnonzero(self.status == "failed"),
+            [],
+        )
+        if tests.min() < _FALSE_ALARM / len(tests):
+            found.append(
+                f"The ranks of '{tests.idxmin()}' are not uniform (p = {tests.min():.1g}), so "
+                f"{self.method} does not recover this model's posterior."
+            )
+        if len(failed) > 0.01 * len(self.status):
+            found.append(
+                f"{len(failed)} simulations could not be fitted, which biases the ranks. Narrow "
+                f"the priors. The first: {self.messages[failed[0]]}"
+            )
+        return found
+
+    @property
+    def passed(self) -> bool:
+        return not self.warnings
+
+    def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
+        doubtful = np.sum(self.status != "ok")
+        title = f"Calibration of {self.method}: {len(self.status)} fits, {doubtful} with messages"
+        return self.summary(), title, self.warnings

@@ -1,0 +1,41 @@
+"""Many chains in lockstep, and nested R-hat."""
+
+import numpy as np
+import pytest
+
+import bayesjax as bj
+from bayesjax.devices import Placement
+from bayesjax.mcmc import metric
+from bayesjax.mcmc.chains import Chains, Tuning
+from bayesjax.results.convergence import convergence
+from tests.problems import assert_moments, skewed, skewed_truth
+
+
+@pytest.mark.parametrize("step_size", [0.05, 0.6, 4.0])
+def test_lockstep_takes_the_same_transitions_as_the_nested_kernel(step_size):
+    windows, tuning = [], Tuning(metric.from_scales(np.ones(2), True), step_size, 0.8, 5)
+    for placement in (None, Placement()):
+        chains = Chains(skewed()._density, 5, np.random.SeedSequence(0), placement)
+        chains.points = chains.evaluate(np.arange(10).reshape(5, 2) / 5 - 1)
+        windows.append(chains.adapt(12, tuning, gain=0.1))
+    nested, flat = windows
+    np.testing.assert_allclose(flat.positions, nested.positions, atol=1e-7)
+    np.testing.assert_allclose(flat.stats, nested.stats, atol=1e-6)
+    assert nested.stats.diverging.any() or np.ptp(nested.stats.n_steps) > 0
+
+
+def test_many_short_chains():
+    fit = bj.nuts(skewed(), chains=200, draws=20, layout="vectorized", seed=0)
+    assert fit.draws["rate"].shape == (200, 20) and fit.diagnostics.max_r_hat < 1.01
+    for name, (mean, sd) in skewed_truth()[1].items():
+        assert_moments(fit.draws[name], mean, sd)
+    assert bj.nuts(fit, draws=5).draws["rate"].shape == (200, 25)
+
+
+def test_nested_rhat_passes_short_stationary_chains_and_not_ones_that_remember_their_start():
+    rng = np.random.default_rng(0)
+    draws = rng.normal(size=(512, 12, 1))
+    for step in range(1, 12):
+        draws[:, step] = 0.8 * draws[:, step - 1] + 0.6 * draws[:, step]
+    assert convergence(draws[:24]).rhat > 1.2 and convergence(draws).rhat < 1.01
+    assert convergence(draws + 0.1 * (np.arange(512) % 8)[:, None, None]).rhat > 1.01
