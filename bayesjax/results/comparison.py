@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesjax.prediction import select
+from bayesjax.results import plots
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.summary import html_table, text_table
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 # In posterior standard deviations. An error of 0.2 in a mean costs a 90% interval under one point
 # of coverage. The ends of intervals carry about three times the Monte Carlo error of a mean.
@@ -107,6 +110,12 @@ class Comparison:
                 )
                 sentences += self.results[method].warnings
         return "\n".join(sentences)
+
+    def plot(self, *, sites: Collection[str] | None = None) -> Figure:
+        """Each method's marginals over the reference's, and its time against its worst error."""
+        truth = self.results[self.reference]
+        found = plots.elements(select(truth.draws, self.sites), truth._labels, sites)
+        return plots.comparison(found, self.results, self.methods, self.reference)
 
     def _display(self, render: Any) -> list[str]:
         estimates = self.estimates

@@ -18,7 +18,7 @@ from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.options import Stream, require_count, resolve_seed, stream
 from bayesjax.prediction import Draws
-from bayesjax.results import export
+from bayesjax.results import export, plots
 from bayesjax.results.diagnostics import Diagnostics
 from bayesjax.results.mode import Labels, Mode, require_dense
 from bayesjax.results.storage import Source, Stored
@@ -26,6 +26,7 @@ from bayesjax.results.summary import Displayed, summarise
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 _SHOWN = 200  # elements of a site, past which a display leaves it out rather than summarise it
 
@@ -194,6 +195,36 @@ class Fit(Stored, Displayed):
             return prediction.from_draws(self._source.get(), values, (args, kwargs), random, sites)
 
         return predict
+
+    def plot_pairs(self, *, sites: Collection[str] | None = None) -> Figure:
+        """The draws of each pair of elements. If the fit has a `mode`, curves enclose 50% and 90%
+        of the Laplace approximation there, for the sites that are among its coordinates."""
+        mode = self.mode
+
+        def contours(pair: list[Any]) -> Any:
+            if mode is None or mode.kind != "interior" or mode.position.size > _SHOWN:
+                return []
+            posterior = mode._source.get()
+            constrain = posterior._layout.constrain
+            if not {name for name, _ in pair} <= constrain(mode.position).keys():
+                return []
+            return plots.ellipses(constrain, mode.position, mode._dense_factor(posterior), pair)
+
+        return plots.pairs(plots.elements(self.draws, self._labels, sites), self.draws, contours)
+
+    def plot_predictive(self, site: str, x: Any = None, predictions: Draws | None = None) -> Figure:
+        """The median and the 50% and 90% bands of a vector site against `x`: from the result of
+        `predict`, or by default for replicated data, with the observations on top."""
+        if predictions is not None:
+            return plots.bands(site, prediction.select(predictions, [site])[site], x, None)
+        draws = self.draws if site in self.draws else self.predictor(sites=[site])()
+        return plots.bands(site, draws[site], x, self._source.get()._observed.get(site))
+
+    def plot_shrinkage(self, site: str, unpooled: Any) -> Figure:
+        """For each group of a vector site, how far its posterior lies from an `unpooled` estimate,
+        such as the mean of its own data."""
+        labels = list(plots.elements(self.draws, self._labels, [site]))
+        return plots.shrinkage(site, self.draws[site], unpooled, labels)
 
     def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
         """The fit as the installed ArviZ wants it, with named dimensions, sample statistics and

@@ -15,11 +15,13 @@ from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import select
+from bayesjax.results import plots
 from bayesjax.results.storage import Source, Stored
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 Labels = dict[str, list[Any]]
 
@@ -94,6 +96,10 @@ class Mode(Stored, Displayed):
             "step_length": rows[:, 2],
         }
         return pd.DataFrame({"solver": solvers, **columns}).rename_axis("iteration")
+
+    def plot(self) -> Figure:
+        """The `history` of the search."""
+        return plots.history(self.history)
 
     @cached_property
     @serial_blas

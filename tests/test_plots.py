@@ -1,0 +1,65 @@
+"""The figures show the right numbers."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib import pyplot
+from matplotlib.path import Path
+
+import bayesjax as bj
+from tests.problems import EFFECTS, ERRORS, X, Y, exact_line, line, schools, skewed
+
+
+@pytest.fixture(autouse=True)
+def drawn():
+    yield
+    for number in pyplot.get_fignums():
+        pyplot.figure(number).canvas.draw()
+    pyplot.close("all")
+
+
+def test_a_comparison_shows_densities_the_mode_and_the_errors():
+    comparison = bj.compare(line(X, Y), seed=0)
+    a, b, errors = comparison.plot().axes
+    for axes, mean in zip((a, b), exact_line()[0]):
+        assert axes.lines[0].get_xdata()[0] == pytest.approx(mean)
+        for heights, edges, _ in (patch.get_data() for patch in axes.patches):
+            assert heights @ np.diff(edges) == pytest.approx(0.996, abs=0.01)
+    assert [text.get_text() for text in errors.texts] == list(comparison.results)
+    assert len(comparison.plot(sites=["b"]).axes) == 2
+    mode = comparison.results["map"]
+    np.testing.assert_array_equal(
+        mode.plot().axes[0].lines[0].get_ydata(), mode.history["log_density"]
+    )
+
+
+def test_ellipses_hold_their_share_of_the_laplace_draws():
+    points, *curves = bj.laplace(skewed(), seed=0).plot_pairs().axes[0].lines
+    inside = [Path(c.get_xydata()).contains_points(points.get_xydata()).mean() for c in curves]
+    assert inside == pytest.approx([0.5, 0.9], abs=4 * 0.5 / 4000**0.5)
+
+
+def test_bands_follow_x_in_order():
+    fit, x = bj.laplace(line(X, Y), seed=0), np.array([2.0, -1.0, 0.0])
+    median, observed = fit.plot_predictive("y", pd.Series(X, name="dose")).axes[0].lines
+    np.testing.assert_array_equal(observed.get_xydata(), np.column_stack([X, Y]))
+    assert median.axes.get_xlabel() == "dose"
+    (median,) = fit.plot_predictive("mean", x, fit.predict(x)).axes[0].lines
+    a, b = exact_line()[0]
+    np.testing.assert_allclose(median.get_ydata(), a + b * np.sort(x), atol=0.03)
+    with pytest.raises(bj.Error, match="each of the 30 elements of 'y'"):
+        fit.plot_predictive("y", x)
+    with pytest.raises(bj.Error, match="'a' has shape"):
+        fit.plot_predictive("a")
+    with pytest.raises(bj.Error, match="two elements"):
+        fit.plot_pairs(sites=["a"])
+
+
+def test_shrinkage_keeps_each_group_with_its_label():
+    names = [rf"$\nonsense{i}$" for i in range(8)]  # Read as a formula, it would fail to draw.
+    fit = bj.laplace(bj.model(schools, coords={"school": names})(EFFECTS, ERRORS), seed=0)
+    axes = fit.plot_shrinkage("theta", list(EFFECTS)).axes[0]
+    unpooled, means = (curve.get_xdata()[-1] for curve in axes.lines)
+    assert (unpooled, means) == (28, pytest.approx(fit.draws["theta"][..., 0].mean()))
+    assert "nonsense0" in axes.get_yticklabels()[-1].get_text()
+    assert len(fit.plot_pairs().axes) == 10
