@@ -1,6 +1,7 @@
 """The examples in the README and the manual run, and their links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,8 @@ def test_links_resolve():
     for path in PAGES.values():
         for target in re.findall(r"\]\(([^)#:]+)[)#]", path.read_text("utf-8")):
             assert (path.parent / target).exists(), (path, target)
+
+
+def test_the_reference_matches_the_docstrings():
+    page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert page == PAGES["reference.md"].read_text("utf-8"), "Run `python docs/reference.py`."
