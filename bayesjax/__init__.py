@@ -24,6 +24,7 @@ from bayesjax.posterior import Posterior
 from bayesjax.results.batches import BatchFit, BatchMode
 from bayesjax.results.calibration import Calibration
 from bayesjax.results.comparison import Comparison
+from bayesjax.results.diagnostics import Diagnostics
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
@@ -33,8 +34,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",
-    "ConvergenceError", "DataError", "Error", "Evidence", "Fit", "InferenceWarning", "Mode",
-    "Model", "ModelError", "Modes", "Posterior", "bayes_factor", "calibrate", "compare",
+    "ConvergenceError", "DataError", "Diagnostics", "Error", "Evidence", "Fit", "InferenceWarning",
+    "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor", "calibrate", "compare",
     "deterministic", "dist", "enable_cache", "evidence", "exact", "factor", "find_map",
     "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize", "metropolis", "model",
     "nuts", "plate", "prior_predictive", "sample", "shared", "variational",

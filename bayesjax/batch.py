@@ -12,6 +12,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ from bayesjax.errors import DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.datasets import Datasets
 from bayesjax.frontend.indices import varying_indices
-from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.sites import Trace
 from bayesjax.frontend.terms import holds
 from bayesjax.graph.capture import apply
@@ -132,7 +133,15 @@ class Batch:
         return self._data.count
 
     def __getitem__(self, index: int) -> Posterior:
+        if not isinstance(index, Integral):
+            raise Error(
+                f"A batch is indexed by one integer, not by {index!r}. For several data sets, pass "
+                "them to `model.batch`."
+            )
         return Posterior(self._definition, self._data.arguments(range(len(self))[index]))
+
+    def __reduce__(self) -> Any:
+        raise Error("A batch does not pickle. Its model, its posteriors and its results do.")
 
     def __repr__(self) -> str:
         name = getattr(self._definition.function, "__name__", "a model")
@@ -193,7 +202,7 @@ class Batch:
         def finish(name: str, node: Node) -> Node:
             return masked(node, shortest._trace.reported[name], np.nan)
 
-        position = shortest._centre + 0.1 * np.sin(1.0 + np.arange(shortest._layout.size))
+        position = nudged(shortest._centre)
         for index, example in examples:
             given = {node: array[np.searchsorted(indices, index)] for node, array in data.items()}
             _require_equal(compilation.trace, finish, given, example, position)

@@ -35,13 +35,15 @@ class InferenceWarning(UserWarning):
     """A result was returned, but a check says that it may not be trustworthy."""
 
 
-def warn(message: str) -> None:
-    """Issue an `InferenceWarning` that points at the user's line, however deep the caller is."""
+def warn(*messages: str) -> None:
+    """Issue the messages, if any, as one `InferenceWarning` that points at the user's line."""
+    if not messages:
+        return
     inside = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, InferenceWarning, stacklevel=level)
+    warnings.warn(" ".join(messages), InferenceWarning, stacklevel=level)
 
 
 def suggestion(given: object, known: Collection[str]) -> str:

@@ -123,6 +123,11 @@ class Compiled:
             return jax.block_until_ready(result) if calls_back or self._turn else result
 
 
+def call(function: Callable[..., Any], *arguments: Any, large: bool = False) -> Any:
+    """Compile, unless that is done, and run at once."""
+    return Compiled(function, *arguments, large=large)(*arguments)
+
+
 def in_batches(
     function: Callable[..., Any], rows: Any, size: int, *shared: Any, large: bool = False
 ) -> Any:

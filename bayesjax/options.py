@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import reprlib
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum
 from numbers import Integral
 from typing import Any, ParamSpec, TypeVar
@@ -58,6 +59,21 @@ def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
         raise Error(f"Unknown {name} {value!r}. {suggestion(value, choices)}")
 
 
+def require_names(name: str, value: Any) -> list[str]:
+    """One name or several, each once."""
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in names):
+        raise Error(f"`{name}` must be a name or a list of names, not {reprlib.repr(value)}.")
+    return list(dict.fromkeys(map(str, names)))
+
+
+def require_mapping(name: str, value: Any) -> Mapping[Any, Any]:
+    """None stands for an empty one."""
+    if not isinstance(value, Mapping | None):
+        raise Error(f"`{name}` must be a mapping by name, not a {type(value).__name__}.")
+    return value or {}
+
+
 def require_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise Error(f"`{name}` must be True or False, not {value!r}.")
@@ -66,7 +82,7 @@ def require_flag(name: str, value: Any) -> bool:
 
 def checked_names(function: Callable[P, T]) -> Callable[P, T]:
     """Answer a misspelt option with the nearest real one."""
-    known = list(inspect.signature(function).parameters)
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
 
     @functools.wraps(function)
     def checked(*args: P.args, **kwargs: P.kwargs) -> T:

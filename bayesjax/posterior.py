@@ -13,18 +13,19 @@ import numpy as np
 from bayesjax.approximate.proposal import Target
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
+from bayesjax.compiler.explanation import explanation
 from bayesjax.compiler.hierarchy import random_effects
-from bayesjax.compiler.priors import with_jeffreys, without_priors
+from bayesjax.compiler.priors import require_normalised, with_jeffreys, without_priors
 from bayesjax.definition import Definition
 from bayesjax.density import Density, split
 from bayesjax.devices import Placement
 from bayesjax.draws import at_draws, random_bits
 from bayesjax.errors import Error, ModelError
-from bayesjax.execution import Compiled, require_memory, serial_blas
+from bayesjax.execution import call, require_memory, serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import check
 from bayesjax.frontend.gaps import check_compared_gaps
-from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.shares import check_shares
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.frontend.tracing import bind
@@ -59,7 +60,7 @@ class Posterior:
         trace = self._rebind(arguments)
         self._layout = Layout(trace)
         centre = self._layout.prior_box[0]
-        nearby = centre + 0.1 * np.sin(1.0 + np.arange(centre.size))
+        nearby = nudged(centre)
         self._trace = check(trace, arguments, self._layout.trial_points(centre, nearby))
         check_compared_gaps(self._rebind, trace, arguments, nearby)
         self._dims = definition.named_axes(self._trace)
@@ -168,22 +169,8 @@ class Posterior:
 
     def explain(self) -> str:
         """What the compiler found in the model, and what it did with each term."""
-        compilation, traits = self._compilation, self._density.traits
-        lines = [f"{self._name}: {self._layout.size} unconstrained coordinates"]
-        latents = {latent.name: latent for latent in self._trace.latents}
-        for term in self._trace.terms:
-            family = f"{term.family} " if term.family else ""
-            lines.append(f"  {term.name}: {family}{term.role}, shape {term.elements.shape}")
-            if term.name in latents and latents[term.name].kinds.any():
-                lines.append(f"    transformed by {type(latents[term.name].transform).__name__}")
-            lines += [f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1]]
-        lines += compilation.summed.notes
-        if not compilation.optimize:
-            lines.append("Rewrites are off (optimize=False).")
-        if is_log_concave(self._trace):
-            lines.append("The density is log-concave, so one start finds its mode.")
-        lines.append(f"Gradient: {traits.first} mode. Second derivatives: {traits.second}.")
-        return "\n".join(lines)
+        title = f"{self._name}: {self._density.size} unconstrained coordinates"
+        return "\n".join([title, *explanation(self._compilation)])
 
     @property
     def _density(self) -> Density:
@@ -267,18 +254,7 @@ class Posterior:
         if self._definition.start is not None:  # The user has given the whole density.
             return
         self._require_roles("The evidence")
-        continuous = {site.name for site in self._trace.latents}
-        for term in self._trace.terms:
-            altered = term.name in continuous and (term.scale or term.mask)
-            if term.role is Role.IMPROPER or (
-                term.role is Role.PRIOR and (term.is_factor or altered)
-            ):
-                what = "is a factor in the prior" if term.is_factor else "has an improper prior"
-                what = "has a scaled or masked prior" if altered else what
-                raise ModelError(
-                    f"'{term.name}' {what}, which is not normalised, so the evidence has an "
-                    "arbitrary constant. Give the site a proper prior; its width will matter."
-                )
+        require_normalised(self._trace)
 
     def _target(self, rng: np.random.Generator) -> Target:
         """From positions to the log density, or the log of an unbiased estimate, and to positions
@@ -331,6 +307,14 @@ class Posterior:
             if term.value is not None and not term.value.varies
         }
 
+    def _unmasked(self, site: str) -> np.ndarray | None:
+        """The observations of a site, with NaN for those that a mask leaves out."""
+        values = self._observed.get(site)
+        mask = next((term.mask for term in self._trace.terms if term.name == site), None)
+        if values is None or mask is None or mask.varies:
+            return values
+        return np.where(value_of(mask), values, np.nan)
+
     @cached_property
     def _span(self) -> float:
         """The range of the real-valued observations."""
@@ -376,15 +360,12 @@ class Posterior:
         return np.array(position, float)
 
     def _first(self, position: np.ndarray, jacobian: bool) -> Any:
-        arguments = (self._density.configured(jacobian=jacobian), position)
-        return Compiled(_value_and_gradient, *arguments, large=self._density.traits.large)(
-            *arguments
-        )
+        density = self._density.configured(jacobian=jacobian)
+        return call(_value_and_gradient, density, position, large=density.traits.large)
 
     def _second(self, position: Any, rows: np.ndarray, jacobian: bool) -> np.ndarray:
         arguments = (self._density.configured(jacobian=jacobian), self._vector(position), rows)
-        large = self._density.traits.large
-        return np.array(Compiled(hessian_products, *arguments, large=large)(*arguments)[2])
+        return np.array(call(hessian_products, *arguments, large=self._density.traits.large)[2])
 
     def _require_roles(self, purpose: str) -> None:
         for term in self._trace.terms:

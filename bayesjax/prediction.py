@@ -14,6 +14,7 @@ from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.simulation import simulate
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.mapping import downstream
+from bayesjax.options import require_names
 from bayesjax.posterior import Posterior
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ Draws = dict[str, np.ndarray]
 
 def select(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
     """The entries that the user's `sites` option names."""
-    names = values if sites is None else [sites] if isinstance(sites, str) else sites
+    names = values if sites is None else require_names("sites", sites)
     for name in names:
         if name not in values:
             raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
@@ -90,12 +91,8 @@ def from_draws(
     sites: Collection[str] | None,
 ) -> Draws:
     """The observed and deterministic sites, for the arguments in `call` or the training data."""
-    trace, function, arguments = (
-        posterior._trace,
-        posterior._definition.function,
-        posterior._arguments,
-    )
-    redrawn = []
+    trace, function = posterior._trace, posterior._definition.function
+    arguments, redrawn = posterior._arguments, []
     if any(call):
         arguments = Arguments.snapshot(function, *call).coded_like(arguments)
         redrawn = [site.name for site in trace.discretes if _belongs_to_rows(posterior, site.name)]

@@ -12,7 +12,7 @@ import numpy as np
 from bayesjax.approximate.integration import Joint, uncertainty
 from bayesjax.compiler.sparsity import colour, labels_of
 from bayesjax.density import split
-from bayesjax.execution import Compiled
+from bayesjax.execution import call
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node
 from bayesjax.linalg import sparse
@@ -32,13 +32,9 @@ def _squares(function: Closure, pieces: list[Any], columns: Any) -> list[Any]:
     return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, function(*pieces)), columns)[0]
 
 
-def _run(function: Any, *arguments: Any) -> Any:
-    return Compiled(function, *arguments)(*arguments)
-
-
 def variances(function: Closure, pieces: list[Any], columns: np.ndarray) -> list[np.ndarray]:
     """The sum of squared derivatives of each output along the rows of `columns`."""
-    return _run(_squares, function, pieces, columns)
+    return call(_squares, function, pieces, columns)
 
 
 def _along_seeds(function: Closure, pieces: list[Any], seeds: Any) -> list[Any]:
@@ -59,7 +55,7 @@ def effect_variances(
     The outer coordinates and the border contribute a column each. The rest is read off the sparse
     inverse, except for a node that mixes effects which the model never does.
     """
-    inner, following, factor, inside = _run(uncertainty, joint, outer)
+    inner, following, factor, inside = call(uncertainty, joint, outer)
     function = close(nodes, [*variables[0], *variables[1]])
     pieces, plan = joint.pieces(outer, inner), ordering.plan
 
@@ -78,7 +74,7 @@ def effect_variances(
     colouring = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
     if np.any(plan.diagonal[colouring.dense] < plan.border_start):
         plain = [False] * len(nodes)
-    tangents = _run(_along_seeds, function, pieces, widened(colouring.seeds))
+    tangents = call(_along_seeds, function, pieces, widened(colouring.seeds))
     for index, met, pairs in zip(np.flatnonzero(plain), colouring.met, colouring.pairs()):
         total, slopes = 0.0, tangents[index].reshape(len(colouring.seeds), nodes[index].size)
         for a, b in pairs:
@@ -93,7 +89,7 @@ def effect_variances(
         )
     unbordered = factor._replace(loadings=np.zeros_like(factor.loadings))
     for start in range(0, 0 if all(plain) else plan.size, _COLUMNS):
-        rows = _run(sparse.correlate, joint.plan, unbordered, np.eye(plan.size, _COLUMNS, -start)).T
+        rows = call(sparse.correlate, joint.plan, unbordered, np.eye(plan.size, _COLUMNS, -start)).T
         for index, total in enumerate(variances(function, pieces, widened(rows))):
             found[index] += 0.0 if plain[index] else total
     return found

@@ -38,8 +38,6 @@ def fit(shift=0.0):
         },
         "log_likelihood": {"y": -0.5 * (y - mu[..., None]) ** 2},
         "posterior_predictive": {"y": mu[..., None] + normal(12)},
-        "prior": {"school/mu": normal()[:1, :50]},
-        "prior_predictive": {"y": normal(12)[:1, :50]},
         "observed_data": {"y": y},
     }
     dims = {"school": ["school"], "y": ["y"], "energy": []}
@@ -109,11 +107,11 @@ def test_awkward_names(tmp_path):
 
 def test_summed_event_axes_keep_the_leading_dimensions():
     groups = {"log_likelihood": {"y": normal(3)}, "observed_data": {"y": np.ones((3, 2)), "n": 4}}
-    data = to_arviz(groups | {"prior": {}}, {"y": ["row", "event"]}, {"unused": [1]}, {})
+    data = to_arviz(groups | {"sample_stats": {}}, {"y": ["row", "event"]}, {"unused": [1]}, {})
     assert data.log_likelihood["y"].dims == ("chain", "draw", "row")
     assert data.observed_data["y"].dims == ("row", "event")
     assert data.observed_data["n"].dims == ()
-    assert not hasattr(data, "prior")
+    assert not hasattr(data, "sample_stats")
 
 
 DAYS = pd.date_range("2024-01-01", periods=2)
@@ -145,12 +143,11 @@ def test_coordinates(labels, expected, tmp_path):
 @pytest.mark.parametrize(
     ("groups", "message"),
     [
-        ({"posterior": {"a/b": normal()}, "prior": {"a.b": normal()}}, "both be exported"),
+        ({"posterior": {"a/b": normal()}, "log_likelihood": {"a.b": normal()}}, "both be exported"),
         ({"posterior": {"x": normal(3)}}, "2 labels, but length 3"),
         ({"posterior": {"u": normal(3), "v": normal(4)}}, "length 3 in 'u' but 4 in 'v'"),
         ({"posterior": {"a": normal(), "b": normal()[:1]}}, "'chain' has length 2"),
         ({"posterior": {"a": np.ones(3)}}, "chain, draw"),
-        ({"posteriors": {}}, "Did you mean 'posterior'"),
     ],
 )
 def test_inconsistent_input_is_refused(groups, message):

@@ -7,6 +7,7 @@ from matplotlib import pyplot
 from matplotlib.path import Path
 
 import bayesjax as bj
+from bayesjax import dist
 from tests.problems import EFFECTS, ERRORS, X, Y, exact_line, line, schools, skewed
 
 
@@ -63,3 +64,42 @@ def test_shrinkage_keeps_each_group_with_its_label():
     assert (unpooled, means) == (28, pytest.approx(fit.draws["theta"][..., 0].mean()))
     assert "nonsense0" in axes.get_yticklabels()[-1].get_text()
     assert len(fit.plot_pairs().axes) == 10
+
+    by_name = pd.Series(EFFECTS, names).sort_values()
+    again = fit.plot_shrinkage("theta", by_name).axes[0]
+    for first, second in zip(axes.lines, again.lines):
+        np.testing.assert_array_equal(first.get_xydata(), second.get_xydata())
+    for bad in (by_name.rename(str.upper), None):
+        with pytest.raises(bj.Error, match="`unpooled`"):
+            fit.plot_shrinkage("theta", bad)
+    chosen = fit.plot_pairs(sites=["tau", f"theta[{names[6]}]"]).axes[0].lines[0]
+    np.testing.assert_array_equal(chosen.get_ydata(), fit.draws["theta"][0, :, 6])
+
+
+def test_binary_data_show_their_mean_and_no_masked_values():
+    @bj.model
+    def votes(y):
+        p = bj.sample("p", dist.Beta(1, 1))
+        bj.deterministic("one", 1.0 + 0 * p)
+        bj.deterministic("odds", p / (1 - p))
+        bj.sample("y", dist.Bernoulli(p).mask(y >= 0), obs=y)
+
+    fit = bj.nuts(votes(np.array([1, 1, 0, -999, 1])), seed=0)
+    days = pd.Series(pd.date_range("2024-01-01", periods=5, tz="Asia/Tokyo"))
+    mean, observed = fit.plot_predictive("y", days).axes[0].lines
+    np.testing.assert_allclose(mean.get_ydata(), 4 / 6, atol=0.04)
+    np.testing.assert_array_equal(observed.get_ydata(), [1, 1, 0, np.nan, 1])
+    (axes,) = fit.plot_pairs().axes
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("p", "odds")
+    for bad in [("y", None, fit.predict()["y"]), (["y"],), ("z",)]:
+        with pytest.raises(bj.Error):
+            fit.plot_predictive(*bad)
+
+
+def test_the_contours_of_a_nuts_fit_compile_nothing(compilations):
+    fit = bj.nuts(line(X, Y), seed=0)
+    compilations.clear()
+    points, *curves = fit.plot_pairs(sites=["a", "b"]).axes[0].lines
+    inside = [Path(c.get_xydata()).contains_points(points.get_xydata()).mean() for c in curves]
+    assert inside == pytest.approx([0.5, 0.9], abs=4 * 0.5 / 1500**0.5)
+    assert not compilations

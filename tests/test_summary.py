@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from bayesjax.errors import Error
 from bayesjax.results.convergence import convergence, ess_mean
 from bayesjax.results.summary import (
-    credible_interval,
     element_labels,
     html_table,
     summarise,
@@ -39,9 +38,10 @@ def test_element_labels():
 
 
 def test_intervals_of_an_exponential():
-    draws = -np.log1p(-np.random.default_rng(0).permutation(10_000) / 10_000)[:, None]
-    assert_allclose(credible_interval(draws, 0.9, "eti"), np.quantile(draws, [0.05, 0.95], axis=0))
-    assert_allclose(credible_interval(draws, 0.9, "hdi"), [[0], [np.log(10)]])
+    draws = -np.log1p(-np.random.default_rng(0).permutation(10_000) / 10_000)[None]
+    eti, hdi = (summarise({"x": draws}, interval=kind, mcmc=False) for kind in ("eti", "hdi"))
+    assert_allclose(eti.iloc[0, 3:], np.quantile(draws, [0.05, 0.95]))
+    assert_allclose(hdi.iloc[0, 3:], [0, np.log(10)])
 
 
 @pytest.mark.parametrize("prob", [0, 1, 90, np.nan, "0.9", None])
@@ -52,9 +52,7 @@ def test_bad_probability_is_refused(prob):
 
 def test_bad_interval_and_draws_are_refused():
     with pytest.raises(Error, match="Did you mean 'hdi'"):
-        credible_interval(normal(9, 1), 0.9, "hpdi")
-    with pytest.raises(Error, match=r"\(n, k\)"):
-        credible_interval(normal(9), 0.9, "eti")
+        summarise({}, interval="hpdi", mcmc=False)
     with pytest.raises(Error, match="'x'"):
         summarise({"x": normal(9)}, mcmc=False)
 

@@ -19,7 +19,7 @@ from bayesjax.batch import Batch, Group, Template
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.draws import random_bits
 from bayesjax.errors import Error, warn
-from bayesjax.execution import Compiled, cores, in_parallel, require_memory
+from bayesjax.execution import call, cores, in_parallel, require_memory
 from bayesjax.mcmc import together
 from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.sampler import Settings
@@ -33,10 +33,9 @@ from bayesjax.results import diagnostics
 from bayesjax.results.batches import Arrays, BatchFit, BatchMode
 from bayesjax.results.convergence import convergence, ebfmi
 from bayesjax.results.fit import Fit
-from bayesjax.results.mode import Mode
+from bayesjax.results.mode import Labels, Mode, axis_labels
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
-_CHECKED = 1000  # draws of a Laplace approximation
 
 
 class _Table:
@@ -70,8 +69,8 @@ class _Chunk(NamedTuple):
 
     def run(self, function: Any, rows: Any, *shared: Any) -> Any:
         """`function(rows, template, *shared)`, on all the devices."""
-        function, template = self.group.example._placement.spread(function), self.group.template
-        return Compiled(function, rows, template, *shared)(rows, template, *shared)
+        spread = self.group.example._placement.spread(function)
+        return call(spread, rows, self.group.template, *shared)
 
     def modes(self, jacobian: bool, init: Any, max_steps: int = _STEPS) -> Found:
         example = self.group.example
@@ -147,8 +146,8 @@ def _fit(
     draws: int,
     at_once: Together | None,
     alone: Callable[[Posterior, int], Answer],
-) -> tuple[np.ndarray, dict[int, str], list[Arrays]]:
-    """The statuses, the messages and the tables."""
+) -> tuple[tuple[np.ndarray, dict[int, str], int, Labels], list[Arrays]]:
+    """The fields that every result starts with, and the tables."""
     tables, left = [_Table(len(batch)) for _ in range(3)], list(batch._alone)
     said, failures = {index: [text] for index, text in batch._doubts.items()}, dict(batch._failures)
     for group in batch._groups:
@@ -198,12 +197,14 @@ def _fit(
             f"{len(messages) - len(failures):,} drew warnings; see `status` and `messages`. Data "
             f"set {index}: {text}"
         )
-    return status, messages, [table.arrays for table in tables]
+    labels = axis_labels(batch._groups[0].example if batch._groups else batch._quiet(left[0]))
+    return (status, messages, seed, labels), [table.arrays for table in tables]
 
 
 def batch_map(
     batch: Batch,
     seed: int,
+    method: str,
     options: tuple[bool, Any, int] | None,
     alone: Callable[[Posterior, int], Mode],
 ) -> BatchMode:
@@ -225,10 +226,8 @@ def batch_map(
             {"": np.float64(mode.log_density)},
         ], mode.warnings
 
-    status, messages, (params, errors, heights) = _fit(
-        batch, seed, 2, at_once if options else None, one
-    )
-    return BatchMode(status, messages, seed, params, errors, heights[""])
+    report, (params, errors, heights) = _fit(batch, seed, 2, at_once if options else None, one)
+    return BatchMode(*report, method, params, errors, heights[""])
 
 
 def batch_laplace(
@@ -240,20 +239,17 @@ def batch_laplace(
     doubt: Any,
 ) -> BatchFit:
     """`doubt` is the check of a single fit."""
+    count = max(draws, importance.CHECKED)
 
     def at_once(chunk: _Chunk) -> Any:
         found, example = chunk.modes(True, init), chunk.group.example
-        noise = chunk.rng.standard_normal(
-            (len(found.clean), max(draws, _CHECKED), example._layout.size)
-        )
+        noise = chunk.rng.standard_normal((len(found.clean), count, example._layout.size))
         positions = np.nan_to_num(found.position[:, None] + noise @ np.nan_to_num(found.factor).mT)
-        ratios = chunk.run(_values, (chunk.rows, positions[:, :_CHECKED])) + 0.5 * np.sum(
-            noise[:, :_CHECKED] ** 2, 2
-        )
+        checked, squares = positions[:, : importance.CHECKED], noise[:, : importance.CHECKED] ** 2
+        ratios = chunk.run(_values, (chunk.rows, checked)) + 0.5 * squares.sum(axis=2)
         weights = [importance.weigh(row) for row in np.where(np.isfinite(ratios), ratios, -np.inf)]
         doubts = {
-            row: doubt(example, weights[row], positions[row, :_CHECKED])
-            for row in np.flatnonzero(found.clean)
+            row: doubt(example, weights[row], checked[row]) for row in np.flatnonzero(found.clean)
         }
         checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
         return found.clean, [chunk.draws(positions[:, None, :draws]), checks], doubts
@@ -262,10 +258,8 @@ def batch_laplace(
         fit = alone(posterior, seed)
         return [fit.draws, {"pareto_k": np.float64(fit.pareto_k)}], fit.warnings
 
-    status, messages, tables = _fit(
-        batch, seed, max(draws, _CHECKED), np.errstate(all="ignore")(at_once), one
-    )
-    return BatchFit(status, messages, seed, tables[0], tables[1], "laplace")
+    report, tables = _fit(batch, seed, count, np.errstate(all="ignore")(at_once), one)
+    return BatchFit(*report, "laplace", tables[0], tables[1])
 
 
 def _checks(found: Any) -> Arrays:
@@ -351,5 +345,5 @@ def batch_nuts(
     at_once = np.errstate(all="ignore")(
         partial(_sample, chains=chains, settings=settings, init=init)
     )
-    status, messages, tables = _fit(batch, seed, chains * settings.draws, at_once, one)
-    return BatchFit(status, messages, seed, tables[0], tables[1], "nuts")
+    report, tables = _fit(batch, seed, chains * settings.draws, at_once, one)
+    return BatchFit(*report, "nuts", tables[0], tables[1])

@@ -92,7 +92,6 @@ def calibrate(
             compare(spaced, truth[name][0][:, None]).sum(axis=1) for compare in (np.less, np.equal)
         )
         ranks[name] = (below + rng.integers(equal + 1))[fitted]  # A constant ties with every draw.
-    result = Calibration(ranks, fits.status, fits.messages, method, seed)
-    for message in result.warnings:
-        warn(message)
+    result = Calibration(ranks, fits.status, fits.messages, method, seed, fits._labels)
+    warn(*result.warnings)
     return result

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bayesjax.errors import Error
+from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import ancestors, compact, is_key
 from bayesjax.mcmc.journal import Journal
@@ -29,7 +30,7 @@ def _identity(posterior: Posterior) -> dict[str, Any]:
         digest.update(f"{node.op}{node.shape}".encode())
         if not node.inputs and node.value is not None and not is_key(node.dtype):
             digest.update(np.ascontiguousarray(compact(node.value)).data)
-    point = whole._layout.point(whole._centre + 0.1 * np.sin(1.0 + np.arange(whole._layout.size)))
+    point = whole._layout.point(nudged(whole._centre))
     value = sum(np.sum(a[np.isfinite(a)]) for a in evaluate(terms, point))
     return {"model": digest.hexdigest(), "value": float(value)}
 

@@ -19,7 +19,7 @@ from bayesjax.api.variational import quiet_variational
 from bayesjax.errors import Error, warn
 from bayesjax.execution import compile_seconds, serial_blas
 from bayesjax.mcmc.sampler import Settings
-from bayesjax.options import checked_names, require_choice, resolve_seed
+from bayesjax.options import checked_names, require_choice, require_names, resolve_seed
 from bayesjax.posterior import Posterior
 from bayesjax.results.comparison import Comparison
 
@@ -46,6 +46,12 @@ def _runs(
             m: partial(quiet_metropolis, posterior, seed, m, shape, init)
             for m in metropolis.METHODS
         },
+        "variational": partial(
+            quiet_variational, posterior, seed, variational.METHODS[0], init=init
+        ),
+        "metropolis": partial(
+            quiet_metropolis, posterior, seed, metropolis.METHODS[0], shape, init
+        ),
         "nuts": partial(quiet_nuts, posterior, seed, CHAINS, Settings(DRAWS), init, progress),
         "exact": partial(quiet_exact, posterior, seed, _EXACT_DRAWS),
     }
@@ -68,8 +74,8 @@ def compare(
     reused by the next, and counts towards the first.
 
     Args:
-        methods: Any of "map", "mle", "laplace", "nuts" and "exact", and any `method` of `find_map`,
-            `variational` or `metropolis`.
+        methods: Any of "map", "mle", "laplace", "variational", "metropolis", "nuts" and "exact",
+            and any `method` of `find_map`, `variational` or `metropolis`.
 
     Example:
         >>> print(bj.compare(coin([1, 0, 1] * 100), ["map", "laplace"]).verdict)
@@ -79,15 +85,13 @@ def compare(
     require_posterior(posterior)
     posterior._density  # noqa: B018  (refuses a model with nothing continuous)
     runs = _runs(posterior, resolve_seed(seed), init, progress)
-    methods = [methods] if isinstance(methods, str) else list(dict.fromkeys(methods))
+    methods = require_names("methods", methods)
     for method in methods:
         require_choice("method", method, runs)
     posterior._whole._placed(init, posterior._whole._centre)
-    results, failures, seconds = (
-        dict[str, Any](),
-        dict[str, str](),
-        dict[str, tuple[float, float]](),
-    )
+    results: dict[str, Any] = {}
+    failures: dict[str, str] = {}
+    seconds: dict[str, tuple[float, float]] = {}
 
     def run(method: str, needed: bool = False) -> None:
         began, compiled = time.perf_counter(), compile_seconds()
@@ -106,7 +110,6 @@ def compare(
     for method in order:
         if method != "exact":
             run(method, needed=method == reference)
-    if results[reference].warnings:
-        warn(" ".join(results[reference].warnings))
+    warn(*results[reference].warnings)
     tables = ({m: table[m] for m in order if m in table} for table in (results, failures, seconds))
     return Comparison(*tables, [site.name for site in posterior._trace.latents], reference)  # type: ignore

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +13,7 @@ from scipy.special import logsumexp
 from bayesjax import prediction
 from bayesjax.api.exact import solve
 from bayesjax.api.find_modes import Atlas, atlas
-from bayesjax.api.model import require_posterior
-from bayesjax.api.nuts import CHAINS, DRAWS, quiet_nuts, resumed
+from bayesjax.api.nuts import CHAINS, DRAWS, REAL_MASS, quiet_nuts, resumed
 from bayesjax.api.variational import quiet_variational
 from bayesjax.approximate import nested
 from bayesjax.approximate.normaliser import Estimate, by_bridge, by_importance
@@ -35,7 +34,6 @@ _DRAWS = (2000, 100_000)  # the fewest and the most that importance sampling may
 _WORK = 4e9  # array elements that they may touch, within those limits
 _PRECISE, _ROUGH = 0.02, 0.2  # errors at which `auto` stops, and past which any method warns
 _NESTED = 30  # coordinates, past which `auto` does not try nested sampling
-_REAL_MASS = 0.01
 
 
 class _Estimator:
@@ -82,7 +80,7 @@ class _Estimator:
         doubts = [text for text in fit.warnings if text not in self.posterior._doubts]
         if (
             "_atlas" in vars(self)
-            and np.exp(self._atlas.log_masses[1:] - self._atlas.log_masses[0]).sum() > _REAL_MASS
+            and np.exp(self._atlas.log_masses[1:] - self._atlas.log_masses[0]).sum() > REAL_MASS
         ):
             doubts = doubts or [
                 "The posterior has several modes, which they may not weigh rightly."
@@ -175,9 +173,13 @@ def _observations(posterior: Posterior) -> dict[str, Any]:
 
 
 def _evidence(source: Posterior | Fit, method: str, seed: int) -> Evidence:
+    if not isinstance(source, Posterior | Fit):
+        raise Error(
+            f"The evidence is of one posterior or its fit, not of a {type(source).__name__}. "
+            "Call the model with its data to get one, or take `batch[i]`."
+        )
     fit = source if isinstance(source, Fit) else None
     posterior = source._source.get() if isinstance(source, Fit) else source
-    require_posterior(posterior)
     require_choice("method", method, METHODS)
     posterior._require_proper()
     estimator = _Estimator(posterior, fit, seed)
@@ -217,8 +219,7 @@ def evidence(
         -2.4849
     """
     found = _evidence(posterior, method, resolve_seed(seed))
-    for message in found.warnings:
-        warn(message)
+    warn(*found.warnings)
     return found
 
 
@@ -255,15 +256,16 @@ def _require_comparable(found: Mapping[str, Evidence]) -> None:
 @serial_blas
 def bayes_factor(
     *models: Any,
-    prior: Sequence[float] | None = None,
+    prior: Any = None,
     method: str = "auto",
     seed: int | None = None,
 ) -> BayesFactor:
     """Compare two or more models of the same observations by their evidence.
 
     Args:
-        models: Posteriors, fits or results of `evidence`; or one mapping from names to those.
-        prior: The models' prior probabilities or odds, by default equal.
+        models: Posteriors, fits or results of `evidence`; or one list of those, or one mapping
+            from names to them.
+        prior: The models' prior probabilities or odds, in order or by name; by default equal.
         method: As in `evidence`.
 
     Raises `DataError` if the models were fitted to different observations.
@@ -273,7 +275,13 @@ def bayes_factor(
         'decisive'
     """
     named = models[0] if len(models) == 1 and isinstance(models[0], Mapping) else None
+    if len(models) == 1 and isinstance(models[0], list | tuple):
+        models = tuple(models[0])
     given = list(named.values() if named else models)
+    if hasattr(prior, "keys"):
+        if not named or set(prior.keys()) != set(named):
+            raise Error("A `prior` by name needs the models as a mapping with the same names.")
+        prior = [prior[name] for name in named]
     if len(given) < 2:
         raise Error("A Bayes factor compares two or more models.")
     try:
@@ -290,8 +298,7 @@ def bayes_factor(
     names = [str(name) for name in named] if named else [own._model for own in results]
     if len(set(names)) < len(names):
         names = [f"{name} {index}" for index, name in enumerate(names, 1)]
-    result = BayesFactor(dict(zip(names, results)), odds / odds.sum())
+    result = BayesFactor(dict(zip(names, results)), odds / odds.sum(), seed)
     _require_comparable(result.evidence)
-    for message in result.warnings:
-        warn(message)
+    warn(*result.warnings)
     return result

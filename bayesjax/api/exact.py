@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bayesjax.api.laplace import DRAWS
 from bayesjax.api.model import require_posterior
 from bayesjax.conjugacy.enumeration import enumerate_states
 from bayesjax.conjugacy.reading import Law
@@ -15,8 +16,6 @@ from bayesjax.posterior import Posterior
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import axis_labels
 from bayesjax.results.storage import Source
-
-DRAWS = 4000
 
 
 def solve(posterior: Posterior) -> tuple[float, dict[str, Law], Solution | None]:
@@ -72,6 +71,5 @@ def exact(posterior: Posterior, *, draws: int = DRAWS, seed: int | None = None) 
     """
     require_posterior(posterior)
     fit = quiet_exact(posterior, resolve_seed(seed), require_count("draws", draws))
-    for message in fit.warnings:
-        warn(message)
+    warn(*fit.warnings)
     return fit

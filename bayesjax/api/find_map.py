@@ -294,9 +294,8 @@ def find_map(
 
     if isinstance(posterior, Batch):
         together = (jacobian, init, max_steps) if prior and method in ("auto", "newton") else None
-        return batch_map(posterior, resolve_seed(seed), together, alone)
+        return batch_map(posterior, resolve_seed(seed), method, together, alone)
     require_posterior(posterior)
     mode = alone(posterior, resolve_seed(seed))
-    for message in mode.warnings:
-        warn(message)
+    warn(*mode.warnings)
     return mode

@@ -77,10 +77,9 @@ def atlas(posterior: Posterior, seed: int, init: Init = None, starts: int | None
     require_dense(size := landscape.density.size)
     solver = make_solver(landscape, "auto", MAX_STEPS)
     found, complete = search(posterior, landscape, solver, init, seed), True
-    affordable = (
-        _START_WORK / (size * landscape.density.traits.work + 1) if starts is None else starts
-    )
-    if not landscape.concave and affordable > 4 and found.best.verdict is not Verdict.BAD_VALUE:
+    affordable = _START_WORK / (size * landscape.density.traits.work + 1)
+    wanted = starts or affordable > 4
+    if wanted and not landscape.concave and found.best.verdict is not Verdict.BAD_VALUE:
         rng = np.random.default_rng(stream(seed, Stream.SEARCH).spawn(1)[0])
         count = starts or min(int(affordable), 8 if landscape.marginal else STARTS // 2)
         found, complete = explore(
@@ -128,9 +127,10 @@ def find_modes(
 ) -> Modes:
     """Find the distinct modes of a posterior, and the share of its mass around each.
 
-    Searches run on all cores from `starts` dispersed points, and from each mode with its labels
-    exchanged. As in `laplace`, these are modes of the unconstrained density, with any random
-    effects integrated out. No search can prove that it has found them all.
+    After the search that `laplace` makes, more run on all cores: from about `starts` dispersed
+    points, from as many again while new modes turn up, and from each mode with its labels
+    exchanged. These are modes of the unconstrained density, with any random effects integrated
+    out. No search can prove that it has found them all.
 
     Raises `ConvergenceError` if there is none.
 
@@ -146,7 +146,6 @@ def find_modes(
         make_mode(found.posterior, Survey(mode, [], count), True, seed) for mode in found.modes
     ]
     doubts = list(dict.fromkeys([*found.doubts, *modes[0].warnings]))
-    for message in doubts:
-        warn(message)
+    warn(*doubts)
     sites = [site.name for site in found.posterior._layout.trace.latents]
     return Modes(modes, softmax(found.log_masses), _solutions(found), doubts, sites)

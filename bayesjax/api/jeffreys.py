@@ -9,6 +9,7 @@ import numpy as np
 from bayesjax.api.model import require_posterior, require_sites
 from bayesjax.errors import Error, ModelError
 from bayesjax.execution import serial_blas
+from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.options import checked_names
 from bayesjax.posterior import Posterior
@@ -45,7 +46,7 @@ def jeffreys(posterior: Posterior, sites: Collection[str] | None = None) -> Post
         )
     result = posterior._with_priors("jeffreys", names)
     priors = [term.elements for term in result._trace.terms if term.name in names]
-    trials = posterior._centre + np.outer([0, 0.1, 1e-9], np.sin(1.0 + np.arange(layout.size)))
+    trials = [nudged(posterior._centre, size) for size in (0, 0.1, 1e-9)]
     if not any(np.isfinite(sum(map(np.sum, evaluate(priors, layout.point(x))))) for x in trials):
         raise ModelError(
             f"The Fisher information of {', '.join(map(repr, names))} is singular: the data do not "

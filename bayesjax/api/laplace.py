@@ -212,7 +212,8 @@ def laplace(
         alone = partial(quiet_laplace, draws=draws, init=init, marginalize=marginalize)
         return batch_laplace(posterior, resolve_seed(seed), draws, init, alone, gaussian_doubt)
     require_posterior(posterior)
+    if posterior._integrated and not marginalize:
+        raise Error("This posterior is already marginal. Pass the one that the model gave.")
     fit = quiet_laplace(posterior, resolve_seed(seed), draws, init, marginalize)
-    for message in fit.warnings:
-        warn(message)
+    warn(*fit.warnings)
     return fit

@@ -199,6 +199,5 @@ def metropolis(
     require_choice("method", method, METHODS)
     shape = require_count("chains", chains), require_count("draws", draws)
     fit = quiet_metropolis(posterior, resolve_seed(seed), method, shape, init)
-    if fit.warnings:
-        warn(" ".join(fit.warnings))
+    warn(*fit.warnings)
     return fit

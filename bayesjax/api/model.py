@@ -26,6 +26,8 @@ from bayesjax.options import (
     require_choice,
     require_count,
     require_flag,
+    require_mapping,
+    require_names,
     resolve_seed,
     stream,
 )  # fmt: skip
@@ -108,14 +110,14 @@ def model(
     placing = {"precision": precision, "device": devices.describe(device), "shard": shard}
     if device is not None:  # Refuse a missing one now.
         Placement.of(placing["device"], shard == "rows", False)
-    for role in (factors or {}).values():
+    for role in require_mapping("factors", factors).values():
         require_choice("role of a factor", role, ["prior", "likelihood"])
     options = (
         require_flag("optimize", optimize),
-        {name: list(labels) for name, labels in (coords or {}).items()},
+        {name: list(labels) for name, labels in require_mapping("coords", coords).items()},
         {
             site: [axes] if isinstance(axes, str) else list(axes)
-            for site, axes in (dims or {}).items()
+            for site, axes in require_mapping("dims", dims).items()
         },
         dict(factors or {}),
     )
@@ -174,7 +176,7 @@ def require_posterior(posterior: Any) -> None:
 def require_sites(posterior: Posterior, sites: Collection[str]) -> list[str]:
     """The names in the user's `sites` option, which must be continuous sites with priors."""
     known = [site.name for site in posterior._trace.latents if site.initial is None]
-    names = [sites] if isinstance(sites, str) else list(sites)
+    names = require_names("sites", sites)
     for name in names:
         if name not in known:
             raise Error(
@@ -186,9 +188,14 @@ def require_sites(posterior: Posterior, sites: Collection[str]) -> list[str]:
 @checked_names
 @serial_blas
 def prior_predictive(
-    posterior: Posterior, *, draws: int = 1000, seed: int | None = None
+    posterior: Posterior,
+    *,
+    draws: int = 1000,
+    sites: Collection[str] | None = None,
+    seed: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """Draw every site from the prior, observed ones included, as arrays shaped (1, draws, ...).
+    """Draw `sites` from the prior, as arrays shaped (1, draws, ...): by default all of them,
+    observed ones included.
 
     Raises `ModelError` if the prior is improper, or includes a `factor`.
 
@@ -198,4 +205,4 @@ def prior_predictive(
     """
     require_posterior(posterior)
     random = stream(resolve_seed(seed), Stream.PREDICT)
-    return prediction.from_prior(posterior, require_count("draws", draws), random)
+    return prediction.from_prior(posterior, require_count("draws", draws), random, sites)

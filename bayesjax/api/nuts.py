@@ -46,7 +46,7 @@ from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
 _GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
-_REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
+REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
 def missed_modes(
@@ -76,7 +76,7 @@ def missed_modes(
         "If the modes differ only by labels, order the parameters; otherwise fit each in turn, "
         "starting there with `init`."
         for (mode, _), share, visited in zip(modes, shares, visits)
-        if share > min(_REAL_MASS, 0.5 * shares.max()) and visited < 0.05 * share
+        if share > min(REAL_MASS, 0.5 * shares.max()) and visited < 0.05 * share
     ][:1]
 
 
@@ -120,10 +120,8 @@ def _finish(
     while True:
         positions = posterior._whole_draws(space.original(samples.positions), rng)
         draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
-        diagnostics, length = (
-            _diagnose(posterior, chains, samples, draws, where),
-            positions.shape[1],
-        )
+        diagnostics = _diagnose(posterior, chains, samples, draws, where)
+        length = positions.shape[1]
         if (wanted := _wanted(diagnostics, length, settings)) > length:
             posterior._require_room(chains.count * (wanted + length))
             samples = extended(chains, samples, wanted)
@@ -146,7 +144,6 @@ def _finish(
         "space": space.state,
         "chains": chains.state,
         "samples": samples.state,
-        "missed": [],
         "layout": settings.layout,
     }
     return Fit(
@@ -155,8 +152,9 @@ def _finish(
     )  # fmt: skip
 
 
-def _with_search(fit: Fit, mode: Mode | None, missed: list[str]) -> Fit:
-    state = {**(fit._state or {}), "missed": missed}
+def _with_search(fit: Fit, mode: Mode | None, missed: list[str], factor: Any) -> Fit:
+    """The `factor` of the search serves plots, which need no exact one."""
+    state = {**(fit._state or {}), "missed": missed, "factor": factor}
     return replace(fit, mode=mode, warnings=fit.warnings + missed, _state=state)
 
 
@@ -185,9 +183,9 @@ def quiet_nuts(
     positions = fit._state["samples"]["positions"]
     missed = missed_modes(posterior, [found.best, *found.others], positions, space.declared)
     # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
-    found = replace(found, best=replace(found.best, factor=None))
+    factor, found = found.best.factor, replace(found, best=replace(found.best, factor=None))
     mode = make_mode(posterior, found, True, seed) if start.at_mode and not space.names else None
-    return _with_search(fit, mode, missed)
+    return _with_search(fit, mode, missed, factor if mode else None)
 
 
 def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
@@ -203,12 +201,8 @@ def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
     )
     chains.state = fit._state["chains"]
     last = chains.evaluate(samples.positions[:, -1]).log_density
-    if not np.allclose(
-        last,
-        samples.stats.log_density[:, -1],
-        rtol=1e-9,
-        atol=0.01 if chains.density.traits.single else 1e-6,
-    ):
+    rounding = 0.01 if chains.density.traits.single else 1e-6
+    if not np.allclose(last, samples.stats.log_density[:, -1], rtol=1e-9, atol=rounding):
         raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
     return space, chains, samples
 
@@ -225,7 +219,7 @@ def _extend(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
     longer._positions[:, :had] = fit._positions
     for name, array in longer.draws.items():
         array[:, :had] = fit.draws[name]
-    return _with_search(longer, fit.mode, fit._state["missed"])
+    return _with_search(longer, fit.mode, fit._state["missed"], fit._state["factor"])
 
 
 @checked_names
@@ -297,6 +291,8 @@ def nuts(
         layout,
     )
     require_choice("layout", layout, ["auto", "threads", "vectorized"])
+    if target_ess is None and max_draws != Settings.max_draws:
+        raise Error("`max_draws` caps a run with `target_ess`. Otherwise set `draws`.")
     count = CHAINS if chains is None else require_count("chains", chains)
     if isinstance(posterior, Batch):
         if checkpoint is not None or target_ess is not None:
@@ -327,6 +323,5 @@ def nuts(
         options = {"chains": count, **vars(settings)}
         with checkpointing(checkpoint, posterior, seed, options, init) as (journal, seed):
             fit = quiet_nuts(posterior, seed, count, settings, init, progress, journal)
-    if fit.warnings:
-        warn(" ".join(fit.warnings))
+    warn(*fit.warnings)
     return fit

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from bayesjax.options import require_flag
+
 _PATIENCE = 0.5  # seconds
 
 
@@ -22,7 +24,7 @@ def progress_bar(wanted: bool | None) -> Iterator[Callable[[int, int | None], No
             _PATIENCE if sys.stderr.isatty() or "ipykernel" in sys.modules else float("inf")
         )
     else:
-        shown_from = 0.0 if wanted else float("inf")
+        shown_from = 0.0 if require_flag("progress", wanted) else float("inf")
     bar: Any = None
     began: float | None = None
 

@@ -25,7 +25,6 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
 
 METHODS = ("full-rank", "mean-field")
-_CHECKED = 1000  # draws, at least
 
 
 def quiet_variational(
@@ -47,7 +46,7 @@ def quiet_variational(
             "infinity. Declare the bounds that the data imply in the priors, or use `bj.nuts`.",
             mode.params,
         )
-    noise = rng.standard_normal((max(draws, _CHECKED), found.mean.size))
+    noise = rng.standard_normal((max(draws, importance.CHECKED), found.mean.size))
     points = found.mean + noise @ found.factor.T
     values, positions = target(points)
     ratios = (
@@ -97,6 +96,5 @@ def variational(
     fit = quiet_variational(
         posterior, resolve_seed(seed), method, require_count("draws", draws), init
     )
-    for message in fit.warnings:
-        warn(message)
+    warn(*fit.warnings)
     return fit

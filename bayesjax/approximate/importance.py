@@ -11,6 +11,8 @@ from bayesjax.approximate.pareto import smooth_weights
 from bayesjax.density import Density
 from bayesjax.optimize.outcome import log_densities
 
+CHECKED = 1000  # draws that give a steady Pareto k
+
 
 class Weights(NamedTuple):
     """Normalised importance weights, and the tail index of the ratios behind them."""

@@ -158,3 +158,16 @@ def with_jeffreys(trace: Trace, names: Collection[str]) -> Trace:
     prior = apply(_half_log_det, parts, [site.log_det for site in sites])
     terms = [replace(t, elements=prior) if t.name == sites[0].name else t for t in trace.terms]
     return replace(trace, terms=terms)
+
+
+def require_normalised(trace: Trace) -> None:
+    continuous = {site.name for site in trace.latents}
+    for term in trace.terms:
+        altered = term.name in continuous and (term.scale or term.mask)
+        if term.role is Role.IMPROPER or (term.role is Role.PRIOR and (term.is_factor or altered)):
+            what = "is a factor in the prior" if term.is_factor else "has an improper prior"
+            what = "has a scaled or masked prior" if altered else what
+            raise ModelError(
+                f"'{term.name}' {what}, which is not normalised, so the evidence has an "
+                "arbitrary constant. Give the site a proper prior; its width will matter."
+            )

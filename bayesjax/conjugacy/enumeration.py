@@ -16,7 +16,7 @@ import numpy as np
 from bayesjax.compiler.discrete.summing import sum_out
 from bayesjax.compiler.lowering import total
 from bayesjax.conjugacy.reading import Law
-from bayesjax.execution import Compiled
+from bayesjax.execution import call
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.closure import Closure, close
@@ -47,7 +47,7 @@ def enumerate_states(trace: Trace, points: list[Any]) -> tuple[float, dict[str, 
     summed = sum_out(replace(trace, terms=terms))
     whole = total([*(term.elements for term in summed.terms), *summed.parts])
     arguments = close([whole], tables), [np.zeros(table.shape) for table in tables]
-    value, found = Compiled(_probabilities, *arguments)(*arguments)
+    value, found = call(_probabilities, *arguments)
     laws: dict[str, Law] = {}
     for site, low, probs in zip(trace.discretes, lows, found):
         family = next(term.distribution for term in trace.terms if term.name == site.name)

@@ -96,7 +96,7 @@ class Datasets:
             return self._parts.setdefault(name, _Each(name, value))
 
         given = tuple(map(wrap, names, args)), {name: wrap(name, v) for name, v in kwargs.items()}
-        self._function, self._given = function, Arguments.snapshot(function, *given)
+        self._given = Arguments.snapshot(function, *given)
         counts = {name: len(part.items) for name, part in self._parts.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             found = ", ".join(f"`{name}` has {count}" for name, count in counts.items())

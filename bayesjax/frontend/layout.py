@@ -20,6 +20,11 @@ from bayesjax.graph.nodes import Node, substitute, variable, varying
 _LOCATED = {"Normal", "Cauchy", "Laplace", "StudentT", "LogNormal"}
 
 
+def nudged(position: np.ndarray, size: float = 0.1) -> np.ndarray:
+    """A point nearby that has no zeros or ties, which could hide a dependence."""
+    return position + size * np.sin(1.0 + np.arange(position.size))
+
+
 def _inverse(transform: Any, value: Any) -> Any:
     return transform.inv(value)
 

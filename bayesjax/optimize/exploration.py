@@ -79,9 +79,8 @@ def explore(
             trials = _from_prior(rng, landscape, _SCREENED * count)
             explorer.run(list(trials[np.argsort(-log_densities(landscape.density, trials))[:8]]))
         reached = np.unique(np.round(heights, 2), return_counts=True)[1]
-        if (complete := np.sum(reached == 1) <= _UNSEEN * len(heights) + 1) or len(
-            explorer.modes
-        ) >= MOST_MODES:
+        complete = np.sum(reached == 1) <= _UNSEEN * len(heights) + 1
+        if complete or len(explorer.modes) >= MOST_MODES:
             break
     explorer.relabel(relabelled)
     complete = complete and len(explorer.modes) < MOST_MODES

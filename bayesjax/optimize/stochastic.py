@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.density import Density, Kind
-from bayesjax.execution import Compiled, in_parallel
+from bayesjax.execution import Compiled, call, in_parallel
 from bayesjax.optimize.differences import Measured, measured
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Outcome, Verdict
@@ -168,7 +168,7 @@ def stochastic_ascent(
             np.float64(unit * distance),
             rows.density,
         )
-        trial = position + arguments[2] @ Compiled(_Round(optimizer), *arguments)(*arguments)
+        trial = position + arguments[2] @ call(_Round(optimizer), *arguments)
         reached, slope, _ = reader.total(trial, nothing)
         if np.isfinite(slope.sum()) and reached > value - 1e-13 * abs(value):
             position, value, gradient, trust = trial, reached, slope, min(3 * trust, 1.0)

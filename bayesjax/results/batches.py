@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bayesjax.prediction import select
+from bayesjax.results.mode import Labels
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ class _Batched(Displayed):
     status: np.ndarray
     messages: dict[int, str]
     seed: int
+    _labels: Labels
+    method: str
 
     def __len__(self) -> int:
         return len(self.status)
@@ -30,19 +35,26 @@ class _Batched(Displayed):
         """Which data sets were fitted and passed every check."""
         return self.status == "ok"
 
-    def _estimates(self) -> Arrays:
+    @property
+    def warnings(self) -> list[str]:
+        """The `messages`, each with the index of its data set."""
+        return [f"{index}: {text}" for index, text in self.messages.items()]
+
+    def _estimates(self, sites: Collection[str] | None) -> Arrays:
         raise NotImplementedError
 
-    def summary(self) -> pd.DataFrame:
-        """A row for each data set: its status, and the mode or posterior mean of each element."""
+    def _names(self, site: str, shape: tuple[int, ...]) -> list[str]:
+        """An axis along which the data sets differ in length has no labels."""
+        given = zip(self._labels.get(site, ()), shape)
+        return element_labels(site, shape, [a if len(a or ()) == n else None for a, n in given])
+
+    def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
+        """A row for each data set: its status, and the mode or posterior mean of each element of
+        `sites`, by default all."""
         import pandas as pd
 
-        estimates = self._estimates()
-        labels = [
-            text
-            for name, a in estimates.items()
-            for text in element_labels(name, a.shape[1:], None)
-        ]
+        estimates = self._estimates(sites)
+        labels = [text for name, a in estimates.items() for text in self._names(name, a.shape[1:])]
         values = np.hstack(
             [np.zeros((len(self), 0)), *(a.reshape(len(self), -1) for a in estimates.values())]
         )
@@ -54,7 +66,7 @@ class _Batched(Displayed):
         counts = ", ".join(
             f"{n:,} {word}" for word, n in zip(*np.unique(self.status, return_counts=True))
         )
-        notes = [f"{index}: {text}" for index, text in list(self.messages.items())[:_SHOWN]]
+        notes = self.warnings[:_SHOWN]
         return self.summary().iloc[:, : 1 + _SHOWN], f"{len(self):,} data sets: {counts}", notes
 
 
@@ -72,8 +84,8 @@ class BatchMode(_Batched):
     standard_errors: Arrays
     log_density: np.ndarray
 
-    def _estimates(self) -> Arrays:
-        return self.params
+    def _estimates(self, sites: Collection[str] | None) -> Arrays:
+        return select(self.params, sites)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +101,6 @@ class BatchFit(_Batched):
 
     draws: Arrays
     checks: Arrays
-    method: str
 
-    def _estimates(self) -> Arrays:
-        return {name: array.mean(axis=(1, 2)) for name, array in self.draws.items()}
+    def _estimates(self, sites: Collection[str] | None) -> Arrays:
+        return {name: array.mean(axis=(1, 2)) for name, array in select(self.draws, sites).items()}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import chdtrc
 
+from bayesjax.results.mode import Labels
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Calibration(Displayed):
     messages: dict[int, str]
     method: str
     seed: int
+    _labels: Labels
 
     def summary(self) -> pd.DataFrame:
         """A row for each element: the mean rank as a share, how often the 90% interval held the
@@ -40,7 +42,9 @@ class Calibration(Displayed):
 
         ranks = np.hstack([array.reshape(len(array), -1) for array in self.ranks.values()])
         labels = [
-            text for n, a in self.ranks.items() for text in element_labels(n, a.shape[1:], None)
+            text
+            for name, array in self.ranks.items()
+            for text in element_labels(name, array.shape[1:], self._labels.get(name))
         ]
         counts = np.sum(ranks[..., None] * _BINS // RANKS == np.arange(_BINS), axis=0)
         expected = len(ranks) / _BINS
@@ -53,11 +57,9 @@ class Calibration(Displayed):
 
     @property
     def warnings(self) -> list[str]:
-        tests, failed, found = (
-            self.summary()["p_value"],
-            np.flatnonzero(self.status == "failed"),
-            [],
-        )
+        """What the ranks, or the share of failed fits, show to be wrong."""
+        tests, failed = self.summary()["p_value"], np.flatnonzero(self.status == "failed")
+        found = []
         if tests.min() < _FALSE_ALARM / len(tests):
             found.append(
                 f"The ranks of '{tests.idxmin()}' are not uniform (p = {tests.min():.1g}), so "
@@ -72,6 +74,7 @@ class Calibration(Displayed):
 
     @property
     def passed(self) -> bool:
+        """Whether there are no `warnings`."""
         return not self.warnings
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:

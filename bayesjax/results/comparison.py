@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,20 @@ class Comparison:
     seconds: Mapping[str, tuple[float, float]]
     sites: list[str]
     reference: str = "nuts"
+
+    @property
+    def seed(self) -> int:
+        """The seed that reproduces every method."""
+        return self.results[self.reference].seed
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those of each method."""
+        return [f"{name}: {text}" for name, own in self.results.items() for text in own.warnings]
+
+    def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
+        """The `estimates` of `sites`, by default all."""
+        return replace(self, sites=list(select(dict.fromkeys(self.sites), sites))).estimates
 
     @property
     def estimates(self) -> pd.DataFrame:
@@ -104,10 +118,13 @@ class Comparison:
                 ends = (
                     "" if np.isnan(interval) else f", and an end of its interval by {interval:.2f}"
                 )
-                sentences.append(
-                    f"{name} is not good enough: its estimate of {worst} is off by {estimate:.2f} "
-                    f"posterior standard deviations{ends}."
+                reason = (
+                    f"its estimate of {worst} is off by {estimate:.2f} posterior standard "
+                    f"deviations{ends}"
                 )
+                if estimate < _ESTIMATE and interval < _INTERVAL:
+                    reason = f"it agrees with {truth}, but failed its own checks"
+                sentences.append(f"{name} is not good enough: {reason}.")
                 sentences += self.results[method].warnings
         return "\n".join(sentences)
 

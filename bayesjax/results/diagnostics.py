@@ -39,6 +39,7 @@ class Diagnostics:
 
     @property
     def max_r_hat(self) -> float:
+        """The largest R-hat."""
         return _extreme(self.r_hat, largest=True)[0]
 
     @property

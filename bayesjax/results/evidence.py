@@ -40,6 +40,7 @@ class Evidence:
 
     @property
     def is_bound(self) -> bool:
+        """Whether `log_evidence` is only a lower bound."""
         return self.method == "elbo"
 
     def __repr__(self) -> str:
@@ -63,10 +64,12 @@ class BayesFactor(Displayed):
     Attributes:
         evidence: The `Evidence` of each model, by name.
         prior: The prior probability of each, in the same order.
+        seed: The seed that reproduces it.
     """
 
     evidence: dict[str, Evidence]
     prior: np.ndarray
+    seed: int
 
     @property
     def _pair(self) -> tuple[str, str]:
@@ -75,11 +78,13 @@ class BayesFactor(Displayed):
 
     @property
     def log_factor(self) -> float:
+        """The natural logarithm of `factor`."""
         first, second = (self.evidence[name].log_evidence for name in self._pair)
         return first - second
 
     @property
     def factor(self) -> float:
+        """The ratio of the two models' evidence."""
         with np.errstate(over="ignore"):
             return float(np.exp(self.log_factor))
 
@@ -90,6 +95,7 @@ class BayesFactor(Displayed):
 
     @property
     def favoured(self) -> str:
+        """The name of the model with the most evidence."""
         return self._pair[self.log_factor < 0]
 
     @property
@@ -105,6 +111,7 @@ class BayesFactor(Displayed):
 
     @property
     def warnings(self) -> list[str]:
+        """Those of each model's evidence."""
         return [f"{name}: {text}" for name, own in self.evidence.items() for text in own.warnings]
 
     def summary(self) -> pd.DataFrame:

@@ -15,19 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import Error, suggestion
+from bayesjax.errors import Error
 
 _SAMPLE_DIMS = ("chain", "draw")
-# The leading dimensions of each group.
-_GROUPS = {
-    "posterior": _SAMPLE_DIMS,
-    "sample_stats": _SAMPLE_DIMS,
-    "log_likelihood": _SAMPLE_DIMS,
-    "posterior_predictive": _SAMPLE_DIMS,
-    "prior": _SAMPLE_DIMS,
-    "prior_predictive": _SAMPLE_DIMS,
-    "observed_data": (),
-}
 
 
 def to_arviz(
@@ -48,9 +38,6 @@ def to_arviz(
     import arviz
     import xarray
 
-    for group in groups:
-        if group not in _GROUPS:
-            raise Error(f"Unknown ArviZ group {group!r}. {suggestion(group, _GROUPS)}")
     # Sampler statistics are not sites, even where a model has a site called `energy`.
     sites = _site_names(s for g, arrays in groups.items() if g != "sample_stats" for s in arrays)
     # ArviZ stacks chain and draw into a dimension called `sample`.
@@ -130,7 +117,7 @@ def _dataset(
 ) -> Any:
     import xarray
 
-    leading = _GROUPS[group]
+    leading = () if group == "observed_data" else _SAMPLE_DIMS
     variables, coords, owners = {}, dict[str, Any](), dict[str, str]()
     for site, array in arrays.items():
         values = np.asarray(array)

@@ -16,7 +16,14 @@ from bayesjax.conjugacy.solution import distribution
 from bayesjax.draws import at_draws
 from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
-from bayesjax.options import Stream, require_count, resolve_seed, stream
+from bayesjax.options import (
+    Stream,
+    checked_names,
+    require_count,
+    require_flag,
+    resolve_seed,
+    stream,
+)
 from bayesjax.prediction import Draws
 from bayesjax.results import export, plots
 from bayesjax.results.diagnostics import Diagnostics
@@ -95,7 +102,7 @@ class Fit(Stored, Displayed):
         return {k: v for k, v in super().__getstate__().items() if k != "distributions"}
 
     def _laplace_mode(self, what: str) -> Mode:
-        if self._log_ratios is None or self.mode is None:
+        if self.pareto_k is None or self.mode is None:
             raise Error(
                 f"{what} belongs to a Laplace or variational fit, and this is a fit by "
                 f"{self.method}."
@@ -131,7 +138,9 @@ class Fit(Stored, Displayed):
         This removes the error of the Gaussian if `pareto_k` is below 0.7, and warns otherwise.
         """
         mode = self._laplace_mode("`corrected()`")
-        assert self._log_ratios is not None and mode._factor is not None
+        if self._log_ratios is None:
+            raise Error("This fit is already corrected.")
+        assert mode._factor is not None
         ratios, rest = self._log_ratios, self._positions[0, len(self._log_ratios) :]
         if len(rest):
             density = self._source.get()._density
@@ -155,6 +164,7 @@ class Fit(Stored, Displayed):
             _positions=self._positions[:, chosen], _log_ratios=None,
         )  # fmt: skip
 
+    @checked_names
     def summary(
         self, *, prob: float = 0.9, interval: str = "eti", sites: Collection[str] | None = None
     ) -> pd.DataFrame:
@@ -174,6 +184,7 @@ class Fit(Stored, Displayed):
         """
         return self.predictor()(*args, **kwargs)
 
+    @checked_names
     def predictor(
         self,
         *,
@@ -197,35 +208,41 @@ class Fit(Stored, Displayed):
         return predict
 
     def plot_pairs(self, *, sites: Collection[str] | None = None) -> Figure:
-        """The draws of each pair of elements. If the fit has a `mode`, curves enclose 50% and 90%
-        of the Laplace approximation there, for the sites that are among its coordinates."""
+        """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
+        the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
+        the sites that are among its coordinates."""
+        return plots.pairs(
+            plots.elements(self.draws, self._labels, sites), self.draws, self._curves()
+        )
+
+    def _curves(self) -> plots.Ellipses | None:
         mode = self.mode
-
-        def contours(pair: list[Any]) -> Any:
-            if mode is None or mode.kind != "interior" or mode.position.size > _SHOWN:
-                return []
-            posterior = mode._source.get()
-            constrain = posterior._layout.constrain
-            if not {name for name, _ in pair} <= constrain(mode.position).keys():
-                return []
-            return plots.ellipses(constrain, mode.position, mode._dense_factor(posterior), pair)
-
-        return plots.pairs(plots.elements(self.draws, self._labels, sites), self.draws, contours)
+        if mode is None or mode.kind != "interior" or mode.position.size > plots.CONTOURED:
+            return None
+        try:
+            posterior, factor = mode._source.get(), (self._state or {}).get("factor")
+            factor = mode._dense_factor(posterior) if factor is None else factor
+        except Error:  # The draws need no model.
+            return None
+        return plots.Ellipses(posterior._layout.constrain, mode.position, factor)
 
     def plot_predictive(self, site: str, x: Any = None, predictions: Draws | None = None) -> Figure:
         """The median and the 50% and 90% bands of a vector site against `x`: from the result of
-        `predict`, or by default for replicated data, with the observations on top."""
-        if predictions is not None:
-            return plots.bands(site, prediction.select(predictions, [site])[site], x, None)
-        draws = self.draws if site in self.draws else self.predictor(sites=[site])()
-        return plots.bands(site, draws[site], x, self._source.get()._observed.get(site))
+        `predict`, or by default for replicated data, with the observations on top. Counts show
+        their mean, and a site of zeros and ones only that."""
+        if predictions is None and site not in list(self.draws):
+            draws = plots.vector(self.predictor(sites=[site])(), site)
+            return plots.bands(site, draws, x, self._source.get()._unmasked(site))
+        draws = plots.vector(self.draws if predictions is None else predictions, site)
+        return plots.bands(site, draws, x, None)
 
     def plot_shrinkage(self, site: str, unpooled: Any) -> Figure:
         """For each group of a vector site, how far its posterior lies from an `unpooled` estimate,
-        such as the mean of its own data."""
-        labels = list(plots.elements(self.draws, self._labels, [site]))
-        return plots.shrinkage(site, self.draws[site], unpooled, labels)
+        such as the mean of its own data. A Series is matched to the site's labels by its index."""
+        draws = plots.vector(self.draws, site)
+        return plots.shrinkage(site, draws, unpooled, self._labels.get(site, [None])[0])
 
+    @checked_names
     def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
         """The fit as the installed ArviZ wants it, with named dimensions, sample statistics and
         observed data; the pointwise log likelihood; and, if asked, replicated data."""
@@ -236,7 +253,7 @@ class Fit(Stored, Displayed):
             "sample_stats": self.sample_stats,
             "observed_data": observed,
         }
-        if log_likelihood:
+        if require_flag("log_likelihood", log_likelihood):
             pointwise = posterior._compilation.pointwise()
             for name in observed.keys() - pointwise.keys():
                 warn(
@@ -248,7 +265,7 @@ class Fit(Stored, Displayed):
                 posterior._variables_at(self._positions),
                 "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
             )
-        if posterior_predictive:
+        if require_flag("posterior_predictive", posterior_predictive):
             groups["posterior_predictive"] = self.predictor(sites=list(observed))()
         attrs = {"inference_library": "bayesjax", "method": self.method, "seed": str(self.seed)}
         return export.to_arviz(groups, posterior._dims, posterior._definition.coords, attrs)

@@ -13,6 +13,7 @@ from bayesjax.errors import ConvergenceError
 from bayesjax.execution import require_memory, serial_blas
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
+from bayesjax.options import checked_names
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import select
 from bayesjax.results import plots
@@ -143,6 +144,7 @@ class Mode(Stored, Displayed):
             self.standard_errors  # noqa: B018  (stored, so that they open without the model)
         return super().__getstate__()
 
+    @checked_names
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
         """A row for each element of `sites`, by default all: its estimate and standard error."""
         params, errors = select(self.params, sites), select(self.standard_errors, sites)
@@ -156,7 +158,7 @@ class Mode(Stored, Displayed):
             for name, value in columns["estimate"].items()
             for label in element_labels(name, value.shape, self._labels.get(name))
         ]
-        flat = {k: np.concatenate([np.ravel(a) for a in v.values()]) for k, v in columns.items()}
+        flat = {k: np.concatenate([[], *map(np.ravel, v.values())]) for k, v in columns.items()}
         return pd.DataFrame(flat, index=index, dtype=float)
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:

@@ -41,7 +41,13 @@ class Modes(Displayed, Sequence[Mode]):
         return len(self.modes)
 
     @property
+    def seed(self) -> int:
+        """The seed that reproduces the search."""
+        return self.modes[0].seed
+
+    @property
     def label_switching(self) -> bool:
+        """Whether any modes share a solution."""
         return len(set(self.solutions)) < len(self)
 
     def summary(self) -> pd.DataFrame:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayesjax.errors import Error
 from bayesjax.frontend.arguments import to_array
+from bayesjax.options import require_names
 from bayesjax.prediction import select
 from bayesjax.results.summary import element_labels
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
+CONTOURED = 500  # coordinates, past which contours would take longer than a fit
 _NAMED = 40  # groups, past which their labels would overlap
 
 Elements = dict[str, tuple[str, tuple[int, ...]]]  # by label, a site and an index into it
@@ -40,17 +42,29 @@ def _text(label: str) -> str:
 def elements(
     draws: Mapping[str, np.ndarray], labels: Mapping[str, Any], sites: Collection[str] | None
 ) -> Elements:
-    """The elements of the sites: in the order given, or else the smallest sites first."""
-    chosen = select(draws, sites)
-    names = sorted(chosen, key=lambda name: chosen[name].size) if sites is None else chosen
-    return {
-        label: (name, index)
-        for name in names
-        for label, index in zip(
-            element_labels(name, chosen[name].shape[2:], labels.get(name)),
-            np.ndindex(chosen[name].shape[2:]),
-        )
-    }
+    """The sites or single elements that are named, in that order. By default all that vary: the
+    continuous first, and of those the smallest sites."""
+
+    def of(site: str) -> Elements:
+        shape = draws[site].shape[2:]
+        names = element_labels(site, shape, labels.get(site))
+        return {label: (site, index) for label, index in zip(names, np.ndindex(shape))}
+
+    found: Elements = {}
+    if sites is None:
+        for site in sorted(draws, key=lambda s: (draws[s].dtype.kind != "f", draws[s].size)):
+            some = draws[site][0, :: -(-draws[site].shape[1] // 50)].astype(float)
+            varies = ~np.isclose(some, some[0], rtol=1e-14, atol=0).all(axis=0) | (len(some) == 1)
+            found |= dict(itertools.compress(of(site).items(), np.ravel(varies)))
+    for name in require_names("sites", [] if sites is None else sites):
+        if name in draws:
+            found |= of(name)
+            continue
+        known = {k: v for site in draws if name.startswith(site + "[") for k, v in of(site).items()}
+        found |= select(known if name in known else draws, [name])  # type: ignore[arg-type]
+    if not found:
+        raise Error("There is nothing to plot. Name some `sites`.")
+    return found
 
 
 def _first(figure: Figure, found: Elements, count: int) -> None:
@@ -91,6 +105,7 @@ def comparison(
         axes.annotate(method, point, xytext=(0, 5), textcoords="offset points", ha="center")
     axes.set(xlabel="seconds, once compiled", ylabel="worst error, in posterior sd")
     axes.margins(0.2)
+    axes.locator_params("x", nbins=4)
     axes.set_xlim(left=0)
     for axes in grid.flat[count + 1 :]:
         axes.remove()
@@ -112,25 +127,29 @@ def history(table: pd.DataFrame) -> Figure:
     return figure
 
 
-def ellipses(
-    constrain: Any, position: np.ndarray, factor: np.ndarray, pair: list[Any]
-) -> np.ndarray:
-    """The contours that hold 50% and 90% of a Gaussian in the unconstrained coordinates, for two
-    elements on the declared scale, as (contour, point, element)."""
+class Ellipses:
+    """The contours that hold 50% and 90% of a Gaussian in the unconstrained coordinates."""
 
-    def at(steps: np.ndarray) -> np.ndarray:
-        points = map(constrain, position + steps @ factor.T)
-        return np.array([[point[name][index] for name, index in pair] for point in points])
+    def __init__(self, constrain: Any, position: np.ndarray, factor: np.ndarray) -> None:
+        self._at = lambda steps: [*map(constrain, position + steps @ factor.T)]
+        self._nearby = self._at(1e-4 * np.vstack([np.zeros(position.size), np.eye(position.size)]))
 
-    # The plane in which the two elements vary, in whitened coordinates.
-    slopes = at(1e-4 * np.eye(position.size)) - at(-1e-4 * np.eye(position.size))
-    plane, angles = np.linalg.qr(slopes)[0], np.linspace(0, 2 * np.pi, 49)
-    circle = np.column_stack([np.cos(angles), np.sin(angles)])[:, : plane.shape[1]] @ plane.T
-    return np.array([at(np.sqrt(-2 * np.log1p(-mass)) * circle) for mass in (0.5, 0.9)])
+    def of(self, pair: Sequence[Any]) -> list[np.ndarray]:
+        """For two elements on the declared scale, as (point, element)."""
+        if any(name not in self._nearby[0] for name, _ in pair):
+            return []
+
+        def values(points: list[Any]) -> np.ndarray:
+            return np.array([[point[name][index] for name, index in pair] for point in points])
+
+        # The plane in which the two elements vary, in whitened coordinates.
+        nearby, angles = values(self._nearby), np.linspace(0, 2 * np.pi, 49)
+        plane = np.linalg.qr(nearby[1:] - nearby[0])[0]
+        circle = np.column_stack([np.cos(angles), np.sin(angles)])[:, : plane.shape[1]] @ plane.T
+        return [values(self._at(np.sqrt(-2 * np.log1p(-mass)) * circle)) for mass in (0.5, 0.9)]
 
 
-def pairs(found: Elements, draws: Mapping[str, np.ndarray], contours: Any) -> Figure:
-    """`contours` gives the `ellipses` of two elements, if they have any."""
+def pairs(found: Elements, draws: Mapping[str, np.ndarray], curves: Ellipses | None) -> Figure:
     shown = list(found.items())[:_PAIRED]
     if (size := len(shown) - 1) < 1:
         raise Error("A pair view needs two elements or more. Name further `sites`.")
@@ -144,7 +163,7 @@ def pairs(found: Elements, draws: Mapping[str, np.ndarray], contours: Any) -> Fi
         x, y = (_column(draws, *element) for element in pair)
         step = -(-len(x) // _POINTS)
         axes.plot(x[::step], y[::step], ".", markersize=2, alpha=0.25, rasterized=True)
-        for curve in contours(pair):
+        for curve in curves.of(pair) if curves else ():
             axes.plot(*curve.T, color="C1")
         axes.set(xlabel=_text(labels[0]), ylabel=_text(labels[1]))
         axes.label_outer()
@@ -152,11 +171,26 @@ def pairs(found: Elements, draws: Mapping[str, np.ndarray], contours: Any) -> Fi
     return figure
 
 
+def vector(draws: Any, site: str) -> np.ndarray:
+    """The draws of a site with one axis."""
+    if not isinstance(draws, Mapping):
+        raise Error(f"`predictions` is what `predict` returns, not a {type(draws).__name__}.")
+    array = np.asarray(select(draws, [site])[site])
+    if array.ndim != 3:
+        raise Error(f"This plot is of a vector, and '{site}' has shape {array.shape[2:]}.")
+    return array
+
+
 def _along(name: str, values: Any, site: str, draws: np.ndarray) -> np.ndarray:
-    """An argument with a number for each element of a vector site."""
-    if draws.ndim != 3:
-        raise Error(f"This plot is of a vector, and '{site}' has shape {draws.shape[2:]}.")
-    array = np.arange(draws.shape[2]) if values is None else np.asarray(to_array(name, values))
+    """An argument with a number or a time for each element of a vector site."""
+    import pandas as pd
+
+    dtype = getattr(values, "dtype", None)
+    if isinstance(dtype, pd.PeriodDtype):
+        values = pd.PeriodIndex(values).to_timestamp()
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        values = pd.DatetimeIndex(values).tz_localize(None)
+    array = np.asarray(to_array(name, values))
     if array.shape != draws.shape[2:] or array.dtype.kind not in "biufM":
         raise Error(
             f"`{name}` must hold a number for each of the {draws.shape[2]} elements of '{site}', "
@@ -166,25 +200,50 @@ def _along(name: str, values: Any, site: str, draws: np.ndarray) -> np.ndarray:
 
 
 def bands(site: str, draws: np.ndarray, x: Any, observed: np.ndarray | None) -> Figure:
-    label, x = str(getattr(x, "name", None) or "x"), _along("x", x, site, draws)
+    label = str(getattr(x, "name", None) or ("element" if x is None else "x"))
+    x = _along("x", np.arange(draws.shape[2]) if x is None else x, site, draws)
     figure, ((axes,),) = _subplots(1, 1, (6, 3.6))
-    order = np.argsort(x, kind="stable")
-    levels = np.quantile(draws.astype(float), [0.05, 0.95, 0.25, 0.75, 0.5], axis=(0, 1))[:, order]
-    axes.fill_between(x[order], *levels[:2], color="C0", alpha=0.2, linewidth=0, label="90%")
-    axes.fill_between(x[order], *levels[2:4], color="C0", alpha=0.4, linewidth=0, label="50%")
-    axes.plot(x[order], levels[4], color="C0", label="median")
+    order, discrete = np.argsort(x, kind="stable"), draws.dtype.kind != "f"
+    if not (discrete and draws.min() >= 0 and draws.max() <= 1):
+        levels = _quantiles(draws, [0.05, 0.95, 0.25, 0.75, 0.5])[:, order]
+        axes.fill_between(x[order], *levels[:2], color="C0", alpha=0.2, linewidth=0, label="90%")
+        axes.fill_between(x[order], *levels[2:4], color="C0", alpha=0.4, linewidth=0, label="50%")
+    centre = draws.mean(axis=(0, 1))[order] if discrete else levels[4]
+    axes.plot(x[order], centre, color="C0", label="mean" if discrete else "median")
     if observed is not None:
         axes.plot(x, np.broadcast_to(observed, x.shape), "k.", markersize=3, label="observed")
     axes.set(xlabel=_text(label), ylabel=_text(site))
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 
-def shrinkage(site: str, draws: np.ndarray, unpooled: Any, labels: list[str]) -> Figure:
-    unpooled = _along("unpooled", unpooled, site, draws)
+def _quantiles(draws: np.ndarray, shares: list[float]) -> np.ndarray:
+    return np.quantile(np.asarray(draws, float), shares, axis=(0, 1))
+
+
+def _by_label(values: Any, site: str, groups: Sequence[Any] | None, size: int) -> Any:
+    """A Series in the order of the groups, if its index says anything of that."""
+    import pandas as pd
+
+    if not isinstance(values, pd.Series):
+        return values
+    wanted, index = pd.Index(range(size) if groups is None else groups), values.index
+    if index.is_unique and wanted.isin(index).all():
+        return values.loc[wanted]
+    if groups is not None and not index.equals(pd.RangeIndex(size)):
+        raise Error(
+            f"The index of `unpooled` does not hold each label of '{site}' once. Reindex it, or "
+            "pass `.to_numpy()` to pair by position."
+        )
+    return values
+
+
+def shrinkage(site: str, draws: np.ndarray, unpooled: Any, groups: Sequence[Any] | None) -> Figure:
+    labels = element_labels(site, draws.shape[2:], [groups])
+    unpooled = _along("unpooled", _by_label(unpooled, site, groups, len(labels)), site, draws)
     figure, ((axes,),) = _subplots(1, 1, (6, float(np.clip(1 + 0.2 * len(labels), 3, 9))))
     order, rows = np.argsort(unpooled, kind="stable"), np.arange(len(labels))
-    means, ends = draws.mean(axis=(0, 1)), np.quantile(draws, [0.05, 0.95], axis=(0, 1))
+    means, ends = draws.mean(axis=(0, 1)), _quantiles(draws, [0.05, 0.95])
     axes.hlines(rows, *ends[:, order], color="C0", alpha=0.3, linewidth=4, label="90% interval")
     axes.hlines(rows, unpooled[order], means[order], color="grey", linewidth=0.7)
     axes.plot(unpooled[order], rows, "o", color="C1", fillstyle="none", label="unpooled")

@@ -32,8 +32,8 @@ class Source:
                     reason = error
             if self._posterior is None:
                 raise Error(
-                    f"This needs the model, which did not survive pickling ({reason}). The draws "
-                    "and summaries are unaffected."
+                    f"This needs the model, which did not survive pickling ({reason}). Draws, "
+                    "their summaries and a mode's `params` are unaffected."
                 )
         return self._posterior
 

@@ -11,7 +11,6 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bayesjax.errors import Error, suggestion
 from bayesjax.results.convergence import convergence, ess_mean
@@ -29,7 +28,7 @@ _BLOCK_VALUES = 2**20
 # A table of this many rows fits on a screen, and a label this wide leaves room for the numbers.
 _MAX_ROWS, _MAX_LABEL_WIDTH = 40, 48
 # Columns that hold a row's uncertainty, which decides how many digits its other values need.
-_SPREAD_COLUMNS = ("sd", "se", "std_error", "standard_error")
+_SPREAD_COLUMNS = ("sd", "std_error")
 # Magnitudes, as powers of ten, beyond which fixed notation is mostly zeros.
 _FIXED_EXPONENTS = range(-4, 6)
 
@@ -62,26 +61,6 @@ def _coordinate_texts(coords: Any) -> list[str]:
         if np.all(times == times.astype("datetime64[D]")):
             return np.datetime_as_string(times, unit="auto").tolist()
     return [str(label) for label in coords]
-
-
-def credible_interval(
-    draws: ArrayLike, prob: float = 0.9, kind: str = "eti"
-) -> tuple[np.ndarray, np.ndarray]:
-    """Lower and upper ends of an interval holding `prob` of each column of `(n, k)` draws.
-
-    `kind` is "eti" for equal tails or "hdi" for the shortest interval. A column with a NaN gets
-    NaN ends.
-    """
-    _check_interval(prob, kind)
-    values = np.asarray(draws)
-    if values.ndim != 2 or len(values) == 0:
-        raise Error(f"draws must have shape (n, k) with n at least 1, not {values.shape}.")
-    ends = np.empty((2, values.shape[1]))
-    width = max(1, _BLOCK_VALUES // len(values))
-    for start in range(0, values.shape[1], width):
-        columns = slice(start, start + width)
-        ends[:, columns] = _interval(_sorted_columns(values[:, columns]), prob, kind)
-    return ends[0], ends[1]
 
 
 def _check_interval(prob: float, kind: str) -> None:

@@ -1,0 +1,25 @@
+"""What the compiler found in a model, in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bayesjax.compiler.compilation import Compilation
+from bayesjax.compiler.concavity import is_log_concave
+
+
+def explanation(compilation: Compilation) -> Iterator[str]:
+    trace, traits = compilation.trace, compilation.density.traits
+    latents = {latent.name: latent for latent in trace.latents}
+    for term in trace.terms:
+        family = f"{term.family} " if term.family else ""
+        yield f"  {term.name}: {family}{term.role}, shape {term.elements.shape}"
+        if term.name in latents and latents[term.name].kinds.any():
+            yield f"    transformed by {type(latents[term.name].transform).__name__}"
+        yield from (f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1])
+    yield from compilation.summed.notes
+    if not compilation.optimize:
+        yield "Rewrites are off (optimize=False)."
+    if is_log_concave(trace):
+        yield "The density is log-concave, so one start finds its mode."
+    yield f"Gradient: {traits.first} mode. Second derivatives: {traits.second}."
