@@ -129,14 +129,14 @@ def test_results_do_not_depend_on_threads_or_blocks(monkeypatch):
     monkeypatch.setattr(module, "_BLOCK_VALUES", 1600)
     results = []
     for cores in (1, 3):
-        monkeypatch.setattr(module, "_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(module, "cores", lambda cores=cores: cores)
         results.append(convergence(draws))
     assert_array_equal(*results)
     assert_allclose(results[0], whole, rtol=1e-10)
 
 
 def test_temporary_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(module, "_cores", lambda: 1)
+    monkeypatch.setattr(module, "cores", lambda: 1)
     draws = np.broadcast_to(autoregression([0.0]), (4, 1000, 2000))
     tracemalloc.start()
     convergence(draws)

@@ -148,7 +148,7 @@ def test_ctrl_c_keeps_the_draws_so_far(monkeypatch):
 
     def interrupted(function, items, worth):
         calls.append(results := parallel(function, items, worth))
-        if sum(len(chunk[0]) for chunk in calls) > whole.diagnostics.warmup + 700:
+        if sum(chunk[0].shape[1] for chunk in calls) > whole.diagnostics.warmup + 700:
             raise KeyboardInterrupt
         return results
 
