@@ -126,6 +126,15 @@ def slopes_by_row(positions: Array, density: Density) -> tuple[Array, Array]:
     return jax.lax.map(density.value_and_gradient, positions, batch_size=batch)
 
 
+def tangents(function: Any, point: Any, step: Any, forward_mode: bool) -> Any:
+    """The derivative along a step of about one standard deviation. Without forward mode, as through
+    `odeint`, it is a central difference that is wide enough to ignore a solver's tolerance."""
+    if forward_mode:
+        return jax.jvp(function, (point,), (step,))[1]
+    ends = (function(jax.tree.map(lambda x, s, h=h: x + h * s, point, step)) for h in (1e-3, -1e-3))
+    return jax.tree.map(lambda ahead, behind: (ahead - behind) / 2e-3, *ends)
+
+
 def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
     """Cut the last axis of an array, of NumPy or JAX, into these shapes."""
     sizes = [math.prod(shape) for shape in shapes]

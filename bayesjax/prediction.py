@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -9,10 +10,12 @@ import numpy as np
 
 from bayesjax.conjugacy.solution import Solution, distribution
 from bayesjax.draws import at_draws, random_bits
-from bayesjax.errors import DataError, Error, ModelError, suggestion
+from bayesjax.errors import DataError, Error, ModelError, suggestion, warn
+from bayesjax.execution import require_memory
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.simulation import simulate
+from bayesjax.frontend.simulation import Simulation, simulate
 from bayesjax.frontend.sites import Role
+from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.mapping import downstream
 from bayesjax.options import require_names
 from bayesjax.posterior import Posterior
@@ -28,6 +31,39 @@ def select(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, 
         if name not in values:
             raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
     return {name: values[name] for name in names}
+
+
+def _run(
+    simulation: Simulation,
+    sites: Collection[str] | None,
+    draws: Mapping[str, np.ndarray],
+    seed: np.random.SeedSequence,
+    shape: tuple[int, ...],
+    remedy: str,
+) -> Draws:
+    """The sites at each of the draws, whose chains and length are `shape`."""
+    outputs = select(simulation.outputs, sites)
+    given = {node: draws[name] for name, node in simulation.given.items()}
+    given[simulation.bits] = random_bits(seed, shape)
+    leaves = {name: leaf for name, leaf in simulation.leaves.items() if name in outputs}
+    nodes = {name: node for name, node in outputs.items() if name not in leaves}
+    for name, leaf in leaves.items():
+        numbers = 4 * np.prod(shape) * outputs[name].size
+        require_memory(numbers, f"Storing {np.prod(shape):,} draws of '{name}'", remedy)
+        nodes |= {f"{name}\0{i}": node for i, node in enumerate(leaf.parameters) if node.varies}
+    found = at_draws(nodes, given, remedy)
+    for name, leaf in leaves.items():
+        output = outputs[name]
+        parameters = [
+            found.pop(f"{name}\0{i}").reshape(shape + (1,) * (output.ndim - node.ndim) + node.shape)
+            if node.varies
+            else value_of(node)
+            for i, node in enumerate(leaf.parameters)
+        ]
+        rng = np.random.default_rng([*seed.generate_state(4), *name.encode()])
+        values = leaf.draw(name, rng, shape + output.shape, parameters)
+        found[name] = values.astype(output.dtype, copy=False)
+    return {name: found[name] for name in outputs}
 
 
 def from_prior(
@@ -47,8 +83,7 @@ def from_prior(
                 "from directly. Write it as the distribution of a `sample` site."
             )
     simulation = simulate(posterior._definition.function, posterior._arguments, {})
-    bits = {simulation.bits: random_bits(seed, (1, count))}
-    return at_draws(select(simulation.outputs, sites), bits, "Ask for fewer draws.")
+    return _run(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
 
 
 def _belongs_to_rows(posterior: Posterior, name: str) -> bool:
@@ -60,6 +95,24 @@ def _belongs_to_rows(posterior: Posterior, name: str) -> bool:
         for term in trace.terms
         if term.role is Role.LIKELIHOOD
     )
+
+
+def _check_kept_rows(posterior: Posterior, arguments: Arguments) -> None:
+    """Warn if a continuous site with a value for each row meets rows that it was not fitted to."""
+    latents, old = posterior._trace.latents, dict(posterior._arguments.arrays())
+    per_row = [s for s in latents if s.value.size > 1 and _belongs_to_rows(posterior, s.name)]
+    for site, (name, new) in itertools.product(per_row, arguments.arrays() if per_row else ()):
+        before, rows = old.get(name, np.zeros(())), site.value.shape[0]
+        if before.shape[:1] != (rows,) or new.shape[1:] != before.shape[1:] or not new.ndim:
+            continue
+        responses = (np.array_equal(before, y, True) for y in posterior._observed.values())
+        if not (np.array_equal(new[:rows], before, True) or any(responses)):
+            return warn(
+                f"Site '{site.name}' has a value for each row, and keeps its draws for the first "
+                f"{rows}, but `{name}` has changed there. That is right only if they are still the "
+                "same units. For new rows, as of a Gaussian process, append them to the training "
+                "rows, and take the later predictions."
+            )
 
 
 def _growing(posterior: Posterior) -> dict[str, list[int]]:
@@ -100,7 +153,6 @@ def from_draws(
     simulation = simulate(
         function, arguments, example, redrawn, _growing(posterior) if any(call) else {}
     )
-    outputs = select(simulation.outputs, sites)
     for name, observed in posterior._observed.items():
         shape = simulation.outputs[name].shape if name in simulation.outputs else ()
         if len(shape) > observed.ndim > 0 and shape[-1] == shape[-2] > 1:
@@ -108,10 +160,10 @@ def from_draws(
                 f"These arguments give site '{name}' the shape {shape}, where it was fitted with "
                 f"{observed.shape}. Is one a column (n, 1)? `ravel()` turns it into a vector."
             )
-    given = {node: draws[name] for name, node in simulation.given.items()}
-    given[simulation.bits] = random_bits(seed, draws[trace.unknowns[0]].shape[:2])
+    if any(call):
+        _check_kept_rows(posterior, arguments)
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
-    return at_draws(outputs, given, remedy)
+    return _run(simulation, sites, draws, seed, draws[trace.unknowns[0]].shape[:2], remedy)
 
 
 def in_closed_form(

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesjax.approximate.integration import Joint, uncertainty
 from bayesjax.compiler.sparsity import colour, labels_of
-from bayesjax.density import split
+from bayesjax.density import split, tangents
 from bayesjax.execution import call
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node
@@ -22,7 +22,8 @@ _COLUMNS = 128  # of a factor at a time, where all of them are needed
 
 
 def _tangents(function: Closure, pieces: list[Any], column: Any) -> list[Any]:
-    return jax.jvp(function, pieces, split(column, tuple(piece.shape for piece in pieces)))[1]
+    step = list(split(column, tuple(piece.shape for piece in pieces)))
+    return tangents(lambda at: function(*at), list(pieces), step, function.program.has_forward_mode)
 
 
 def _squares(function: Closure, pieces: list[Any], columns: Any) -> list[Any]:
@@ -74,9 +75,9 @@ def effect_variances(
     colouring = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
     if np.any(plan.diagonal[colouring.dense] < plan.border_start):
         plain = [False] * len(nodes)
-    tangents = call(_along_seeds, function, pieces, widened(colouring.seeds))
+    along = call(_along_seeds, function, pieces, widened(colouring.seeds))
     for index, met, pairs in zip(np.flatnonzero(plain), colouring.met, colouring.pairs()):
-        total, slopes = 0.0, tangents[index].reshape(len(colouring.seeds), nodes[index].size)
+        total, slopes = 0.0, along[index].reshape(len(colouring.seeds), nodes[index].size)
         for a, b in pairs:
             slots = np.where(
                 np.minimum(met[a], met[b]) < 0, inside.size, ordering.locate(met[a], met[b])

@@ -165,6 +165,8 @@ def _observations(posterior: Posterior) -> dict[str, Any]:
             parts.append(values[weights > 0] + 1j * weights[weights > 0])
             supports = [c.constraint.is_discrete for c in term.conditions if c.parameter is None]
             counts += len(parts[-1]) * (supports[0] if supports else np.nan)
+            if (censored := term.arguments.get("censored")) and not censored.varies:
+                counts += np.sum((weights > 0) & (value_of(censored) != 0))
     return {
         "sizes": sorted(map(len, parts)), "by site": sorted(map(_digest, parts)),
         "pooled": _digest(np.sort(np.concatenate([np.zeros(0, complex), *parts]))),
@@ -248,7 +250,8 @@ def _require_comparable(found: Mapping[str, Evidence]) -> None:
         if abs(left["counts"] - right["counts"]) > 0:
             raise DataError(
                 f"One of {name} and {other} gives the observations a probability, and the other a "
-                "density, whose size depends on the units. Make both discrete or both continuous."
+                "density, whose size depends on the units. Make both discrete or both continuous, "
+                "and censor the same rows."
             )
 
 

@@ -55,7 +55,7 @@ def check_simulation(terms: Sequence[Term], arguments: Arguments, point: Point) 
 
 
 def _varies(condition: Condition) -> bool:
-    return any(node.varies for node in jax.tree.leaves((condition.constraint, condition.value)))
+    return any(node.varies for node in jax.tree.leaves(condition))
 
 
 def row_name(index: Sequence[int]) -> str:

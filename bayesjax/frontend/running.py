@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro
-from numpyro.distributions import Distribution
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.errors import DataError, Error, ModelError
 from bayesjax.frontend.arguments import Arguments, to_array
+from bayesjax.frontend.mending import mended
 from bayesjax.graph.capture import Declare, capture
 from bayesjax.graph.nodes import Node, ancestors, is_user_file
 
@@ -39,18 +38,6 @@ def inside_model() -> bool:
         return bool(_PYRO_STACK)
 
 
-@contextlib.contextmanager
-def _unchecked_parameters() -> Iterator[None]:
-    """NumPyro checks parameters eagerly, which compiles, and names no site; we check them later.
-    Its checks of values stay on, since a `log_prob` in the model relies on them."""
-    check = Distribution.validate_args
-    Distribution.validate_args = lambda self, strict=True: None  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        Distribution.validate_args = check  # type: ignore[method-assign]
-
-
 def _on_device(data: dict[str, Any]) -> dict[str, Any]:
     return {name: jax.numpy.asarray(to_array(name, value)) for name, value in data.items()}
 
@@ -63,7 +50,7 @@ class Recorder(Messenger):
         self.declare = declare
         self.sites: dict[str, Message] = {}
         self.variables: dict[str, Node] = {}
-        self._scan = (0, False)
+        self._scan, self.in_control_flow = (0, False), False
 
     def choose(self, site: Message) -> Any:
         """The value of a sample site, or None to leave it be. Loop bodies call this too."""
@@ -94,6 +81,7 @@ class Recorder(Messenger):
 
     def process_message(self, msg: Message) -> None:
         kind, name = msg["type"], msg.get("name")
+        self.in_control_flow |= kind == "control_flow"
         if kind in ("param", "mutable") and msg["value"] is None:
             msg["value"] = self.estimate(msg)
         if kind == "plate" and msg["value"] is None:
@@ -113,6 +101,7 @@ class Recorder(Messenger):
             msg["value"] = to_array(str(name), msg["value"])
 
     def postprocess_message(self, msg: Message) -> None:
+        self.in_control_flow &= msg["type"] != "control_flow"
         if msg["type"] == "deterministic" and isinstance(msg["value"], dict | list | tuple | None):
             for path, leaf in jax.tree.leaves_with_path(msg["value"]):
                 name = f"{msg['name']}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
@@ -130,7 +119,7 @@ def run_model(
     function: Callable[..., Any], arguments: Arguments, recorder: Callable[[Declare], Recorder]
 ) -> tuple[Any, Any]:
     """Trace a model. Returns the recorder, and its results with nodes for the arrays."""
-    with _lock, _unchecked_parameters():
+    with _lock, mended():
         try:
             return _run(function, arguments, recorder)
         except Exception as error:

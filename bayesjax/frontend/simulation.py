@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ from bayesjax.frontend import checks, terms
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.indices import check_indices
 from bayesjax.frontend.running import Message, Recorder, run_model
+from bayesjax.frontend.sampling import SAMPLERS, Leaf
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import Declare
-from bayesjax.graph.nodes import Node, variable
+from bayesjax.graph.nodes import Node, ancestors, variable
 
 
 class Simulation(NamedTuple):
@@ -26,6 +28,7 @@ class Simulation(NamedTuple):
     bits: Node
     given: dict[str, Node]
     outputs: dict[str, Node]
+    leaves: dict[str, Leaf]  # the outputs that NumPy had better draw
 
 
 class _Simulator(Recorder):
@@ -41,6 +44,7 @@ class _Simulator(Recorder):
         self.bits = variable((2,), np.uint32)
         self.drawn: set[str] = set()
         self.forecast: set[str] = set()
+        self.families: dict[str, type] = {}
 
     def _key(self, name: str) -> jax.Array:
         key = jax.random.wrap_key_data(self.declare(self.bits), impl="threefry2x32")
@@ -88,7 +92,8 @@ class _Simulator(Recorder):
                 f"Latent site '{name}' was fitted with shape {fitted.shape}, and these arguments "
                 f"give it {steps + shape}. Its size must not change, except that a plate may grow "
                 "for new groups: pass the number of groups as an argument, rather than counting "
-                "them in the data."
+                "them in the data. To forecast a series, write it as a `scan`, or as a `cumsum` of "
+                "steps in a plate."
             )
         if type(base) is dist.ImproperUniform or (mask is False and not site["is_observed"]):
             raise ModelError(
@@ -112,12 +117,14 @@ class _Simulator(Recorder):
             joined = value.at[tuple(map(slice, known.shape))].set(known)
             is_past = not steps or site["infer"]["_scan_current_index"] < len(fitted)
             return jax.numpy.where(is_past, joined, value)
+        if type(base) in SAMPLERS and not self.in_control_flow:
+            self.families[name] = type(base)
         # A loop may carry the value on, and must then keep its type.
         keeps_type = site["is_observed"] and self.steps(site)
         return value.astype(jax.numpy.result_type(site["value"])) if keeps_type else value
 
     def results(self) -> Any:
-        values, described = {}, []
+        values, described, parameters = {}, [], {}
         for name, site in self.sites.items():
             if site["type"] == "deterministic" or name in self.drawn:
                 values[name] = site["value"]
@@ -125,7 +132,9 @@ class _Simulator(Recorder):
                 base = terms.unwrap(site["fn"])[0]
                 conditions = terms.conditions({**site, "is_observed": False}, base, None)
                 described.append(Term(name, Role.PRIOR, site["value"], conditions=conditions))
-        return values, described
+            if name in self.families:
+                parameters[name] = [getattr(base, key) for key in SAMPLERS[type(base)][1]]
+        return values, described, parameters
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -151,7 +160,7 @@ def simulate(
     """Trace a model whose sites in `example`, but for those in `redrawn`, take given values of
     those shapes. All other sites are drawn, observed ones included. So are the new elements of a
     grown plate, or along the given axes of `effects`."""
-    simulator, (values, described) = run_model(
+    simulator, (values, described, parameters) = run_model(
         function, arguments, lambda declare: _Simulator(declare, example, redrawn, effects or {})
     )
     outputs = {name: values[name] for name in simulator.sites if name in values}
@@ -159,4 +168,11 @@ def simulate(
     given = simulator.variables
     point = {node: example[name].reshape(node.shape) for name, node in given.items()}
     checks.check_simulation(described, arguments, {**point, simulator.bits: np.zeros(2, np.uint32)})
-    return Simulation(simulator.bits, given, outputs)
+    needed = [*outputs.values(), *(node for own in parameters.values() for node in own)]
+    readers = Counter([*needed, *(child for node in ancestors(needed) for child in node.inputs)])
+    leaves = {
+        name: Leaf(simulator.families[name], own)
+        for name, own in parameters.items()
+        if readers[outputs[name]] == 1
+    }
+    return Simulation(simulator.bits, given, outputs, leaves)

@@ -55,14 +55,8 @@ class _Binder(Recorder):
         self.scanned: dict[str, bool] = {}
         self.details: dict[str, Any] = {}
         self.initial: dict[str, Any] = {}
-        self._in_control_flow = False
-
-    def process_message(self, msg: Message) -> None:
-        super().process_message(msg)
-        self._in_control_flow |= msg["type"] == "control_flow"
 
     def postprocess_message(self, msg: Message) -> None:
-        self._in_control_flow &= msg["type"] != "control_flow"
         if _SMUGGLED in msg.get("name", ""):
             self.details[msg["name"].partition(_SMUGGLED)[2]] = msg["value"]
         else:
@@ -95,7 +89,7 @@ class _Binder(Recorder):
             details = (log_det, transform)
             self.kinds[name] = _kinds(fn.support, declared, steps + shape)
             self.scanned[name] = bool(steps)
-        if self._in_control_flow:
+        if self.in_control_flow:
             numpyro.deterministic(_SMUGGLED + name, details)
         else:
             self.details[name] = details
@@ -109,7 +103,7 @@ class _Binder(Recorder):
         is_array = np.isscalar(initial) or hasattr(initial, "shape")
         if site["type"] != "param":
             return super().estimate(site)
-        if self._in_control_flow or not is_array:
+        if self.in_control_flow or not is_array:
             raise ModelError(
                 f"'{name}' is a numpyro.param site that cannot be estimated. Declare it outside "
                 "any `scan`, with a number or an array for its initial value."

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend import core
 
 from bayesjax.errors import ModelError
-from bayesjax.graph.nodes import Node, constant, is_user_file, variable
+from bayesjax.graph.nodes import Node, constant, is_user_file, variable, varying
 from bayesjax.graph.program import Program, Scan, Switch, While, frontier
 from bayesjax.graph.special import SPECIAL
 
@@ -42,6 +42,7 @@ class Body(NamedTuple):
 
     outputs: list[Node]
     operands: dict[Node, Node]
+    inputs: Sequence[Node] = ()  # of a scan, all its variables
 
 
 def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
@@ -184,7 +185,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
         node = Node(op, inputs, None, equation.primitive, params, source)
     else:
         return [Node(op, inputs, types[0], equation.primitive, params, source)]
-    return [Node("pick", [node], t, None, {"index": i}, source) for i, t in enumerate(types)]
+    picks = [Node("pick", [node], t, None, {"index": i}, source) for i, t in enumerate(types)]
+    return _with_data_hoisted(node, picks, source) if op == "scan" and node.varies else picks
 
 
 class _Source(NamedTuple):
@@ -219,7 +221,37 @@ def _scan(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple
         params["length"], params["reverse"], params["unroll"],
     )  # fmt: skip
     pairs = list(zip(inner, inputs))
-    return function, lifted, Body(outputs, dict(pairs[:fixed] + pairs[fixed + carried :]))
+    return function, lifted, Body(outputs, dict(pairs[:fixed] + pairs[fixed + carried :]), inner)
+
+
+def _with_data_hoisted(node: Node, picks: list[Node], source: Any) -> list[Node]:
+    """Take the stacked results that depend on data alone from a scan of their own, so that
+    observations and masks which pass through a loop are still known to be data."""
+    scan, (outputs, _, inner) = node.function, node.source.body
+    outer = dict(zip(inner, node.inputs[len(node.inputs) - len(inner) :]))
+    first = scan.fixed - len(node.inputs) + len(inner)
+    carries = dict(zip(inner[first : first + scan.carried], outputs))
+    tainted, order = {v for v in inner if outer[v].varies}, varying(outputs)
+    count = -1
+    while count < (count := len(tainted)):
+        tainted.update(n for n in order if not tainted.isdisjoint(n.inputs))
+        tainted.update(v for v, result in carries.items() if result in tainted)
+    chosen = [i for i in range(scan.carried, len(outputs)) if outputs[i] not in tainted]
+    if not chosen:
+        return picks
+    kept = [v for v in inner if v not in tainted]
+    results = [*(carries[v] for v in kept if v in carries), *(outputs[i] for i in chosen)]
+    lifted, carried = frontier(results), len(results) - len(chosen)
+    function = replace(
+        scan, body=Program(results, [*lifted, *kept]), carried=carried,
+        fixed=len(lifted) + sum(v in kept for v in inner[:first]),
+    )  # fmt: skip
+    body = Body(results, {v: outer[v] for v in kept if v not in carries}, kept)
+    inputs = [*lifted, *(outer[v] for v in kept)]
+    own = Node("call", inputs, None, function, None, _Source(source, body))
+    for index, place in enumerate(chosen, carried):
+        picks[place] = Node("pick", [own], picks[place], None, {"index": index}, source)
+    return picks
 
 
 def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:

@@ -21,6 +21,7 @@ from bayesjax.graph.nodes import Node, ancestors, is_user_file
 # A custom derivative is a fresh Python object at every trace. It is identified instead by the
 # function that it belongs to, and by `_rule_key`.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_NO_FORWARD_MODE = {"custom_vjp_call", "pure_callback", "io_callback", "ffi_call"}
 
 
 class Step(NamedTuple):
@@ -62,6 +63,18 @@ class Program:
         self.outputs = tuple(slots[node] for node in outputs)
         self._key = (tuple(key), self.outputs)
         self._hash = hash(self._key)
+
+    @property
+    def has_forward_mode(self) -> bool:
+        inner = [
+            program
+            for step in self.steps
+            if isinstance(step.function, Scan | While | Switch)
+            for program in getattr(step.function, "branches", None) or [step.function.body]
+        ]
+        return all(step.op not in _NO_FORWARD_MODE for step in self.steps) and all(
+            program.has_forward_mode for program in inner
+        )
 
     def __call__(self, *inputs: Any, only: Sequence[int] | None = None) -> list[Any]:
         """With `only`, the outputs of those indices, without tracing what they do not need."""

@@ -90,9 +90,8 @@ def _freedom(density: Density, outcome: Outcome, search: Search, kinds: np.ndarr
     # A steady curvature vouches for a mode with one steep side, as under separation with a prior.
     sound = (drops.min(axis=0) > 5e-5) & ((drops.min if converged else drops.max)(axis=0) < 0.5)
     if sound.all() and not converged and (outcome.inflation().max() > 1e5 or not outcome.definite):
-        sound[:] = (
-            False  # A Hessian that is all noise bends the walk too, which then falls by luck.
-        )
+        # A Hessian that is all noise bends the walk too, which then falls by luck.
+        sound[:] = False
     cleared = np.append(sound, np.full(len(suspects) - len(sound), sound[-1]))
     return np.where(np.isin(np.arange(len(suspicion)), suspects[~cleared]), suspicion, 0.0)
 
@@ -122,12 +121,16 @@ def _flat(density: Density, outcome: Outcome, freedom: np.ndarray, kinds: np.nda
     # Once an element of a simplex has taken all that is left, the later ones no longer matter.
     near_edges = depths.min() > 3 or (depths.max() > FAR and (kinds[open_] == Kind.LOGIT).all())
     for ray in (np.where(open_, position, 0.0), line * position[loosest]):
-        ahead, *behind = log_densities(density, position + np.outer([1, -0.5, -1, -2], ray))
+        # Going back no further than needed keeps an adaptive ODE solver from rates of 1e20.
+        ahead, behind = log_densities(density, position + np.outer([1, -0.5], ray))
+        for reach in (1, 2):
+            if behind >= level - 0.1:
+                behind = min(behind, log_densities(density, [position - reach * ray])[0])
         if (kinds[open_] != Kind.REAL).all() and near_edges:
             # A scale may underflow further out, so only a finite fall counts against a boundary.
-            if min(behind) < level and not -np.inf < ahead < level:
+            if behind < level and not -np.inf < ahead < level:
                 return _at_the_edge(density, outcome, np.copysign(open_, position), kinds)
-        elif min(behind) < level - 0.1 and ahead >= level:
+        elif behind < level - 0.1 and ahead >= level:
             return replace(outcome, verdict=Verdict.RUNAWAY, direction=ray)
     if outcome.factor is None:  # The matrix-free solver knows only which coordinates take part.
         return replace(outcome, verdict=Verdict.SINGULAR, direction=1.0 * open_)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from bayesjax.density import tangents
 from bayesjax.optimize.ascent import Limits, Status
 from bayesjax.optimize.newton import newton
 
@@ -38,9 +39,8 @@ class Solve:
         )(*rows)
 
     def _one(self, member: Any, starts: Array, limits: Limits) -> Found:
-        ends = jax.vmap(lambda start: newton(member.density, start, limits)._replace(history=None))(
-            starts
-        )
+        search = jax.vmap(lambda start: newton(member.density, start, limits))
+        ends = search(starts)._replace(history=None)
         first = jax.tree.map(lambda array: array[0], ends)
         position, spread, factor = first.position, first.spread, first.memory.factor
         # Whatever `judging` would want to probe, or a second mode, is left to a fit of its own.
@@ -57,7 +57,8 @@ class Solve:
         def real_sites(position: Array) -> list[Array]:
             return [site.astype(float) for site in member.sites(position)]
 
-        slopes = jax.vmap(lambda column: jax.jvp(real_sites, (position,), (column,))[1])(factor.T)
+        forward = member.most_probable.program.has_forward_mode
+        slopes = jax.vmap(lambda column: tangents(real_sites, position, column, forward))(factor.T)
         sites = real_sites(position)
         errors = [
             jnp.sqrt(jnp.sum(slope**2, axis=0)) + 0 * site for slope, site in zip(slopes, sites)

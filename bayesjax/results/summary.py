@@ -28,7 +28,7 @@ _BLOCK_VALUES = 2**20
 # A table of this many rows fits on a screen, and a label this wide leaves room for the numbers.
 _MAX_ROWS, _MAX_LABEL_WIDTH = 40, 48
 # Columns that hold a row's uncertainty, which decides how many digits its other values need.
-_SPREAD_COLUMNS = ("sd", "std_error")
+_SPREAD_COLUMNS = ("sd", "std_error", "error")
 # Magnitudes, as powers of ten, beyond which fixed notation is mostly zeros.
 _FIXED_EXPONENTS = range(-4, 6)
 
