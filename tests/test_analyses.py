@@ -7,6 +7,7 @@ from jax.experimental.ode import odeint
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from scipy import stats
+from scipy.integrate import solve_ivp
 
 import bayesjax as bj
 from bayesjax import dist
@@ -63,6 +64,26 @@ def test_a_recorded_ode_solution_has_standard_errors():
     together = bj.find_map(model.batch([y, y + 0.1], bj.shared(True)), seed=0)
     for found in (alone, together.standard_errors["path"][0]):
         np.testing.assert_allclose(found, expected, rtol=1e-3)
+
+
+def test_searches_start_inside_a_narrow_prior_and_spare_the_ode_solver():
+    def slopes(z, _, r):
+        return z * jnp.stack([r[0] - r[1] * z[1], r[3] * z[0] - r[2]])
+
+    @bj.model
+    def predators(y=None):
+        means = np.array([1, 0.05, 1, 0.05])
+        r = bj.sample("r", dist.TruncatedNormal(means, means / 2, low=0))
+        path = odeint(slopes, np.array([30.0, 4]), np.arange(12.0), r, rtol=1e-6, atol=1e-6)
+        bj.sample("y", dist.LogNormal(jnp.log(path), 0.2), obs=y)
+
+    rates = np.array([0.9, 0.05, 0.9, 0.04])
+    y = solve_ivp(lambda t, z: slopes(z, t, rates), (0, 11), [30, 4], t_eval=range(12)).y.T
+    for seed in range(2):
+        fit = bj.nuts(predators(y), seed=seed).summary()
+        assert np.all(np.abs(fit["mean"] - rates) < fit["sd"])
+    narrow = bj.model(lambda: bj.sample("rate", dist.Gamma(400, 2)))()
+    assert np.exp(narrow._centre) == pytest.approx(200, rel=0.01)
 
 
 @pytest.mark.parametrize("reverse", [False, True])

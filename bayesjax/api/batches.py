@@ -25,7 +25,7 @@ from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.sampler import Settings
 from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.search import dispersed
-from bayesjax.optimize.solver import REACH
+from bayesjax.optimize.solver import reach
 from bayesjax.optimize.together import Found, Solve
 from bayesjax.options import Stream, stream
 from bayesjax.posterior import Posterior
@@ -77,7 +77,7 @@ class _Chunk(NamedTuple):
         landscape = example._landscape(jacobian, self.group.density)
         starts = [example._placed(init, landscape.centre)[0]]
         starts += [] if landscape.concave else dispersed(self.rng, landscape, None)
-        limits = Limits(np.int32(min(max_steps, _STEPS)), REACH[landscape.kinds])
+        limits = Limits(np.int32(min(max_steps, _STEPS)), reach(landscape.density, landscape.kinds))
         return self.run(
             Solve(jacobian), (self.rows, np.tile(starts, (len(self.rows[0]), 1, 1))), limits
         )

@@ -18,6 +18,7 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, substitute, variable, varying
 
 _LOCATED = {"Normal", "Cauchy", "Laplace", "StudentT", "LogNormal"}
+_IMPLAUSIBLE = 10.0  # in log density
 
 
 def nudged(position: np.ndarray, size: float = 0.1) -> np.ndarray:
@@ -33,6 +34,30 @@ def _inverse_by_step(transform: Any, value: Any) -> Any:
     return jax.vmap(_inverse)(transform, value)
 
 
+@np.errstate(all="ignore")
+def _prior_peak(latent: Latent, elements: Node) -> tuple[np.ndarray, np.ndarray] | None:
+    """The mode and width of a constrained site's prior, in its coordinates, if the prior all but
+    rules out zero for one of them. A rate of 1 where 0.05 is expected can stall an ODE solver."""
+    if [node for node in varying([elements]) if node.op == "variable"] != [latent.position]:
+        return None
+
+    def height(at: np.ndarray) -> np.ndarray:
+        jacobian = at - 2 * np.logaddexp(0, at) * (latent.kinds == Kind.LOGIT)
+        return np.fmax(evaluate([elements], {latent.position: at})[0] + jacobian, -np.inf)
+
+    peak = np.zeros(elements.shape)
+    first = best = height(peak)
+    if not np.any(first < -_IMPLAUSIBLE):
+        return None
+    for step in 2.0 ** np.arange(3, -8, -1):
+        for trial in (peak - step, peak + step):
+            better = (value := height(trial)) > best
+            peak, best = np.where(better, trial, peak), np.where(better, value, best)
+    # A Gaussian's width follows from its height.
+    width = np.minimum(np.exp(-best) / np.sqrt(2 * np.pi), 1.0)
+    return (peak, width) if np.any(best > first + _IMPLAUSIBLE) else None
+
+
 class Layout:
     """Maps between positions and declared values, without compiling anything."""
 
@@ -45,16 +70,20 @@ class Layout:
     @cached_property
     def prior_box(self) -> tuple[np.ndarray, np.ndarray]:
         """A centre and a width for each coordinate: those of its prior where the model states
-        them, and otherwise zero and NaN."""
+        them, or where zero would be far out in it, and otherwise zero and NaN."""
         centre, width = np.zeros(self.size), np.full(self.size, np.nan)
         terms = {term.name: term for term in self.trace.terms}
         pieces = zip(self.trace.latents, split(centre, self.shapes), split(width, self.shapes))
         for latent, *targets in pieces:
             term = terms[latent.name]
-            if term.family in _LOCATED and latent.position.shape == term.elements.shape:
+            if latent.position.shape != term.elements.shape:
+                continue
+            if term.family in _LOCATED:
                 for target, name in zip(targets, ["loc", "scale"]):
                     if not term.parameters[name].varies:
                         target[...] = value_of(term.parameters[name])
+            elif latent.kinds.all() and (found := _prior_peak(latent, term.elements)):
+                targets[0][...], targets[1][...] = found
         return np.nan_to_num(centre, posinf=0, neginf=0), width
 
     def point(self, position: np.ndarray) -> dict[Node, Any]:

@@ -18,7 +18,7 @@ from bayesjax.mcmc.chains import Chains
 from bayesjax.optimize.differences import DIFFERENCE, measured
 from bayesjax.optimize.outcome import FAR, History, Outcome, Verdict
 from bayesjax.optimize.search import Landscape, Survey, dispersed, ranked
-from bayesjax.optimize.solver import REACH
+from bayesjax.optimize.solver import reach
 
 LARGEST = 150  # coordinates, past which the compiled L-BFGS repays its compiling
 _TOLERANCE = 1e-5  # of the decrement, before the last step
@@ -31,7 +31,7 @@ _INFLATION = 1e4
 
 class Scout:
     def __init__(self, chains: Chains, kinds: np.ndarray) -> None:
-        self.chains, self.kinds = chains, kinds
+        self.chains, self.kinds, self.reach = chains, kinds, reach(chains.density, kinds)
 
     def _curvature(self, points: np.ndarray, bases: np.ndarray) -> tuple[np.ndarray, ...]:
         """For each point: the value, the gradient, a factor of the covariance from differences
@@ -84,13 +84,13 @@ class Scout:
                 a[~over] for a in (active, points, factors, moves, values)
             )
             near = (definite & (decrements < 0.1))[~over].all() and np.all(
-                np.abs(moves) < REACH[self.kinds]
+                np.abs(moves) < self.reach
             )
             points = points + moves if near else self._advanced(points, values, moves)
         return [ends.pop(0), *ends.values()]
 
     def _advanced(self, points: np.ndarray, values: np.ndarray, moves: np.ndarray) -> np.ndarray:
-        longest = np.min(REACH[self.kinds] / np.abs(moves), axis=1, keepdims=True)
+        longest = np.min(self.reach / np.abs(moves), axis=1, keepdims=True)
         lengths = np.minimum(_LENGTHS * np.minimum(longest, 1.0), longest)
         trials, reached, _ = self.chains.evaluate(
             points[:, None] + lengths[..., None] * moves[:, None]

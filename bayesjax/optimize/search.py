@@ -19,6 +19,7 @@ Locate = Callable[[np.ndarray, float], Verdict | None]
 
 _DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
 _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
+_ROUNDS = 3  # of further starts, where modes of unequal height suggest that there are more
 
 
 @dataclass(frozen=True)
@@ -188,17 +189,21 @@ def survey(
     hopeless = first.verdict in _UNUSABLE or (not first.found and landscape.density.size > _SMALL)
     if landscape.concave or landscape.costly or hopeless:
         return Survey(first, [], 1)
-    starts = dispersed(rng, landscape, first)
-    ends = [first]
-    rival = first if first.found else None
+    ends, tried, rival = [first], 1, first if first.found else None
     effort = landscape.density.size * landscape.density.traits.work
-    for outcome in in_parallel(partial(solver.run, rival=rival), starts, effort > 2e4):
-        if outcome.log_density > max(end.log_density for end in ends) + 1e-3:
-            outcome = _through_smoothing(landscape, solver, outcome)
-        known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
-        if np.isfinite(outcome.log_density) and not known:
-            ends.append(outcome)
-    return ranked(ends, fixed, 1 + len(starts))
+    for _ in range(_ROUNDS if effort < 1e6 else 1):
+        starts = dispersed(rng, landscape, first)
+        for outcome in in_parallel(partial(solver.run, rival=rival), starts, effort > 2e4):
+            if outcome.log_density > max(end.log_density for end in ends) + 1e-3:
+                outcome = _through_smoothing(landscape, solver, outcome)
+            known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
+            if np.isfinite(outcome.log_density) and not known:
+                ends.append(outcome)
+        tried += len(starts)
+        heights = [end.log_density for end in ends if end.found]
+        if not heights or np.ptp(heights) < 1e-3:
+            break
+    return ranked(ends, fixed, tried)
 
 
 def ranked(ends: list[Outcome], fixed: np.ndarray, starts: int) -> Survey:

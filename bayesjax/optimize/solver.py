@@ -19,7 +19,9 @@ from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
 
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
-REACH = np.array([np.inf, 10.0, 3.0])
+_REACH = np.array([np.inf, 10.0, 3.0])
+# A model without forward mode may hold an adaptive solver, which a wild trial step can stall.
+_WARY_REACH = np.array([np.inf, 1.0, 1.0])
 # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
 _SECOND_LOOKS = 8
 _APPROACHES: dict[str, Callable[..., Search]] = {
@@ -27,6 +29,11 @@ _APPROACHES: dict[str, Callable[..., Search]] = {
     "bfgs": bfgs,
     "gd": gradient_descent,
 }
+
+
+def reach(density: Density, kinds: np.ndarray) -> np.ndarray:
+    """The longest step in each coordinate."""
+    return (_REACH if density.traits.second == "forward" else _WARY_REACH)[kinds]
 
 
 class Solver:
@@ -43,7 +50,7 @@ class Solver:
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.exact = exact  # whether a mode must come with its exact Hessian
-        example = (density, np.zeros(density.size), Limits(np.int32(0), REACH[kinds]))
+        example = (density, np.zeros(density.size), Limits(np.int32(0), reach(density, kinds)))
         self._stages: dict[str, Any] = {
             name: Compiled(
                 solver,
@@ -68,7 +75,7 @@ class Solver:
         # A step of these costs one gradient, where a Newton step costs one for each dimension.
         most = np.int32(min(steps * (10 if name in _APPROACHES else 1), 2**31 - 1))
         return self._stages[name](
-            density, position, Limits(most, REACH[self.kinds], np.float64(tolerance))
+            density, position, Limits(most, reach(density, self.kinds), np.float64(tolerance))
         )
 
     def inspect(
