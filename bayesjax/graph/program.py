@@ -6,7 +6,7 @@ Compiled code is cached by program, so new data of the same shape compile nothin
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,15 +66,12 @@ class Program:
 
     @property
     def has_forward_mode(self) -> bool:
-        inner = [
-            program
-            for step in self.steps
-            if isinstance(step.function, Scan | While | Switch)
-            for program in getattr(step.function, "branches", None) or [step.function.body]
+        inner = [s.function.body for s in self.steps if isinstance(s.function, Scan | While)]
+        inner += [
+            b for s in self.steps if isinstance(s.function, Switch) for b in s.function.branches
         ]
-        return all(step.op not in _NO_FORWARD_MODE for step in self.steps) and all(
-            program.has_forward_mode for program in inner
-        )
+        own = _NO_FORWARD_MODE.isdisjoint(step.op for step in self.steps)
+        return own and all(program.has_forward_mode for program in inner)
 
     def __call__(self, *inputs: Any, only: Sequence[int] | None = None) -> list[Any]:
         """With `only`, the outputs of those indices, without tracing what they do not need."""
@@ -194,7 +191,7 @@ class While:
 
 @dataclass(frozen=True)
 class Switch:
-    branches: tuple[Callable[..., list[Any]], ...]
+    branches: tuple[Program, ...]
     lifted: int
 
     def __call__(self, *inputs: Any) -> list[Any]:

@@ -201,7 +201,8 @@ def survey(
                 ends.append(outcome)
         tried += len(starts)
         heights = [end.log_density for end in ends if end.found]
-        if not heights or np.ptp(heights) < 1e-3:
+        # Without forward mode the model may be an ODE, whose best mode often has a small basin.
+        if not heights or (np.ptp(heights) < 1e-3 and landscape.density.traits.second == "forward"):
             break
     return ranked(ends, fixed, tried)
 

@@ -150,7 +150,7 @@ class Ellipses:
 
 
 def pairs(found: Elements, draws: Mapping[str, np.ndarray], curves: Ellipses | None) -> Figure:
-    shown = list(found.items())[:_PAIRED]
+    shown: list[Any] = list(found.items())[:_PAIRED]
     if (size := len(shown) - 1) < 1:
         raise Error("A pair view needs two elements or more. Name further `sites`.")
     side = 2.4 if size > 1 else 4
