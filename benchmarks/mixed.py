@@ -84,11 +84,9 @@ def main() -> None:
     ]
     print(table("Seconds to fit a mixed model", header, rows))
 
-    floor, base, tenfold = (
-        _ours(cases["cbpp"]),
-        ours[SIMULATED],
-        _ours(mixed_models.simulated(10 * GROUPS)),
-    )
+    floor = _ours(cases["cbpp"])
+    base = ours[SIMULATED]
+    tenfold = _ours(mixed_models.simulated(10 * GROUPS))
     memory = (tenfold["peak"] - floor["peak"]) / (base["peak"] - floor["peak"])
     targets = [
         target_row(

@@ -125,10 +125,8 @@ def _chunks(
     )
     size = -(-max(size, 1) // placement.replicas) * placement.replicas
     for start in range(0, count, size):
-        chosen, indices = (
-            np.arange(start, start + size).clip(max=count - 1),
-            group.indices[start : start + size],
-        )
+        chosen = np.arange(start, start + size).clip(max=count - 1)
+        indices = group.indices[start : start + size]
         rng = np.random.default_rng([*stream(seed, Stream.DRAWS).generate_state(4), indices[0]])
         yield indices, _Chunk(group, [array[chosen] for array in group.rows], rng)
 

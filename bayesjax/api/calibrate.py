@@ -80,11 +80,9 @@ def calibrate(
             if method == "nuts"
             else laplace(batch, draws=RANKS - 1, seed=seed)
         )
-    fitted, ranks, rng = (
-        fits.status != "failed",
-        {},
-        np.random.default_rng(stream(seed, Stream.RESAMPLE)),
-    )
+    fitted = fits.status != "failed"
+    ranks = {}
+    rng = np.random.default_rng(stream(seed, Stream.RESAMPLE))
     for name in latent:
         draws = fits.draws[name].reshape(count, -1, *truth[name].shape[2:])
         spaced = draws[:, np.linspace(0, draws.shape[1] - 1, RANKS - 1).astype(int)]

@@ -102,10 +102,8 @@ class _Estimator:
             # Points with no likelihood are a plateau, which only counting can measure.
             alive = np.isfinite(log_densities(likelihood, starts) + starts.sum(axis=1))
             if alive.sum() >= needed:
-                found, share = (
-                    nested.by_nesting(self.rng, prior, likelihood, starts[alive][:needed]),
-                    alive.mean(),
-                )
+                found = nested.by_nesting(self.rng, prior, likelihood, starts[alive][:needed])
+                share = alive.mean()
                 error = np.sqrt(found.error**2 + (1 - share) / alive.sum())
                 return Estimate(found.value + float(np.log(share)), float(error), found.doubt)
         raise ConvergenceError(

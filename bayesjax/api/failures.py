@@ -57,10 +57,8 @@ def _combination(layout: Layout, direction: np.ndarray) -> str:
 
 def no_mode(layout: Layout, outcome: Outcome) -> str:
     """Why a search that ran has no mode to show."""
-    names, values = (
-        names_of(layout, outcome),
-        values_of(layout, outcome.position, _involved(outcome)),
-    )
+    names = names_of(layout, outcome)
+    values = values_of(layout, outcome.position, _involved(outcome))
     if outcome.verdict in (Verdict.RUNAWAY, Verdict.BOUNDARY):
         return (
             f"There is no mode: the density never falls as {names} runs away ({values}). Either "

@@ -121,10 +121,8 @@ def _by_minibatches(
     posterior._require_all_rows("method='sgd'")
     density, columns = minibatches(posterior._compilation, options.batch_size)
     rows = stochastic.Rows(density.configured(jacobian=jacobian), columns, options.batch_size)
-    rng, start = (
-        np.random.default_rng(stream(seed, Stream.SEARCH)),
-        posterior._placed(init, posterior._centre)[0],
-    )
+    rng = np.random.default_rng(stream(seed, Stream.SEARCH))
+    start = posterior._placed(init, posterior._centre)[0]
     optimizer = options.optimizer or stochastic.default_optimizer()
     end = stochastic.stochastic_ascent(rng, rows, kinds, start, optimizer, max_steps)
     if end.verdict is Verdict.SINGULAR:  # Only Newton's method can tell a boundary from a ridge.

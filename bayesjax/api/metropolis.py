@@ -100,10 +100,8 @@ def _riemannian(
             "Riemannian HMC needs third derivatives, which this density lacks. Use `bj.nuts`."
         )
     walker, found = Walker(riemannian.KERNEL, density), None
-    centre, factor = (
-        posterior._centre,
-        np.diag(np.nan_to_num(posterior._layout.prior_box[1], nan=1.0)),
-    )
+    centre = posterior._centre
+    factor = np.diag(np.nan_to_num(posterior._layout.prior_box[1], nan=1.0))
     if not posterior._effects:
         found = atlas(posterior, seed, init)
         centre, factor, _ = (part[0] for part in found.proposal)

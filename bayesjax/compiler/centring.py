@@ -70,10 +70,8 @@ def _restored(form: Any, y: Any, loc: Any, scale: Any, pull: Any, information: A
     identity = np.eye(start.shape[-1])
     value, spread = _by_matrix(start, loc, scale, pull, information[..., None] * identity)
     if not standard:
-        value, spread = (
-            loc + (scale @ value[..., None])[..., 0],
-            jnp.sum(scale * identity, -1) * spread,
-        )
+        value = loc + (scale @ value[..., None])[..., 0]
+        spread = jnp.sum(scale * identity, -1) * spread
     return _finished(off, y, jnp.moveaxis(value, -1, axis), spread)
 
 

@@ -203,10 +203,8 @@ class Centring:
                 frame, value, gradient, position, curvature
             )
             new.information[index] = information.diagonal()
-            new.coupling[:], new.shear[:] = (
-                information - np.diag(information.diagonal()),
-                self.guesses.shear + shear,
-            )
+            new.coupling[:] = information - np.diag(information.diagonal())
+            new.shear[:] = self.guesses.shear + shear
         better = Centring(self.change, new)
         ratios = [
             np.linalg.norm(after.factor, axis=-1) / np.linalg.norm(old.factor, axis=-1)

@@ -46,10 +46,8 @@ def _sum_of_logs(numbers: Array) -> Array:
 def binomial(logit: Array, successes: Array, failures: Array) -> tuple[Array, Array]:
     """Accurate in both tails: the gradient never comes from subtracting a probability from 1."""
     positive, odds = _halves(logit)
-    against, with_ = (
-        jnp.where(positive, failures, -successes),
-        jnp.where(positive, successes, -failures),
-    )
+    against = jnp.where(positive, failures, -successes)
+    with_ = jnp.where(positive, successes, -failures)
     value = -jnp.sum(_times(against, logit) + (successes + failures) * jnp.log(1 + odds))
     return value, (with_ * odds - against) / (1 + odds)
 

@@ -115,10 +115,8 @@ def lower(
     outputs = one_sided([log_density, log_det])
     function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     work, footprint = cost(outputs)
-    shapes, thins = (
-        tuple(node.shape for node in variables),
-        knobs.thinning in varying(outputs),
-    )
+    shapes = tuple(node.shape for node in variables)
+    thins = knobs.thinning in varying(outputs)
     traits = Traits(
         shapes,
         work=work,

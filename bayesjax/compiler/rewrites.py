@@ -159,11 +159,9 @@ class _Rewrite:
         """A count with its canonical link. `single` says that each row is one unweighted trial."""
         predictor = broadcast(predictor, self.shape)
         if merged := self.merged([predictor]):
-            predictor, statistics, single = (
-                merged.outputs[0],
-                [*map(merged.sums, statistics)],
-                False,
-            )
+            predictor = merged.outputs[0]
+            statistics = [*map(merged.sums, statistics)]
+            single = False
         parts = self.design(predictor)
         if (
             parts
@@ -176,10 +174,8 @@ class _Rewrite:
             value = _streamed(kernel, parts, statistics, self.thinning)
         else:
             if single:
-                kernel, statistics = (
-                    kernels.bernoulli,
-                    (statistics[0] - statistics[1], np.zeros(())),
-                )
+                kernel = kernels.bernoulli
+                statistics = (statistics[0] - statistics[1], np.zeros(()))
             fused = kernels.Fused(kernel, predictor.size)
             value = call(fused, self.laid_out(predictor, parts), *map(owned, statistics))
         self.notes.append("value and gradient fused")

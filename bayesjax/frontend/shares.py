@@ -31,10 +31,8 @@ def _coupled_site(
     lengths = {shape[0] for shape in observed.values() if shape}
     count = max(min(lengths, default=0) * 9 // 10, 1)
     try:
-        whole, part = (
-            _terms(trace, position),
-            _terms(bind(arguments.first_rows(count, lengths)), position),
-        )
+        whole = _terms(trace, position)
+        part = _terms(bind(arguments.first_rows(count, lengths)), position)
     except (Error, ValueError):  # Even the parameters depend on the rows.
         return trace.terms[0].name
     for name, values in whole.items():

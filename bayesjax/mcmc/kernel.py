@@ -133,11 +133,9 @@ def leapfrog(target: Target, metric: Factor, step_size: Array, edge: Edge) -> tu
 def turns(left: tuple[Array, Array, Array], right: tuple[Array, Array, Array]) -> Array:
     """Whether two adjoining spans make a U-turn. Each is (first, last, sum) of its momenta."""
     (first, inner_left, left_sum), (inner_right, last, right_sum) = left, right
-    whole, through_left, through_right = (
-        left_sum + right_sum,
-        left_sum + inner_right,
-        right_sum + inner_left,
-    )
+    whole = left_sum + right_sum
+    through_left = left_sum + inner_right
+    through_right = right_sum + inner_left
     products = (
         *(whole * first, whole * last),
         *(through_left * first, through_left * inner_right),

@@ -46,10 +46,8 @@ class _Chain:
         self.chunk, self.density, self.metric = Chunk.unpack(packed, density.size), density, metric
 
     def _builder(self, index: Array, step_size: Array, start_energy: Any = None) -> Builder:
-        control, target = (
-            self.chunk.control._replace(step_size=step_size),
-            self.density.value_and_gradient,
-        )
+        control = self.chunk.control._replace(step_size=step_size)
+        target = self.density.value_and_gradient
         return Builder(self.chunk.seed_of(index), start_energy, target, self.metric, control)
 
     def _planted(self, index: Array, step_size: Array, point: Point) -> tuple[Array, Tree]:
@@ -57,11 +55,9 @@ class _Chain:
         return tree.energy, _bare(tree)
 
     def start(self) -> _State:
-        index, step_size, point = (
-            jnp.zeros((), np.int32),
-            self.chunk.control.step_size,
-            self.chunk.point,
-        )
+        index = jnp.zeros((), np.int32)
+        step_size = self.chunk.control.step_size
+        point = self.chunk.point
         energy, tree = self._planted(index, step_size, point)
         lane = _Lane(index, step_size, energy, *self._builder(index, step_size).opened(tree))
         return _State(lane, empty_checkpoints(point.position), self.chunk.empty_rows())

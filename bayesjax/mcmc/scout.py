@@ -51,10 +51,8 @@ class Scout:
         for step in range(steps + 1):
             values, gradients, factors, definite, steady = self._curvature(points, bases)
             whitened = np.einsum("sd,sde->se", gradients, factors)
-            moves, decrements = (
-                np.einsum("sde,se->sd", factors, whitened),
-                (whitened**2).sum(axis=1),
-            )
+            moves = np.einsum("sde,se->sd", factors, whitened)
+            decrements = (whitened**2).sum(axis=1)
             rows.append(np.full((len(starts), 3), np.nan))
             rows[-1][active] = np.column_stack([values, decrements, np.ones_like(values)])
             travel = np.where(self.kinds != Kind.REAL, points - starts[active], 0.0)

@@ -117,11 +117,9 @@ def quasi_newton(
     slopes: Slopes, kinds: np.ndarray, position: np.ndarray, max_steps: int, cheap: np.ndarray
 ) -> Search:
     """Find a mode, and report as `ascent.ascend` does."""
-    climb, rows, idle = (
-        _Climb(slopes, kinds, position, cheap),
-        list[tuple[float, float, float]](),
-        0,
-    )
+    climb = _Climb(slopes, kinds, position, cheap)
+    rows = list[tuple[float, float, float]]()
+    idle = 0
     status = Status.RUNNING if np.isfinite(climb.point.value) else Status.BAD_VALUE
     if status is Status.RUNNING:
         climb.measure()
