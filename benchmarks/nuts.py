@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from benchmarks import accuracy, nuts_report
+from benchmarks import accuracy, nuts_chart, nuts_report
 from benchmarks.problems import CASES, load_case, suite_parser
 from benchmarks.tables import number, progress
 from benchmarks.twins.check import check_twin, probe
@@ -164,6 +164,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cap", type=float, default=30.0, metavar="SECONDS")
     parser.add_argument("--out", type=Path, help="JSON file to save to, and to merge with")
+    parser.add_argument("--chart", type=Path, help="image file for a chart of the ratios")
     parser.add_argument("--peer-python", help="interpreter that has nutpie, PyMC and CmdStanPy")
     arguments = parser.parse_args()
     if arguments.engines is None:
@@ -185,7 +186,10 @@ def main() -> None:
                 partial = out.with_suffix(".partial")
                 partial.write_text(json.dumps(results, indent=1))
                 partial.replace(out)
-    print(nuts_report.report({case: results[case] for case in arguments.cases if case in results}))
+    results = {case: results[case] for case in arguments.cases if case in results}
+    print(nuts_report.report(results))
+    if arguments.chart:
+        nuts_chart.draw(results, arguments.chart)
 
 
 if __name__ == "__main__":
