@@ -46,6 +46,11 @@ def coin(heads, flips, a=1.0, b=1.0):
     bj.sample("heads", dist.Binomial(flips, bj.sample("p", dist.Beta(a, b))), obs=heads)
 
 
+def tosses(heads=None):
+    """Undecorated, so that `format_2.pickle` holds it by name."""
+    bj.sample("heads", dist.Binomial(100, bj.sample("p", dist.Beta(1, 1))), obs=heads)
+
+
 @bj.model
 def linear(x, y=None):
     beta = bj.sample("beta", flat(x.shape[1]))

@@ -185,6 +185,17 @@ def test_results_stored_in_format_1_open():
     assert "NUTS" in repr(nuts) and "Methods" in repr(comparison)
 
 
+def test_results_stored_in_format_2_open_with_their_models():
+    stored = pickle.loads((Path(__file__).parent / "format_2.pickle").read_bytes())
+    truth = stats.beta(31, 71)
+    assert stored["exact"].log_evidence == pytest.approx(-np.log(101))
+    assert stored["exact"].predictive()["heads"].mean == pytest.approx(100 * truth.mean())
+    assert stored["likelihood"].likelihood_only
+    assert stored["likelihood"].standard_errors["p"] == pytest.approx(np.sqrt(0.21 / 100))
+    assert_moments(bj.nuts(stored["nuts"], draws=1000).draws["p"], truth.mean(), truth.std())
+    assert "z" in stored["marginal"].integrated and "theta[7]" in stored["marginal"].summary().index
+
+
 def test_draws_survive_a_model_that_cannot_be_pickled():
     lock = threading.Lock()
 
