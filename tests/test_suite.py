@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
+from bayesjax.api.beginning import begin
+from bayesjax.api.coordinates import Coordinates
 from benchmarks.accuracy import least_ess, worst_error
 from tests.conftest import shared_module
 
@@ -23,6 +25,14 @@ def test_matches_the_reference_with_three_seeds(name):
         verdict = worst_error(draws, reference, quantiles_only=name == "election88")
         assert verdict.passed, verdict
         assert least_ess(draws, reference) > 400
+
+
+def test_rounding_does_not_decide_whether_crossed_effects_are_rescaled():
+    function, data, _ = suite.load("election88")
+    model = bj.model(function)
+    for step in range(20):  # The search is chaotic, so that each of these takes its own path.
+        posterior = model(**{**data, "x": data["x"] * (1 + 1e-9 * step)})
+        assert "rescale" in begin(Coordinates(posterior), 0, 4, "auto", None).where
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,9 @@ from bayesjax.posterior import Posterior
 Inspect = Callable[[np.ndarray, int, Density], Outcome]
 
 # Steps between updates of the guesses. With stale ones, a long search overfits the effects.
-_ROUNDS = (0, 2, 3, 5, 8)
+_ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the guesses have settled
+_SETTLING = 1.0  # and below which a long round earns another
 _HYPERPARAMETERS = 100  # at most, for a marginal fit to be quick
 _MARGINAL_STEPS = 60
 
@@ -76,6 +77,8 @@ class Coordinates:
             self._adopt(better)
             if steps and end.definite and change < _AGREED:
                 return position
+            if steps == _ROUNDS[-1] and not (end.definite or change < _SETTLING):
+                break
         if first is None:
             return position
         self._adopt(first)
