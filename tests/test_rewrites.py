@@ -93,6 +93,30 @@ def test_generated_models(seed):
     assert_equivalent(generated(seed, predictor, likelihood))
 
 
+@pytest.mark.parametrize("likelihood", ["normal", "logit", "exposure"])
+@pytest.mark.parametrize(
+    "predictor",
+    [
+        lambda b, g: jnp.where(g > 0, jnp.log(b)[g], b[g]),
+        lambda b, g: jnp.where(g < 2, jnp.where(g % 2 == 0, b[g], jnp.log(b)[g]), 1.0),
+        lambda b, g: jnp.where(g > 5, jnp.log(b[0]) + np.eye(3)[g] @ jnp.log(b), b[g]),
+        lambda b, g: jnp.log(b)[np.maximum(g, 1)],
+        lambda b, g: jnp.append(b, b)[g] + jnp.log(b)[np.maximum(g, 1)],
+    ],
+)
+def test_an_element_that_no_row_reads_may_be_nan(predictor, likelihood):
+    rng = np.random.default_rng(0)
+    count, (x, real) = rng.integers(3, size=ROWS), rng.normal(size=(2, ROWS))
+
+    def function():
+        b, data = bj.sample("b", flat(3)), {"real": real, "count": count, "z": 1.0}
+        eta = predictor(b, np.arange(ROWS) % 3) + b[1] * x
+        distribution, y = LIKELIHOODS[likelihood](data, eta, 1.0)
+        bj.sample("y", distribution, obs=y)
+
+    assert "no affine" not in assert_equivalent(function, position=np.array([-0.1, 0.5, 0.7]))
+
+
 @pytest.mark.parametrize("predictor", list(PREDICTORS)[:7])
 def test_every_affine_spelling_is_compressed(predictor):
     assert "compressed by QR" in bj.model(generated(0, predictor, "normal"))().explain()

@@ -75,6 +75,19 @@ def _scaled(form: Affine, factor: np.ndarray) -> Affine:
     return Affine(lookups, products, _times(form.offset, factor))
 
 
+def without_unread(source: Node, index: np.ndarray) -> Node:
+    """A source with zero wherever `index` does not point. It may hold NaN there, which a weight of
+    zero would not stop."""
+    read = np.bincount(index.ravel(), minlength=source.size).reshape(source.shape) > 0
+    return source if read.all() else apply(jnp.where, read, source, _ZERO)
+
+
+def _only_at(form: Affine, rows: np.ndarray) -> Affine:
+    lookups, products, offset = _scaled(form, 1.0 * rows)
+    lookups = [Lookup(without_unread(s, index[w != 0]), index, w) for s, index, w in lookups]
+    return Affine(lookups, products if rows.any() else [], offset)
+
+
 def _is_zero(array: np.ndarray) -> bool:
     return compact(array).size == 1 and array.flat[0] == 0
 
@@ -174,7 +187,7 @@ def _form(node: Node, forms: dict[Node, Affine]) -> Affine:
     if op == "select_n" and not first.varies and first.dtype == bool:
         chosen = np.broadcast_to(value_of(first), node.shape)
         other, picked = (_spread(forms[child], node) for child in node.inputs[1:])
-        other, picked = _scaled(other, 1.0 - chosen), _scaled(picked, 1.0 * chosen)
+        other, picked = _only_at(other, ~chosen), _only_at(picked, chosen)
         lookups, products = other.lookups + picked.lookups, other.products + picked.products
         return Affine(lookups, products, other.offset + picked.offset)
     raise Declined(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import lapack
 
-from bayesjax.compiler.affine import Affine, Lookup
+from bayesjax.compiler.affine import Affine, Lookup, without_unread
 from bayesjax.compiler.merging import Declined
 from bayesjax.execution import in_parallel
 from bayesjax.graph.capture import apply
@@ -134,7 +134,8 @@ def compressed(parts: Design, weights: np.ndarray, response: np.ndarray) -> tupl
 
     This factors `[X y]` itself. The Gram matrix would square its condition number.
     """
-    rows, sources = len(response), [lookup.source for lookup in parts.lookups]
+    rows = len(response)
+    sources = [without_unread(source, index) for source, index, _ in parts.lookups]
     width = parts.width + sum(source.size for source in sources)
     direct = rows * (parts.width + _LOOKUP_COST * len(sources))
     if width > 16 and 1.5 * width**2 > direct:
