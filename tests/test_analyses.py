@@ -39,6 +39,59 @@ def test_censored_rows_count_in_full_far_out_in_the_tail(family, truth):
     expected = np.where(CENSORED, truth.logsf(TIMES), truth.logpdf(TIMES)).sum()
     assert survival(family)(CENSORED).log_likelihood({"scale": 0.3}) == pytest.approx(expected)
 
+    low, high = truth.ppf([1e-30, 1e-6]), truth.isf([1e-20, 1e-30])
+    middle, bottom = truth.ppf([0.2, 0.7]), truth.support()[0]
+    rows = [  # the two indicators, the bounds and the chance
+        (0, 0, *low, 1e-6), (0, 0, *high, 1e-20), (0, 0, *middle, 0.5), (1, 1, *middle, 0.5),
+        (1, 0, bottom, middle[0], 0.2), (0, 1, high[1], np.inf, 1e-30),
+        (0, 0, bottom, middle[1], 0.7), (0, 0, middle[0], middle[0], truth.pdf(middle[0])),
+    ]  # fmt: skip
+    table, is_below = np.array(rows), np.array([1, 1, 0])
+
+    @bj.model
+    def bounded():
+        base = family(bj.sample("scale", dist.LogNormal()))
+        between = dist.IntervalCensoredDistribution(base, table[:, 0], table[:, 1])
+        bj.sample("between", between, obs=table[:, 2:4])
+        bj.sample("below", dist.LeftCensoredDistribution(base, is_below), obs=np.r_[low, middle[0]])
+
+    posterior, at = bounded(), np.log([0.3])
+    expected = np.log([*table[:, 4], 1e-30, 1e-6, truth.pdf(middle[0])]).sum()
+    assert posterior.log_likelihood({"scale": 0.3}) == pytest.approx(expected)
+    points = [posterior.constrain(at + step) for step in (1e-6, -1e-6)]
+    ahead, behind = (posterior.log_density(point, jacobian=True) for point in points)
+    assert posterior.gradient(at) == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
+
+
+def test_a_left_censored_outlier_pulls_as_a_right_censored_one_does():
+    @bj.model
+    def tobit(y, side):
+        base = dist.Normal(bj.sample("a", dist.Normal(0, 100)), 1)
+        bj.sample("y", side(base, np.arange(10) == 9), obs=y)
+
+    y = np.r_[np.full(9, 50.0), 0.0]
+    below = bj.find_map(tobit(y, dist.LeftCensoredDistribution), seed=0).params["a"]
+    above = bj.find_map(tobit(-y, dist.RightCensoredDistribution), seed=0).params["a"]
+    assert below == pytest.approx(-above) and below == pytest.approx(45, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", [float, np.uint8])
+@pytest.mark.parametrize(
+    "family",
+    [
+        lambda p, n: dist.Binomial(n, p),
+        lambda p, n: dist.Binomial(n, logits=jnp.log(p / (1 - p))),
+        lambda p, n: dist.BetaBinomial(9 * p, 9 - 9 * p, n),
+    ],
+)
+def test_trials_of_any_dtype_can_be_predicted(family, dtype):
+    @bj.model
+    def trials(n):
+        bj.sample("y", family(bj.sample("p", dist.Beta(200, 600)), n))
+
+    drawn = bj.prior_predictive(trials(np.array([8, 200], dtype)), seed=0)["y"]
+    assert_moments(drawn, np.array([2, 50]), drawn.std(axis=(0, 1)))
+
 
 def test_censoring_indicators_are_checked():
     model = survival(dist.Exponential)
@@ -47,6 +100,27 @@ def test_censoring_indicators_are_checked():
             model(bad)
     with pytest.raises(bj.DataError, match="censor the same rows"):
         bj.bayes_factor(model(CENSORED), model(0 * CENSORED), seed=0)
+
+    @bj.model
+    def stepwise(censored):
+        base = dist.Exponential(bj.sample("rate", dist.LogNormal()))
+
+        def step(_, row):
+            return _, bj.sample("t", dist.RightCensoredDistribution(base, row[1]), obs=row[0])
+
+        scan(step, 0.0, (TIMES, censored))
+
+    @bj.model
+    def between(censored):
+        base = dist.Exponential(bj.sample("rate", dist.LogNormal()))
+        bounded = dist.IntervalCensoredDistribution(base, False, right_censored=censored)
+        bj.sample("t", bounded, obs=np.c_[TIMES, TIMES + 1])
+
+    for other in (stepwise, between):
+        other(CENSORED)
+        for bad in (CENSORED + 1, [0, np.nan, 1, 0]):
+            with pytest.raises(bj.DataError, match="row 1"):
+                other(bad)
     assert dist.RightCensoredDistribution(dist.Normal(), 2).censored.dtype == bool
 
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import log_ndtr
 from numpyro.distributions.util import validate_sample
 
-_LOG_SURVIVAL: dict[type, Callable[[Any, Any], Any]] = {
-    dist.Exponential: lambda fn, x: -fn.rate * x,
-    dist.Weibull: lambda fn, x: -((x / fn.scale) ** fn.concentration),
-    dist.Normal: lambda fn, x: log_ndtr((fn.loc - x) / fn.scale),
-    dist.LogNormal: lambda fn, x: log_ndtr((fn.loc - jnp.log(x)) / fn.scale),
-    dist.Logistic: lambda fn, x: jax.nn.log_sigmoid((fn.loc - x) / fn.scale),
-}
+from bayesjax.frontend import censoring
 
 
 def _unchecked(original: Any) -> Any:
@@ -27,35 +22,50 @@ def _unchecked(original: Any) -> Any:
     return lambda self, strict=True: None
 
 
-def _keeping_indicator(original: Any) -> Any:
-    """NumPyro casts it to boolean, which would hide NaN and codes such as 1 and 2 from checks."""
+def _keeping_indicators(original: Any) -> Any:
+    """NumPyro casts them to boolean, which would hide NaN and codes such as 1 and 2 from checks."""
 
-    def __init__(self: Any, base_dist: Any, censored: Any = False, **options: Any) -> None:
-        original(self, base_dist, censored, **options)
-        self.censored = jnp.asarray(censored).reshape(self.censored.shape)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+        for name in self.arg_constraints.keys() & given:
+            setattr(self, name, jnp.asarray(given[name]).reshape(getattr(self, name).shape))
 
     return __init__
 
 
-def _with_exact_tail(original: Any) -> Any:
-    """NumPyro takes `1 - cdf`, and so lets no censored row cost more than 36 in log density."""
+def _with_booleans(original: Any) -> Any:
+    def method(self: Any, value: Any) -> Any:
+        cast = copy.copy(self)
+        vars(cast).update({name: getattr(self, name) != 0 for name in self.arg_constraints})
+        return original(cast, value)
 
+    return method
+
+
+def _with_exact_tails(exact: Callable[[Any, Any], Any], original: Any) -> Any:
     @validate_sample
     def log_prob(self: Any, value: Any) -> Any:
-        base = self.base_dist
-        if type(base) not in _LOG_SURVIVAL:
-            return original(self, value)
-        tail = _LOG_SURVIVAL[type(base)](base, value)
-        return jnp.where(self.censored, tail, base.log_prob(value))
+        return (exact if type(self.base_dist) in censoring.TAILS else original)(self, value)
 
     return log_prob
 
 
-_CHANGES = [
+def _with_integer_trials(original: Any) -> Any:
+    return lambda key, p, n=1, shape=(): original(key, p, jnp.asarray(n).astype(int), shape)
+
+
+_CENSORED = {
+    dist.LeftCensoredDistribution: censoring.left,
+    dist.RightCensoredDistribution: censoring.right,
+    dist.IntervalCensoredDistribution: censoring.interval,
+}
+_CHANGES: list[tuple[Any, str, Callable[[Any], Any]]] = [
     (dist.Distribution, "validate_args", _unchecked),
-    (dist.LeftCensoredDistribution, "__init__", _keeping_indicator),
-    (dist.RightCensoredDistribution, "__init__", _keeping_indicator),
-    (dist.RightCensoredDistribution, "log_prob", _with_exact_tail),
+    (dist.discrete, "binomial", _with_integer_trials),
+    (dist.IntervalCensoredDistribution, "_get_censoring_masks", _with_booleans),
+    *((owner, "__init__", _keeping_indicators) for owner in _CENSORED),
+    *((owner, "log_prob", partial(_with_exact_tails, exact)) for owner, exact in _CENSORED.items()),
 ]
 
 

@@ -19,6 +19,7 @@ from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
 from bayesjax.errors import DataError, warn
+from bayesjax.frontend.censoring import without_open_ends
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
@@ -170,8 +171,12 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
                 value is None or open_ended or constraints.is_dependent(fn.arg_constraints[name])
             ):
                 found.append((name, fn, fn.arg_constraints[name], value))
+    for name, constraint in base.arg_constraints.items() if stacked else ():
+        if constraint is constraints.boolean:  # Other bad parameters give NaN, and so are caught.
+            found.append((name, base, constraint, getattr(base, name)))
     if site["is_observed"] and not stacked:
-        found.append((None, base, _OBSERVABLE.get(type(base), base.support), site["value"]))
+        observed = without_open_ends(base, site["value"])
+        found.append((None, base, _OBSERVABLE.get(type(base), base.support), observed))
     kept = []
     for name, fn, constraint, value in found:
         constraint = base_constraint(constraint)
