@@ -32,6 +32,8 @@ class Settings(NamedTuple):
     smoothing: float = 0  # the width over which a smoothed density rounds off its kinks
     thinning: float = 1  # estimate the value and gradient from one block of rows in this many
     hessian_thinning: float = 1
+    part: float = 0  # estimate all three from this part of the rows alone
+    parts: float = 1  # out of this many, whose mean is exact
 
 
 @dataclass(frozen=True)

@@ -41,10 +41,6 @@ _ROUNDING = 0.1  # of the log density, over about three standard deviations
 _PRIORS = {"flat": without_priors, "jeffreys": with_jeffreys}
 
 
-def _value_and_gradient(density: Density, position: Any) -> Any:
-    return density.value_and_gradient(position)
-
-
 class Posterior:
     """A model bound to a snapshot of its data. Call a `bj.model` to get one.
 
@@ -361,7 +357,7 @@ class Posterior:
 
     def _first(self, position: np.ndarray, jacobian: bool) -> Any:
         density = self._density.configured(jacobian=jacobian)
-        return call(_value_and_gradient, density, position, large=density.traits.large)
+        return call(Density.value_and_gradient, density, position, large=density.traits.large)
 
     def _second(self, position: Any, rows: np.ndarray, jacobian: bool) -> np.ndarray:
         arguments = (self._density.configured(jacobian=jacobian), self._vector(position), rows)

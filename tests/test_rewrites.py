@@ -11,6 +11,7 @@ from scipy import special
 import bayesjax as bj
 from bayesjax import dist
 from bayesjax.graph.special import betaln
+from bayesjax.optimize.parts import slopes_of
 from tests.problems import flat, logistic
 
 ROWS = 600
@@ -183,6 +184,18 @@ def test_masked_rows_may_overflow_or_be_invalid():
     posterior, at = bj.model(function)(np.array([0.0, 9999]), np.array([True, False])), {"b": 1.0}
     assert posterior.log_density(at) == pytest.approx(posterior.log_prior(at) - 1 - 0.9189385332)
     assert np.isfinite(posterior.gradient([0.0]))
+
+
+def test_the_parts_of_streamed_rows_have_the_whole_as_their_mean():
+    rng = np.random.default_rng(0)
+    x, position = rng.normal(size=(60_001, 9)), rng.normal(size=9)
+    y = rng.random(len(x)) < special.expit(x @ position)
+    density = logistic(x, y)._density
+    parts = [slopes_of(density)(density.configured(part=k, parts=7), position) for k in range(7)]
+    values, gradients = map(np.array, zip(*parts))
+    assert np.ptp(values) > 10
+    assert values.mean() == pytest.approx(special.log_expit((2 * y - 1) * (x @ position)).sum())
+    np.testing.assert_allclose(gradients.mean(axis=0), (y - special.expit(x @ position)) @ x)
 
 
 def test_streamed_rows_and_their_hessian():

@@ -6,7 +6,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -19,7 +18,6 @@ Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 _FACTORS = 16  # numbers that are multiplied before one logarithm is taken
 _CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache
-_LANES = 4  # loops that share a pass; each adds to the time to compile
 # Rows in a block of the Hessian. XLA shares a longer sum among its threads, and the rounding would
 # then depend on their number.
 _GRAM_ROWS = 512
@@ -155,8 +153,8 @@ class Blocked:
     """A kernel of `(X - means) @ coefficients[:-1] + coefficients[-1] + offset`, a block of rows
     at a time. Its Hessian is `X' W X`, in one pass; centring keeps that product accurate.
 
-    `thinning` holds two strides, for the value with its gradient and for the Hessian. A stride
-    above 1 reads only that share of the blocks, for a cheap estimate.
+    `thinning` holds the last four `Settings`. Its strides and parts read only a share of the
+    blocks, and scale that up.
     """
 
     kernel: Kernel
@@ -171,14 +169,15 @@ class Blocked:
         return _blocked(self, coefficients, data)
 
     def over_blocks(
-        self, size: int, lanes: int, stride: Array, data: Any, zero: Any, part: Callable[..., Any]
+        self, size: int, stride: Array, data: Any, zero: Any, term: Callable[..., Any]
     ) -> Any:
-        """The sum over blocks of `part(matrix, offset, first, second)`."""
-        _, means, offset, first, second, *matrices = data
+        """The sum over blocks of `term(matrix, offset, first, second)`."""
+        thinning, means, offset, first, second, *matrices = data
         size = min(size, self.rows)
         blocks = -(-self.rows // size)
         stride = jnp.clip(stride.astype(int), 1, blocks)
         count = -(-blocks // stride)
+        part, parts = thinning[2:].astype(int)
 
         def add(index: Array, total: Any) -> Any:
             wanted = index * stride * size
@@ -189,30 +188,27 @@ class Blocked:
                 slice_size=size,
                 allow_negative_indices=False,
             )
-            new = (start + jnp.arange(size) >= wanted) * (blocks / count)
+            new = (start + jnp.arange(size) >= wanted) * (parts * blocks / count)
             matrix = jnp.hstack(list(map(cut, matrices))) - means
             return jax.tree.map(
-                jnp.add, total, part(matrix, cut(offset), new * cut(first), new * cut(second))
+                jnp.add, total, term(matrix, cut(offset), new * cut(first), new * cut(second))
             )
 
-        # XLA runs independent loops on different cores. Their number is fixed, as is the rounding.
-        ends = [count * lane // lanes for lane in range(lanes + 1)]
-        totals = [lax.fori_loop(first, last, add, zero) for first, last in pairwise(ends)]
-        return jax.tree.map(lambda *sums: sum(sums), *totals)
+        return lax.fori_loop(count * part // parts, count * (part + 1) // parts, add, zero)
 
     def first_order(self, coefficients: Array, data: Any) -> tuple[Array, Array]:
-        def part(matrix: Array, offset: Array, first: Array, second: Array) -> Any:
+        def term(matrix: Array, offset: Array, first: Array, second: Array) -> Any:
             predictor = matrix @ coefficients[:-1] + (coefficients[-1] + offset)
             value, gradient = self.kernel(predictor, first, second)
             return value, gradient @ matrix, jnp.sum(gradient)
 
         size = max(8, _CACHED // self.width // 8 * 8)
         zeros = (np.float64(0), jnp.zeros(self.width), np.float64(0))
-        value, gradient, shift = self.over_blocks(size, _LANES, data[0][0], data, zeros, part)
+        value, gradient, shift = self.over_blocks(size, data[0][0], data, zeros, term)
         return value, jnp.append(gradient, shift)
 
     def hessian(self, coefficients: Array, data: Any) -> Array:
-        def part(matrix: Array, offset: Array, first: Array, second: Array) -> Array:
+        def term(matrix: Array, offset: Array, first: Array, second: Array) -> Array:
             predictor = matrix @ coefficients[:-1] + (coefficients[-1] + offset)
             ones = jnp.ones_like(predictor)
             weights = jax.jvp(lambda p: self.kernel(p, first, second)[1], (predictor,), (ones,))[1]
@@ -220,7 +216,7 @@ class Blocked:
             return -scaled.T @ scaled
 
         return self.over_blocks(
-            _GRAM_ROWS, 1, data[0][1], data, jnp.zeros((self.width + 1,) * 2), part
+            _GRAM_ROWS, data[0][1], data, jnp.zeros((self.width + 1,) * 2), term
         )
 
 

@@ -37,7 +37,7 @@ class Knobs(NamedTuple):
 
     @classmethod
     def new(cls, placement: Placement) -> Knobs:
-        return cls(variable(()), variable((2,)), placement)
+        return cls(variable(()), variable((4,)), placement)
 
 
 def _sum(*parts: Any) -> Any:

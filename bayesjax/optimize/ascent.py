@@ -82,7 +82,7 @@ class Search(NamedTuple):
 
 
 def line_search(
-    density: Density, position: Array, proposal: Proposal, longest: Array
+    density: Density, search: Search, proposal: Proposal, longest: Array
 ) -> tuple[Array, Array]:
     """A step length with a sufficient gain (Armijo), or zero, and the log density there.
 
@@ -94,7 +94,7 @@ def line_search(
 
     def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
         _, count, length, best_length, best = state
-        value = density(position + length * proposal.step)
+        value = density(search.position + length * proposal.step)
         needed = 1e-4 * slope * jnp.minimum(length, length**2) - slack
         good = jnp.isfinite(value) & (value - start >= needed)
         good &= (best_length == 0) | (value > best)
@@ -110,7 +110,8 @@ def line_search(
     first: Any = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
     # Spare the trials that are certain, if each is a pass over many rows or is blurred by rounding.
     if density.traits.thins or density.traits.single:
-        certain = proposal.steady & (slope < 1) & (longest >= 1)
+        begun_at_mode = (search.steps == 0) & (slope < 1e-4)
+        certain = ((proposal.steady & (slope < 1)) | begun_at_mode) & (longest >= 1)
         first = _where(certain, (False, zero, zero, zero + 1, start + slope / 2), first)
     return lax.while_loop(lambda state: state[0], attempt, first)[3:]
 
@@ -142,7 +143,7 @@ def ascend(
         may_move = jnp.isfinite(value) & sound & ~proposal.singular
         may_move &= search.steps < limits.max_steps
         longest = jnp.where(may_move, jnp.min(limits.reach / jnp.abs(proposal.step)), 0.0)
-        length, reached = line_search(density, search.position, proposal, longest)
+        length, reached = line_search(density, search, proposal, longest)
 
         settled = (decrement < jnp.maximum(limits.tolerance, rounding)) | (
             (decrement < NEAR) & (4 * decrement > search.decrement)

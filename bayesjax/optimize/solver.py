@@ -16,6 +16,7 @@ from bayesjax.optimize.judging import collapsing, judge, pulled_inwards
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
+from bayesjax.optimize.parts import on_all_cores, slopes_of
 
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
@@ -59,6 +60,11 @@ class Solver:
             )
             for name, solver in stages.items()
         }
+        if self._thins(density):
+            slopes_of(density)
+
+    def _thins(self, density: Density) -> bool:
+        return density.traits.thins and list(self._stages) == ["newton"]
 
     def wait(self) -> None:
         for stage in self._stages.values():
@@ -96,7 +102,7 @@ class Solver:
         """
         density, position = density or self.density, start
         history: History = []
-        if density.traits.thins and list(self._stages) == ["newton"]:
+        if self._thins(density):
             position, history, estimate = self._thinned(density, start)
             if estimate is not None and not self.exact:
                 return estimate
@@ -144,18 +150,22 @@ class Solver:
         the Hessian of that share. Returns where that leads, and the mode if it is one."""
         # With 200 rows for each coordinate, such a step gains about one digit. So the share's
         # mode is many standard deviations out, and the last step leaves about 1e-5 of one.
-        stride = min(density.traits.work // (200 * density.size**2), 32)
-        position = start
-        history: History = []
-        for thinning, tolerance in [(stride, 100.0), (1, 1e-8)] if stride > 1 else []:
-            variant = density.configured(thinning=thinning, hessian_thinning=stride)
-            search = self._climb("newton", variant, position, min(self.max_steps, 20), tolerance)
-            if search.status != Status.CONVERGED:
-                break
-            history.append(("newton", search.history[: int(search.steps)].copy()))
-            position = search.position
-            if thinning == 1:
-                outcome = judge(density, replace(unjudged(search), start=start), search, self.kinds)
-                if outcome.verdict is Verdict.MODE:
-                    return position, history, replace(outcome, factor=None, history=history)
-        return position, history, None
+        stride, steps = (
+            min(density.traits.work // (200 * density.size**2), 32),
+            min(self.max_steps, 20),
+        )
+        if stride <= 1:
+            return start, [], None
+        share = density.configured(thinning=stride, hessian_thinning=stride)
+        rough = self._climb("newton", share, start, steps, 100.0)
+        if rough.status != Status.CONVERGED:
+            return start, [], None
+        position, rows = on_all_cores(density, rough.position, rough.memory.factor, steps)
+        history: History = [("newton", np.vstack([rough.history[: int(rough.steps)], *rows]))]
+        search = self._climb("newton", share.configured(thinning=1), position, steps, 1e-8)
+        if search.status != Status.CONVERGED:
+            return position, history, None
+        history.append(("newton", search.history[: int(search.steps)].copy()))
+        outcome = judge(density, replace(unjudged(search), start=start), search, self.kinds)
+        found = replace(outcome, factor=None, history=history)
+        return search.position, history, found if outcome.verdict is Verdict.MODE else None
