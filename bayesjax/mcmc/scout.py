@@ -22,7 +22,8 @@ from bayesjax.optimize.solver import reach
 
 LARGEST = 150  # coordinates, past which the compiled L-BFGS repays its compiling
 _TOLERANCE = 1e-5  # of the decrement, before the last step
-_LENGTHS = np.array([1.0, 4, 2, 0.4, 0.1, 0.01, 1e-4, 1e-7])  # of a step, all tried at once
+# Of a step, all tried at once. A scale that is far too small grows by only a half in each full one.
+_LENGTHS = np.array([1.0, 12, 4, 2, 0.4, 0.1, 0.01, 1e-4, 1e-7])
 _STEPS = 40
 _GRACE = 4  # steps that lower starts may go on for, once the first has converged
 # Differences of gradients cannot tell a worse-conditioned Hessian from a singular one.
@@ -60,6 +61,9 @@ class Scout:
             lost = ~np.isfinite(values + decrements) | (travel.min(axis=1) < -2 * FAR)
             if 0 in ends and step >= deadline:
                 lost |= values < ends[0].log_density
+            if 0 in ends:  # A start that is about to arrive at the same mode has nothing to add.
+                gaps = np.linalg.solve(ends[0].factor, (points + moves - ends[0].position).T)
+                lost |= definite & (decrements < 1) & (np.sum(gaps**2, axis=0) < 0.25)
             over = converged | lost | (step == steps)
             for row in np.flatnonzero(converged | (over & (active == 0))):
                 position = points[row] + moves[row] if converged[row] else points[row]

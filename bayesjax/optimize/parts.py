@@ -6,7 +6,7 @@ separate calls.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from itertools import product
 
 import numpy as np
 
@@ -27,13 +27,13 @@ def on_all_cores(
 ) -> tuple[np.ndarray, list[tuple[float, float, float]]]:
     """BFGS steps from a good `factor` of the covariance, for as long as full ones gain. Returns
     where they lead, and rows of history."""
-    slopes: Callable[..., tuple[np.ndarray, np.ndarray]] = slopes_of(density).wait()
+    slopes = slopes_of(density).wait()
     parts = [density.configured(part=part, parts=_PARTS) for part in range(_PARTS)]
     inverse, rows = np.eye(position.size), list[tuple[float, float, float]]()
     step, before = np.zeros((2, position.size))
     for _ in range(steps):
         trial = position + factor @ step
-        values, gradients = zip(*in_parallel(lambda part, at=trial: slopes(part, at), parts))
+        values, gradients = zip(*in_parallel(lambda pair: slopes(*pair), product(parts, [trial])))
         value, gradient = np.mean(values), np.mean(gradients, axis=0) @ factor
         if not np.isfinite(value + gradient.sum()) or (rows and value < rows[-1][0]):
             break
