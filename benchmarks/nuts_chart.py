@@ -27,5 +27,5 @@ def draw(results: Results, path: Path) -> None:
         axes.set(xscale="log", title=title, xlabel="times the best peer")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlim(0.3 * min(1, *ratios[RATE].values()), 3 * max(ratios[RATE].values()))
+    axes.set_xlim(0.2 * min(1, *ratios[RATE].values()), 3 * max(ratios[RATE].values()))
     figure.savefig(path, dpi=110)
