@@ -171,3 +171,8 @@ def test_user_text_cannot_break_a_table():
     page = html_table(frame, text, [text])
     assert "<b>" not in page
     assert page.count("&lt;b&gt;&amp;") == 5
+
+
+def test_log_evidence_shows_three_decimals_whatever_its_error():
+    table = pd.DataFrame({"log_evidence": [-12345.6789], "error": [1e-9], "prior": [0.5]})
+    assert text_table(table).split()[-3:] == ["-12345.679", "1.00e-09", "0.500"]

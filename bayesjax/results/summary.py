@@ -28,7 +28,7 @@ _BLOCK_VALUES = 2**20
 # A table of this many rows fits on a screen, and a label this wide leaves room for the numbers.
 _MAX_ROWS, _MAX_LABEL_WIDTH = 40, 48
 # Columns that hold a row's uncertainty, which decides how many digits its other values need.
-_SPREAD_COLUMNS = ("sd", "std_error", "error")
+_SPREAD_COLUMNS = ("sd", "std_error")
 # Magnitudes, as powers of ten, beyond which fixed notation is mostly zeros.
 _FIXED_EXPONENTS = range(-4, 6)
 
@@ -229,6 +229,8 @@ def _cell(column: str, value: Any, spread: float) -> str:
     if not isinstance(value, float | np.floating):
         return _printable(value)
     if column == "r_hat" and value < 100:  # Three decimals show which side of 1.01 it is on.
+        return f"{value:.3f}"
+    if column == "log_evidence":  # Only its differences matter, however large it is.
         return f"{value:.3f}"
     if column.startswith("ess"):
         return f"{value:.0f}"
