@@ -31,3 +31,13 @@ def measured(changes: np.ndarray, bases: np.ndarray) -> Measured:
     factors = (bases * scales) @ vectors / np.maximum(np.abs(curvatures), 1e-8)[..., None, :] ** 0.5
     steady = np.abs(whitened - identity).max(axis=(-2, -1)) < STEADY
     return Measured(factors, sound & (curvatures[..., 0] > 0), steady)
+
+
+def bfgs_updated(factor: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """A factor of the covariance, after a step over which the gradient fell by `change` (Brodlie,
+    Gourlay and Greenstadt 1973)."""
+    whitened, curvature = np.linalg.solve(factor, step), step @ change
+    if not curvature > 0:
+        return factor
+    along = whitened / np.sqrt(curvature * (whitened @ whitened))
+    return factor + np.outer(step, along - change @ factor / curvature)

@@ -12,6 +12,7 @@ import numpy as np
 
 from bayesjax.density import Density
 from bayesjax.execution import Compiled, in_parallel
+from bayesjax.optimize.differences import bfgs_updated
 
 _PARTS = 8  # whatever the number of cores, so that the rounding is the same
 _NEAR = 1e-3  # a decrement from which one step here, and two of the compiled search, converge
@@ -29,19 +30,17 @@ def on_all_cores(
     where they lead, and rows of history."""
     slopes = slopes_of(density).wait()
     parts = [density.configured(part=part, parts=_PARTS) for part in range(_PARTS)]
-    inverse, rows = np.eye(position.size), list[tuple[float, float, float]]()
+    rows: list[tuple[float, float, float]] = []
     step, before = np.zeros((2, position.size))
     for _ in range(steps):
-        trial = position + factor @ step
+        trial = position + step
         values, gradients = zip(*in_parallel(lambda pair: slopes(*pair), product(parts, [trial])))
-        value, gradient = np.mean(values), np.mean(gradients, axis=0) @ factor
+        value, gradient = np.mean(values), np.mean(gradients, axis=0)
         if not np.isfinite(value + gradient.sum()) or (rows and value < rows[-1][0]):
             break
-        if (curvature := step @ (before - gradient)) > 0:
-            turn = np.eye(position.size) - np.outer(step, before - gradient) / curvature
-            inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
-        position, before, step = trial, gradient, inverse @ gradient
+        factor = bfgs_updated(factor, step, before - gradient)
+        position, before, step = trial, gradient, factor @ (gradient @ factor)
         rows.append((value, step @ gradient, 1.0))
         if step @ gradient < _NEAR:
-            return position + factor @ step, rows
+            return position + step, rows
     return position, rows

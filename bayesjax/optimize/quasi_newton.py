@@ -16,7 +16,7 @@ from scipy.linalg import rq
 
 from bayesjax.density import Density, Kind, Settings
 from bayesjax.optimize.ascent import NEAR, TOLERANCE, Search, Status
-from bayesjax.optimize.differences import DIFFERENCE, Measured, measured
+from bayesjax.optimize.differences import DIFFERENCE, Measured, bfgs_updated, measured
 from bayesjax.optimize.newton import SINGULAR, Curvature
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
@@ -95,17 +95,10 @@ class _Climb:
                 top = 0.5 * decrement * length / (decrement * length + start.value - point.value)
                 length *= np.clip(np.nan_to_num(top), 0.1 / (1 + trial) ** 2, 0.5)
         if taken:
-            self._update(taken * step, start.gradient - self.point.gradient)
+            change = start.gradient - self.point.gradient
+            factor = bfgs_updated(self.hessian.factor, taken * step, change)
+            self.hessian, self.fresh = Measured(factor, np.False_, np.False_), False
         return taken
-
-    def _update(self, step: np.ndarray, change: np.ndarray) -> None:
-        """BFGS, on the factor itself (Brodlie, Gourlay and Greenstadt 1973)."""
-        factor, self.fresh = self.hessian.factor, False
-        whitened, curvature = np.linalg.solve(factor, step), step @ change
-        if curvature > 0:
-            along = whitened / np.sqrt(curvature * (whitened @ whitened))
-            factor = factor + np.outer(step, along - change @ factor / curvature)
-        self.hessian = Measured(factor, np.False_, np.False_)
 
     def inflation(self) -> float:
         rows = self.hessian.factor / self.spread[:, None]

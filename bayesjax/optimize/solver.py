@@ -150,10 +150,8 @@ class Solver:
         the Hessian of that share. Returns where that leads, and the mode if it is one."""
         # With 200 rows for each coordinate, such a step gains about one digit. So the share's
         # mode is many standard deviations out, and the last step leaves about 1e-5 of one.
-        stride, steps = (
-            min(density.traits.work // (200 * density.size**2), 32),
-            min(self.max_steps, 20),
-        )
+        stride = min(density.traits.work // (200 * density.size**2), 32)
+        steps = min(self.max_steps, 20)
         if stride <= 1:
             return start, [], None
         share = density.configured(thinning=stride, hessian_thinning=stride)
