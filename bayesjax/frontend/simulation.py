@@ -15,7 +15,8 @@ from bayesjax.errors import DataError, ModelError
 from bayesjax.frontend import checks, terms
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.indices import check_indices
-from bayesjax.frontend.running import Message, Recorder, run_model
+from bayesjax.frontend.recorder import Message, Recorder
+from bayesjax.frontend.running import run_model
 from bayesjax.frontend.sampling import SAMPLERS, Leaf
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import Declare

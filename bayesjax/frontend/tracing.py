@@ -15,7 +15,8 @@ from bayesjax.density import Kind
 from bayesjax.errors import ModelError, suggestion
 from bayesjax.frontend import terms
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.running import Message, Recorder, run_model
+from bayesjax.frontend.recorder import Message, Recorder
+from bayesjax.frontend.running import run_model
 from bayesjax.frontend.sites import Discrete, Latent, Role, Trace
 from bayesjax.graph.capture import Declare
 from bayesjax.graph.nodes import variable
