@@ -30,7 +30,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",

@@ -6,28 +6,21 @@ import contextlib
 import functools
 import importlib.util
 import os
-import re
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.xla_metadata import set_xla_metadata
 
+from bayesjax.compat import compiler_options
 from bayesjax.errors import Error
-
-T = TypeVar("T")
 
 _CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
 _UNCHECKED_BYTES = 2**27  # smaller requests are not worth a system call
-
-_LIBRARY_CALLS = re.compile(
-    r"custom_call|hlo\.(sort|fft|convolution|rng|top_k|cholesky|triangular)"
-)
 
 _cache: OrderedDict[Any, Future[Any]] = OrderedDict()
 _cache_lock = threading.RLock()
@@ -45,7 +38,9 @@ def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), f"bayesjax-{purpose}")
 
 
-def in_parallel(function: Callable[[Any], T], items: Iterable[Any], worth: bool = True) -> list[T]:
+def in_parallel[T](
+    function: Callable[[Any], T], items: Iterable[Any], worth: bool = True
+) -> list[T]:
     """Map over threads, which run compiled code at the same time, if the calls are long enough to
     be `worth` the tenth of a millisecond that handing them over costs. Processes that work
     together must make their calls in one order, and so use no threads."""
@@ -78,14 +73,10 @@ class Compiled:
 
     Code is cached by the function, which must be hashable, and by the structure of the arguments.
     Calls run in float64, whatever the user's settings, and return NumPy arrays. `large` is for
-    a few operations on big arrays, which gain from XLA's library of kernels. In a long loop that
-    several threads run, that library leaks gigabytes. `whole` is for a hot loop on small arrays
-    that returns one array.
+    a few operations on big arrays (see `compat.compiler_options`).
     """
 
-    def __init__(
-        self, function: Callable[..., Any], *examples: Any, large: bool = False, whole: bool = False
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], *examples: Any, large: bool = False) -> None:
         leaves, treedef = jax.tree.flatten(examples)
         homes = tuple(leaf.sharding for leaf in leaves if getattr(leaf, "committed", False))
         # Calls that use several devices must reach them all in the same order.
@@ -98,7 +89,7 @@ class Compiled:
                     return (function(*jax.tree.unflatten(treedef, leaves)),)
 
                 flat.__name__ = function.__name__
-                _cache[key] = _compile(flat, leaves, homes, large, whole)
+                _cache[key] = _compile(flat, leaves, homes, large)
                 if len(_cache) > _CACHED_PROGRAMS:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
@@ -157,26 +148,7 @@ def in_batches(
     return results
 
 
-def _as_one_function(function: Any, leaves: list[Any]) -> Any:
-    """XLA runs a loop on small arrays some 20 times faster if it compiles all of it into one
-    function. JAX 0.12 does that by itself. JAX 0.10 must be told, and can then call no library:
-    None if this one does."""
-
-    def reading_all(*leaves: Any) -> Any:
-        # XLA aborts the process if it finds that such a function ignores one of its arguments.
-        numbers = [leaf for leaf in leaves if isinstance(leaf.dtype, np.dtype)]
-        return *function(*leaves), sum(leaf.ravel()[:1].astype(bool).sum() for leaf in numbers)
-
-    def marked(*leaves: Any) -> Any:
-        (first, *rest), treedef = jax.tree.flatten(jax.jit(reading_all)(*leaves))
-        first = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(treedef, [first, *rest])
-
-    lowered = jax.jit(marked).lower(*leaves)
-    return None if _LIBRARY_CALLS.search(lowered.as_text()) else lowered
-
-
-def _compile(function: Any, leaves: list[Any], homes: Any, large: bool, whole: bool) -> Future[Any]:
+def _compile(function: Any, leaves: list[Any], homes: Any, large: bool) -> Future[Any]:
     """`homes` are the shardings of the arguments that are tied to devices."""
     devices = homes[0].device_set if homes else jax.local_devices()[:1]
     # Every process must be able to read the results.
@@ -184,15 +156,8 @@ def _compile(function: Any, leaves: list[Any], homes: Any, large: bool, whole: b
         None if not homes or homes[0].is_fully_addressable else homes[0].update(spec=jax.P())
     )
     function = jax.jit(function, out_shardings=whole_copy)
-    options: dict[str, Any] = {}
-    lowered = None
-    if next(iter(devices)).platform == "cpu" and not large:
-        # A call to the library of kernels would keep a loop from becoming one function.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-        if jax.__version_info__ < (0, 11):  # Its older emitters are faster, and inline a scatter.
-            options["xla_cpu_use_fusion_emitters"] = False
-            lowered = _as_one_function(function, leaves) if whole and len(devices) == 1 else None
-    ready = lowered or function.lower(*leaves)
+    options = compiler_options(next(iter(devices)).platform, large)
+    ready = function.lower(*leaves)
     return _pool("compile").submit(lambda: (ready.compile(options), "_callback" in ready.as_text()))
 
 

@@ -9,15 +9,12 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum
 from numbers import Integral
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from bayesjax.errors import Error, suggestion
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Stream(IntEnum):
@@ -80,7 +77,7 @@ def require_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def checked_names(function: Callable[P, T]) -> Callable[P, T]:
+def checked_names[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Answer a misspelt option with the nearest real one."""
     known = [name for name in inspect.signature(function).parameters if name != "self"]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +20,10 @@ from bayesjax.graph.mapping import downstream
 from bayesjax.options import require_names
 from bayesjax.posterior import Posterior
 
-T = TypeVar("T")
-Draws = dict[str, np.ndarray]
+type Draws = dict[str, np.ndarray]
 
 
-def select(values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
+def select[T](values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
     """The entries that the user's `sites` option names."""
     names = values if sites is None else require_names("sites", sites)
     for name in names:

@@ -177,9 +177,9 @@ def test_observations_and_masks_stay_data_through_a_scan(reverse):
     y = np.array([1.0, np.nan, 2.0])
     fit = bj.laplace(series(y), seed=0)
     assert fit.mode.params["mean"] == pytest.approx(1.0)
-    np.testing.assert_array_equal(fit.mode.params["total"], [3, 2, 2] if reverse else [1, 1, 3])
+    np.testing.assert_array_equal(fit.mode.params["total"], [2, 2, 3] if reverse else [1, 1, 3])
     data = fit.to_arviz(posterior_predictive=True)
-    np.testing.assert_array_equal(data.observed_data["y"], y)
+    np.testing.assert_array_equal(data.observed_data["y"], y[::-1] if reverse else y)
     assert_moments(data.posterior_predictive["y"].values, 1.0, (4 / 3) ** 0.5)
 
 

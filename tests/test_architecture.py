@@ -5,8 +5,8 @@ import bayesjax
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "errors", "options", "density", "devices", "execution", "linalg", "graph", "frontend",
-    "compiler", "optimize", "mcmc", "approximate", "conjugacy", "draws", "variances",
+    "compat", "errors", "options", "density", "devices", "execution", "linalg", "graph", "families",
+    "frontend", "compiler", "optimize", "mcmc", "approximate", "conjugacy", "draws", "variances",
     "definition", "posterior", "marginal", "batch", "prediction", "results", "api", "__init__",
     "demo",
 ]  # fmt: skip

@@ -45,7 +45,6 @@ def test_agrees_with_arviz(chains, length):
     draws = awkward_columns(chains, length)
     result, mean = convergence(draws), ess_mean(draws)
     for i, x in enumerate(np.moveaxis(draws, -1, 0)):
-        # ArviZ 0.23 can round a quantile to just below a repeated draw, so use NumPy's.
         tails = [az.ess(1.0 * (x <= q), method="mean") for q in np.quantile(x, [0.05, 0.95])]
         assert_allclose(result.ess_tail[i], min(tails), rtol=1e-8)
         assert_allclose(result.ess_bulk[i], az.ess(x, method="bulk"), rtol=1e-8)

@@ -44,9 +44,8 @@ def fit(shift=0.0):
     return to_arviz(groups, dims, {"school": ["Choate", "Deerfield"]}, {"seed": 2**63})
 
 
-def test_type_suits_the_installed_arviz():
-    expected = "InferenceData" if az.__version__.startswith("0.") else "DataTree"
-    assert type(fit()).__name__ == expected
+def test_the_export_is_a_data_tree():
+    assert type(fit()).__name__ == "DataTree"
 
 
 def test_summary_loo_and_compare():

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from arviz_stats.base import array_stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bayesjax.approximate.pareto import smooth_weights
@@ -21,18 +22,12 @@ def test_recovers_a_generalised_pareto_shape(shape):
     assert_allclose(np.exp(log_weights).sum(), 1)
 
 
-# ArviZ's versions round the tail length differently, so these sizes make it a whole number.
+# These sizes make the length of the tail a whole number, so its rounding plays no part.
 @pytest.mark.parametrize("size", [100, 2500])
 @pytest.mark.parametrize("scale", [1e-3, 0.5, 4.0])
 def test_agrees_with_arviz(size, scale):
-    az = pytest.importorskip("arviz")
     ratios = scale * normal(size)
-    if az.__version__.startswith("0."):
-        expected, expected_k = az.psislw(ratios)
-    else:
-        from arviz_stats.base import array_stats
-
-        expected, expected_k = array_stats.psislw(-ratios)
+    expected, expected_k = array_stats.psislw(-ratios)
     log_weights, k = smooth_weights(ratios)
     assert_allclose(k, expected_k, atol=1e-8)
     assert_allclose(log_weights, expected, atol=1e-8)

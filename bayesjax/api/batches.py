@@ -91,8 +91,8 @@ class _Chunk(NamedTuple):
         return self.named(self.run(_sites, (self.rows, positions, bits)))
 
 
-Answer = tuple[list[Arrays], list[str]]  # for each table its arrays, and a data set's warnings
-Together = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[str]]]]
+type Answer = tuple[list[Arrays], list[str]]  # for each table its arrays, and a data set's warnings
+type Together = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[str]]]]
 
 
 def _sites(rows: Any, template: Template) -> Any:

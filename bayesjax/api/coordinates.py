@@ -21,7 +21,7 @@ from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Landscape, make_solver
 from bayesjax.posterior import Posterior
 
-Inspect = Callable[[np.ndarray, int, Density], Outcome]
+type Inspect = Callable[[np.ndarray, int, Density], Outcome]
 
 # Steps between updates of the guesses. With stale ones, a long search overfits the effects.
 _ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)

@@ -36,7 +36,7 @@ from bayesjax.posterior import Posterior
 from bayesjax.results.mode import Mode, axis_labels
 from bayesjax.results.storage import Source
 
-Init = Mapping[str, Any] | None
+type Init = Mapping[str, Any] | None
 
 MAX_STEPS = 200
 METHODS = ("auto", "newton", "lbfgs", "bfgs", "gd", "sgd")

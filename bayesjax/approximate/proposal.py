@@ -16,7 +16,7 @@ from bayesjax.approximate import importance
 
 # From positions to the log density, or the log of an unbiased estimate of it, and then anything
 # else.
-Target = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+type Target = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 
 _PILOTS = 4
 _FITS = 0.6  # the share of effective draws that is not worth another pilot

@@ -25,7 +25,7 @@ from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, substitute
 
-Point = Mapping[Node, Any]
+type Point = Mapping[Node, Any]
 
 
 class Compilation:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 # From a predictor and two arrays of data, to the log likelihood and its gradient in the predictor.
-Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
+type Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 _FACTORS = 16  # numbers that are multiplied before one logarithm is taken
 _CACHED = 2**15  # elements in a block of rows: 256 kB, which stays in a core's cache

@@ -22,7 +22,7 @@ from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static, cut, downstream
 from bayesjax.graph.nodes import Node, constant
 
-Information = dict[tuple[str, str], Any]  # one triangle of `W`
+type Information = dict[tuple[str, str], Any]  # one triangle of `W`
 
 
 def _located(loc: Any, spread: Any) -> Callable[..., Information]:

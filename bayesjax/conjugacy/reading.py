@@ -16,7 +16,7 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.lookups import numbered
 from bayesjax.graph.nodes import Node, substitute, variable, varying
 
-Law = tuple[str, dict[str, Any]]  # the name of a NumPyro distribution, and its parameters
+type Law = tuple[str, dict[str, Any]]  # the name of a NumPyro distribution, and its parameters
 
 
 def broken(site: str, reason: str) -> ModelError:

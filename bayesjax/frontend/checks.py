@@ -20,7 +20,7 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, compact, owned, substitute, user_line
 from bayesjax.graph.program import frontier
 
-Point = Mapping[Node, Any]
+type Point = Mapping[Node, Any]
 
 _DROP = "Drop the row, fill it in, or hide it with `numpyro.handlers.mask`."
 

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
+from bayesjax.compat import SCAN_STACKS_BY_POSITION
 from bayesjax.errors import ModelError
 from bayesjax.frontend.arguments import to_array
 from bayesjax.graph.capture import Declare
 from bayesjax.graph.nodes import Node
 
-Message = dict[str, Any]
+type Message = dict[str, Any]
 
 
 def _on_device(data: dict[str, Any]) -> dict[str, Any]:
@@ -54,8 +55,8 @@ class Recorder(Messenger):
         array = self.declare(self.variables.setdefault(site["name"], node))
         if not self.steps(site):
             return array
-        (length, reverse), step = self._scan, site["infer"]["_scan_current_index"]
-        return array[length - 1 - step if reverse else step]
+        (length, flipped), step = self._scan, site["infer"]["_scan_current_index"]
+        return array[length - 1 - step if flipped else step]
 
     def process_message(self, msg: Message) -> None:
         kind, name = msg["type"], msg.get("name")
@@ -69,7 +70,8 @@ class Recorder(Messenger):
             )
         if kind == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
             _, _, rows, length, reverse = msg["args"]
-            self._scan = (len(jax.tree.leaves(rows)[0]) if length is None else length, reverse)
+            length = len(jax.tree.leaves(rows)[0]) if length is None else length
+            self._scan = (length, reverse and SCAN_STACKS_BY_POSITION)
         if kind == "control_flow":  # NumPyro indexes what a scan is conditioned on by a tracer.
             stack = msg["kwargs"]["substitute_stack"]
             stack[:] = [

@@ -23,7 +23,7 @@ from bayesjax.graph.nodes import Node, constant, is_user_file, variable, varying
 from bayesjax.graph.program import Program, Scan, Switch, While, frontier
 from bayesjax.graph.special import SPECIAL
 
-Declare = Callable[[Node], jax.Array]
+type Declare = Callable[[Node], jax.Array]
 
 _declare_p = core.Primitive("variable")
 _declare_p.def_abstract_eval(lambda _, node: jax.core.ShapedArray(node.shape, node.dtype))

@@ -8,7 +8,7 @@ large but never too small: an operation without a rule here couples everything t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from bayesjax.graph.lookups import addresses, numbered
 from bayesjax.graph.nodes import Node, ancestors, compact
 from bayesjax.graph.program import Switch
 
-Labels: TypeAlias = np.ndarray
+type Labels = np.ndarray
 
 _ELEMENTWISE = {
     *ELEMENTWISE, "acos", "acosh", "asin", "asinh", "atan2", "atanh", "bessel_i0e", "bessel_i1e",

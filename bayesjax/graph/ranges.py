@@ -8,7 +8,7 @@ from bayesjax.graph.capture import custom_name
 from bayesjax.graph.evaluate import ELEMENTWISE, MOVES, value_of
 from bayesjax.graph.nodes import Node, ancestors, compact
 
-Range = tuple[float, float]
+type Range = tuple[float, float]
 
 _ANY: Range = (-np.inf, np.inf)
 _INCREASING = {"exp", "expm1", "logistic", "tanh", "erf", "atan", "max", "min", "add"}

@@ -18,7 +18,7 @@ from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import ELEMENTWISE, value_of
 from bayesjax.graph.nodes import Node, owned
 
-Place = tuple[Node, int]  # a node, and its axis that runs over the rows
+type Place = tuple[Node, int]  # a node, and its axis that runs over the rows
 
 _ELEMENTWISE = {*ELEMENTWISE, "integer_pow", "erf_inv", "asinh", "atanh", "atan2", "clamp"}
 # A function with a custom derivative has its shapes built in, and so must be traced again.

@@ -48,7 +48,7 @@ class _Threads:
         self.size, self.metric = density.size, metric
         self.capacity = int(np.clip(2**16 // self.size, 8, 500))  # a megabyte of output
         probe = self._probe(density, np.zeros((1, self.size)))
-        self.kernel = Compiled(run_chunk, *probe, whole=not density.traits.large)
+        self.kernel = Compiled(run_chunk, *probe)
 
     def _probe(self, density: Density, positions: np.ndarray) -> tuple[object, ...]:
         """Transitions that do not move, and must accept since their starts look so bad."""

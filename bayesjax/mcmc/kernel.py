@@ -21,7 +21,7 @@ from bayesjax.density import Density
 from bayesjax.linalg.factors import Factor
 from bayesjax.linalg.random import random_bits, uniform
 
-Target = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
+type Target = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
 
 DEPTH_LIMIT = 15  # rows of checkpoints, and so the largest `max_depth`
 DIVERGENCE = 1000.0  # the energy error past which a trajectory is abandoned, as in Stan

@@ -17,7 +17,7 @@ from bayesjax.density import Density
 from bayesjax.linalg.random import uniform
 from bayesjax.optimize.ascent import NEAR, STEADY, Limits, Proposal, Search, ascend
 
-Multiply = Callable[[Array], Array]
+type Multiply = Callable[[Array], Array]
 
 _PROBES = 4  # random vectors in each round of scaling
 _FLAT = 1e-12  # a smaller Rayleigh quotient of the scaled Hessian counts as zero

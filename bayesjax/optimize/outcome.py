@@ -16,7 +16,7 @@ from bayesjax.execution import Compiled, in_batches
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.newton import Curvature
 
-History = list[tuple[str, np.ndarray]]  # for each solver that ran, its iterations
+type History = list[tuple[str, np.ndarray]]  # for each solver that ran, its iterations
 
 FAR = 12.0  # a scale that has changed by more than e**12 has run away
 

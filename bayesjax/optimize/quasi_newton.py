@@ -21,7 +21,7 @@ from bayesjax.optimize.newton import SINGULAR, Curvature
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
 
-Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
+type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
 
 # By `Kind`. A scale that is far too small has no gradient to bring it back.
 _REACH = np.array([np.inf, 3.0, 2.0])

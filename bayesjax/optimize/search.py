@@ -15,7 +15,7 @@ from bayesjax.optimize.quasi_newton import Nested, QuasiNewton
 from bayesjax.optimize.solver import DENSE_LIMIT, Solver
 
 _UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
-Locate = Callable[[np.ndarray, float], Verdict | None]
+type Locate = Callable[[np.ndarray, float], Verdict | None]
 
 _DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
 _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way

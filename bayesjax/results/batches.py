@@ -15,7 +15,7 @@ from bayesjax.results.summary import Displayed, element_labels
 if TYPE_CHECKING:
     import pandas as pd
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 _SHOWN = 8  # columns, and messages
 
 

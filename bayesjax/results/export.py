@@ -26,7 +26,7 @@ def to_arviz(
     coords: Mapping[str, Sequence[Any]],
     attrs: Mapping[str, str | int | float],
 ) -> Any:
-    """An `xarray.DataTree` for ArviZ 1, or an `InferenceData` for earlier versions.
+    """An `xarray.DataTree` for ArviZ.
 
     `groups` maps ArviZ's group names to arrays by site, shaped `(chain, draw, ...)` except in
     `observed_data`. Empty groups are left out. `dims[site]` names the axes after chain and draw,
@@ -35,7 +35,6 @@ def to_arviz(
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
-    import arviz
     import xarray
 
     # Sampler statistics are not sites, even where a model has a site called `energy`.
@@ -52,8 +51,6 @@ def to_arviz(
             dataset = _dataset(group, arrays, sites, axes)
         if arrays:
             datasets[group] = dataset.assign_attrs(stored)
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(attrs=stored, **datasets)
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **datasets})
 
 

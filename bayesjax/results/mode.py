@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-Labels = dict[str, list[Any]]
+type Labels = dict[str, list[Any]]
 
 
 def axis_labels(posterior: Posterior) -> Labels:

@@ -22,7 +22,7 @@ _MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
 CONTOURED = 500  # coordinates, past which contours would take longer than a fit
 _NAMED = 40  # groups, past which their labels would overlap
 
-Elements = dict[str, tuple[str, tuple[int, ...]]]  # by label, a site and an index into it
+type Elements = dict[str, tuple[str, tuple[int, ...]]]  # by label, a site and an index into it
 
 
 def _subplots(rows: int, columns: int, size: tuple[float, float], **options: Any) -> Any:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # The coordinate labels of each axis of a site; None numbers an axis from zero.
-AxisLabels = Sequence[Sequence[Any] | None]
+type AxisLabels = Sequence[Sequence[Any] | None]
 
 _INTERVALS = ("eti", "hdi")
 _MCMC_COLUMNS = ("mcse_mean", "ess_bulk", "ess_tail", "r_hat")

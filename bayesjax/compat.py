@@ -1,0 +1,25 @@
+"""Version probes and XLA options. No other module holds any.
+
+The package requires the latest libraries, but its checkout must also run on the stack of common GPU
+images: Python 3.12, JAX 0.11 and NumPyro 0.21.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpyro
+
+_NUMPYRO = tuple(int(part) for part in numpyro.__version__.split(".")[:2])
+
+# NumPyro 0.23 stacks the sites of a reversed scan in the order of iteration.
+SCAN_STACKS_BY_POSITION = _NUMPYRO < (0, 23)
+
+
+def compiler_options(platform: str, large: bool) -> dict[str, Any]:
+    """XLA's options for a program. A `large` one is a few operations on big arrays.
+
+    Only that gains from XLA's library of CPU kernels. A call to the library keeps a loop from
+    becoming one function, and in a long loop that several threads run, it leaks gigabytes.
+    """
+    return {"xla_cpu_experimental_ynn_fusion_type": ""} if platform == "cpu" and not large else {}
