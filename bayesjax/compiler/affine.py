@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from bayesjax.compiler.merging import Declined
+from bayesjax.compiler.passes import Declined
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import MOVES, compute, value_of
 from bayesjax.graph.nodes import Node, ancestors, compact

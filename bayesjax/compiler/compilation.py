@@ -13,7 +13,7 @@ from bayesjax.compiler import kinks
 from bayesjax.compiler.centring import Change
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
 from bayesjax.compiler.lowering import Knobs, cost, lower, may_lack_derivatives, total
-from bayesjax.compiler.merging import Declined
+from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.compiler.placing import placed
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
@@ -31,6 +31,7 @@ type Point = Mapping[Node, Any]
 class Compilation:
     def __init__(self, trace: Trace, optimize: bool, placement: Placement) -> None:
         self.trace, self.optimize, self.placement = trace, optimize, placement
+        self.notes: list[str] = []  # on the passes over the whole density that declined
         self._knobs = Knobs.new(placement)
 
     @cached_property
@@ -43,7 +44,7 @@ class Compilation:
         return {term.name: self._rewrite(term) for term in self.summed.terms}
 
     def _rewrite(self, term: Term) -> tuple[Node, list[str]]:
-        placement, found = self.placement, (term.elements, list[str]())
+        placement, node, notes = self.placement, term.elements, list[str]()
         observed = term.role in (Role.LIKELIHOOD, Role.UNLABELLED)
         if observed and placement.spans_hosts:
             try:
@@ -55,19 +56,22 @@ class Compilation:
                 ) from None
         moves = observed and (placement.rows or placement.single) and term.elements.varies
         if self.optimize:  # Streaming through a cache is for one CPU.
-            streams = not (moves or placement.accelerated)
-            found = rewrite_term(term, self._knobs.thinning if streams else None)
+            thinning = None if moves or placement.accelerated else self._knobs.thinning
+            found = attempt("rewrite", lambda: rewrite_term(term, thinning), notes)
+            node, notes = found or (node, notes)
         # A term that the rewrites have shrunk gains nothing from more devices, or fewer digits.
-        if moves and 4 * cost(found[:1])[1] > term.elements.size:
-            try:
-                return placed(term, placement)
-            except Declined as reason:
-                return found[0], [*found[1], f"kept whole and in float64: {reason}"]
-        return found
+        if moves and 4 * cost([node])[1] > term.elements.size:
+            moved = attempt("sharding or float32", lambda: placed(term, placement), notes)
+            return moved or (node, notes)
+        return node, notes
+
+    def _with_small_loops(self, outputs: list[Node]) -> list[Node]:
+        found = attempt("loops for small matrices", lambda: without_lapack(outputs), self.notes)
+        return found or outputs
 
     def with_data(self, data: Mapping[Node, np.ndarray]) -> Density:
         """The density of a trace whose data are variables too, with examples of those."""
-        whole = without_lapack(self._totals[:1])[0]
+        whole = self._with_small_loops([self._totals[0]])[0]
         return lower(self.trace.variables, whole, self._totals[1], self._knobs, data)
 
     @cached_property
@@ -75,7 +79,7 @@ class Compilation:
         """The rewritten log density, and the log Jacobian."""
         whole = total([*(node for node, _ in self.rewritten.values()), *self.summed.parts])
         log_det = total([latent.log_det for latent in self.summed.trace.latents])
-        return without_lapack([whole])[0] if self.optimize else whole, log_det
+        return self._with_small_loops([whole])[0] if self.optimize else whole, log_det
 
     @property
     def is_opaque(self) -> bool:
@@ -101,7 +105,7 @@ class Compilation:
     def recentred(self, change: Change, guesses: Sequence[np.ndarray]) -> Density:
         """The density in other coordinates. `supplied` gives it other guesses."""
         whole, log_det = substitute(self._totals, change.replaced)
-        whole, log_det = without_lapack([whole, total([log_det, *change.log_dets])])
+        whole, log_det = self._with_small_loops([whole, total([log_det, *change.log_dets])])
         return lower(
             change.variables, whole, log_det, self._knobs, dict(zip(change.guesses, guesses))
         )
@@ -115,13 +119,20 @@ class Compilation:
         smooth = [t for t in self.summed.terms if t.family in ("BernoulliLogits", "BinomialLogits")]
         roots = [t.elements for t in self.summed.terms if all(t is not other for other in smooth)]
         roots += [term.parameters["logits"] for term in smooth]
-        return whole, kinks.find_kinks([*roots, *self.summed.parts]), margins
+        roots += self.summed.parts
+        gaps = attempt("search for kinks", lambda: kinks.find_kinks(roots), self.notes)
+        return whole, gaps or {}, margins
 
     def smoothed(
         self, points: Sequence[Point]
     ) -> tuple[Density, Callable[[Point, float], str | None]] | None:
         """The density without kinks or walls, if it has any, at a scale that suits `points`; and a
         function that says which of the two a mode found at some width is pressed against."""
+        return attempt("smoothing of kinks", lambda: self._smoothed(points), self.notes)
+
+    def _smoothed(
+        self, points: Sequence[Point]
+    ) -> tuple[Density, Callable[[Point, float], str | None]] | None:
         whole, gaps, margins = self._rough
         if not (gaps or margins) or self.placement.spans_hosts:
             return None

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from bayesjax.compiler.affine import Affine, Lookup, without_unread
-from bayesjax.compiler.merging import Declined
+from bayesjax.compiler.passes import Declined
 from bayesjax.execution import in_parallel
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node, call, compact, owned

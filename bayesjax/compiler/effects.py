@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.hierarchy import is_standard_normal
+from bayesjax.compiler.passes import analysis
 from bayesjax.frontend.sites import Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import MOVES
@@ -102,6 +103,7 @@ class _Readers:
         return Effect(name, position, constant(np.float64(0)), scale, True, axis)
 
 
+@analysis("rescaling of effects", otherwise=list)
 def all_effects(trace: Trace) -> list[Effect]:
     """The non-centred effects, whose scales and locations involve no effect, then the centred."""
     terms, centred = {term.name: term for term in trace.terms}, centred_effects(trace)

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
+from bayesjax.compiler.effects import all_effects
+from bayesjax.compiler.hierarchy import fixed_effects, random_effects
+from bayesjax.compiler.kinks import stepwise_sites
 
 
 def explanation(compilation: Compilation) -> Iterator[str]:
@@ -18,6 +21,12 @@ def explanation(compilation: Compilation) -> Iterator[str]:
             yield f"    transformed by {type(latents[term.name].transform).__name__}"
         yield from (f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1])
     yield from compilation.summed.notes
+    declined = list(compilation.notes)
+    if effects := random_effects(trace, notes=declined):
+        fixed_effects(trace, effects, notes=declined)
+    all_effects(trace, notes=declined)
+    stepwise_sites(trace, notes=declined)
+    yield from (f"{note[0].upper()}{note[1:]}." for note in dict.fromkeys(declined))
     if not compilation.optimize:
         yield "Rewrites are off (optimize=False)."
     if is_log_concave(trace):

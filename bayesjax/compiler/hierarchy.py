@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from bayesjax.compiler.kinks import find_kinks
+from bayesjax.compiler.passes import analysis
 from bayesjax.frontend.sites import Latent, Role, Term, Trace
 from bayesjax.graph.algebra import PRODUCTS, SUMS, Degree, degree, is_linear, without_guards
 from bayesjax.graph.capture import body_of, custom_name
@@ -73,6 +74,7 @@ def _is_effect(trace: Trace, latent: Latent, term: Term) -> bool:
     return _meets_scale(others, own, scales, latent.position.size)
 
 
+@analysis("search for random effects", otherwise=list)
 def random_effects(trace: Trace) -> list[str]:
     """The sites of two or more elements that are Gaussian, in themselves or in their logarithms,
     with a scale that is a parameter: in their prior, or multiplied in afterwards."""
@@ -84,6 +86,7 @@ def random_effects(trace: Trace) -> list[str]:
     ]
 
 
+@analysis("search for fixed effects", otherwise=list)
 def fixed_effects(trace: Trace, effects: Collection[str]) -> list[str]:
     """The other real sites that the model only ever adds to functions of the effects."""
     sources = {latent.position for latent in trace.latents if latent.name in effects}

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bayesjax.compiler.passes import analysis
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import evaluate_all, value_of
@@ -17,6 +18,7 @@ _COMPARISONS = {"gt": 1.0, "ge": 1.0, "lt": -1.0, "le": -1.0}  # the sign of the
 _STEPS = {"floor", "ceil", "round", "sign"}
 
 
+@analysis("search for steps", otherwise=list)
 def stepwise_sites(trace: Trace) -> list[str]:
     """The latent sites that the likelihood depends on, but with a gradient of zero everywhere."""
     terms = [term for term in trace.terms if term.role is Role.LIKELIHOOD]

@@ -7,15 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.compiler.passes import Declined
 from bayesjax.graph.nodes import Node
 from bayesjax.graph.rows import NotRowWise, Rows
 
 FEWEST_ROWS = 200  # below this a gradient is mostly overhead, and merging gains nothing
 _WORTHWHILE = 0.7  # the largest share of distinct rows that is worth a different program
-
-
-class Declined(Exception):
-    """A rewrite does not apply. The message says why."""
 
 
 class Merged(NamedTuple):

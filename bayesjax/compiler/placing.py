@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.merging import Declined
+from bayesjax.compiler.passes import Declined
 from bayesjax.devices import Placement
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply

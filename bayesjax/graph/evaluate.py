@@ -14,9 +14,10 @@ import jax
 import numpy as np
 from scipy import special
 
-from bayesjax.graph.capture import inline
+from bayesjax.graph.capture import apply, inline
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
 from bayesjax.graph.program import run
+from bayesjax.graph.special import SPECIAL
 
 _CACHED_SIZE = 100_000  # larger intermediate results are recomputed rather than kept
 
@@ -31,7 +32,21 @@ def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return left / right
 
 
+@functools.lru_cache(maxsize=256)
+def _formula(function: Callable[..., Any], types: tuple[Any, ...]) -> tuple[Node, list[Node]]:
+    inner = [variable(*pair) for pair in types]
+    return apply(function, *inner), inner
+
+
+def _by_formula(function: Callable[..., Any], *arrays: Any) -> np.ndarray:
+    """A special function that SciPy lacks, one operation at a time."""
+    arrays = tuple(map(np.asarray, arrays))
+    output, inner = _formula(function, tuple((array.shape, array.dtype) for array in arrays))
+    return evaluate([output], dict(zip(inner, arrays)))[0]
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(_by_formula, function) for name, function in SPECIAL.items()},
     "abs": np.abs, "add": np.add, "add_any": np.add, "and": np.bitwise_and, "atan": np.arctan,
     "ceil": np.ceil, "cos": np.cos, "cosh": np.cosh, "digamma": special.digamma, "div": _divide,
     "eq": np.equal, "erf": special.erf, "erfc": special.erfc, "exp": np.exp, "expm1": np.expm1,
@@ -44,7 +59,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "square": np.square, "stop_gradient": np.asarray, "sub": np.subtract, "tan": np.tan,
     "tanh": np.tanh, "xor": np.bitwise_xor, "convert_element_type": np.asarray,
     "betaln": special.betaln, "log_ndtr": special.log_ndtr, "logit": special.logit,
-    "ndtr": special.ndtr,
+    "ndtr": special.ndtr, "atan2": np.arctan2, "asinh": np.arcsinh, "log_expit": special.log_expit,
 }  # fmt: skip
 _REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and, "reduce_max": np.maximum, "reduce_min": np.minimum,

@@ -1,0 +1,59 @@
+"""How every analysis and rewrite declines.
+
+None of them is needed for a right answer, and a model may hold any operation of JAX or of a library
+built on it. So a pass that cannot cope, for a reason that it foresaw or not, leaves the model as it
+is written, and leaves a note for `explain`.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bayesjax.errors import Error
+
+_log = logging.getLogger(__name__)
+
+
+class Declined(Exception):
+    """A pass does not apply. The message says why."""
+
+
+def attempt[T](name: str, step: Callable[[], T], notes: list[str]) -> T | None:
+    """The result of a pass, or None, with the reason added to `notes`.
+
+    An `Error` is a verdict on the model or its data, and goes on to the user. The traceback of any
+    other exception is logged at the level DEBUG.
+    """
+    try:
+        return step()
+    except Error:
+        raise
+    except Declined as reason:
+        notes.append(f"no {name}: {reason}")
+    except Exception as error:
+        _log.debug("no %s", name, exc_info=True)
+        summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        notes.append(f"no {name}: it met something that it does not know ({summary})")
+    return None
+
+
+@dataclass(frozen=True)
+class Analysis[T]:
+    """A function of a model that returns `otherwise()` if it declines."""
+
+    name: str
+    function: Callable[..., T]
+    otherwise: Callable[[], T]
+
+    def __call__(self, *arguments: Any, notes: list[str] | None = None) -> T:
+        notes = [] if notes is None else notes
+        found = attempt(self.name, lambda: self.function(*arguments), notes)
+        return self.otherwise() if found is None else found
+
+
+def analysis[T](name: str, otherwise: Callable[[], T]) -> Callable[[Callable[..., T]], Analysis[T]]:
+    """Decorate a function as an `Analysis`."""
+    return lambda function: Analysis(name, function, otherwise)
