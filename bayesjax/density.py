@@ -23,6 +23,7 @@ class Kind(IntEnum):
     REAL = 0  # in the parameter's own units
     LOG = 1  # the logarithm of a distance from a bound
     LOGIT = 2  # between two bounds, so flat at both ends
+    CIRCULAR = 3  # an angle in radians, in which the density is periodic
 
 
 class Settings(NamedTuple):

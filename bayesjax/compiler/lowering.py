@@ -15,6 +15,7 @@ from bayesjax.compiler.kinks import one_sided
 from bayesjax.density import Density, Settings, Traits
 from bayesjax.devices import Placement
 from bayesjax.errors import ModelError
+from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, body_of, custom_name
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
@@ -34,10 +35,11 @@ class Knobs(NamedTuple):
     smoothing: Node
     thinning: Node
     placement: Placement  # and where that density will live
+    terms: Sequence[Term]  # and those that it stands for, which a refusal names
 
     @classmethod
-    def new(cls, placement: Placement) -> Knobs:
-        return cls(variable(()), variable((4,)), placement)
+    def new(cls, placement: Placement, terms: Sequence[Term] = ()) -> Knobs:
+        return cls(variable(()), variable((4,)), placement, terms)
 
 
 def _sum(*parts: Any) -> Any:

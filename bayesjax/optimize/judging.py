@@ -14,7 +14,7 @@ from bayesjax.optimize.outcome import FAR, Outcome, Verdict, log_densities
 _LEVEL = 1e-6  # log densities that are closer than this are taken as equal
 _GROWN = 30.0  # a factor by which a spread does not change near a proper mode
 _PROBED = 64  # suspicious coordinates that are tried; the rest share the fate of the last
-_UNSATURATED = np.array([np.inf, 300.0, 30.0])  # by `Kind`, how far out a transform still works
+_UNSATURATED = np.array([np.inf, 300.0, 30.0, np.inf])  # by `Kind`, how far a transform works
 
 
 def collapsing(search: Search, start: np.ndarray | float, kinds: np.ndarray) -> np.ndarray:

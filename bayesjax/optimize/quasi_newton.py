@@ -24,8 +24,8 @@ from bayesjax.optimize.solver import Solver
 type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
 
 # By `Kind`. A scale that is far too small has no gradient to bring it back.
-_REACH = np.array([np.inf, 3.0, 2.0])
-_LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3])
+_REACH = np.array([np.inf, 3.0, 2.0, 2.0])
+_LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3, 1e-3])
 _PATIENCE = 5  # Hessians that find nothing left to gain, and yet no mode
 
 

@@ -20,9 +20,9 @@ from bayesjax.optimize.parts import on_all_cores, slopes_of
 
 DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
-_REACH = np.array([np.inf, 10.0, 3.0])
+_REACH = np.array([np.inf, 10.0, 3.0, 2.0])
 # A model without forward mode may hold an adaptive solver, which a wild trial step can stall.
-_WARY_REACH = np.array([np.inf, 1.0, 1.0])
+_WARY_REACH = np.array([np.inf, 1.0, 1.0, 1.0])
 # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
 _SECOND_LOOKS = 8
 _APPROACHES: dict[str, Callable[..., Search]] = {
