@@ -16,7 +16,8 @@ from numpyro.primitives import _PYRO_STACK
 from bayesjax.errors import DataError, Error, ModelError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.mending import mended
-from bayesjax.frontend.recorder import Message, Recorder
+from bayesjax.frontend.recorder import Recorder
+from bayesjax.frontend.widening import widened_on_failure
 from bayesjax.graph.capture import Declare, capture
 from bayesjax.graph.nodes import ancestors, is_user_file
 
@@ -50,6 +51,7 @@ def run_model(
         return _run(function, arguments.as_arrays(), recorder)
 
 
+@widened_on_failure
 def _run(
     function: Callable[..., Any],
     arguments: Arguments,
@@ -62,11 +64,8 @@ def _run(
     def traced(declare: Declare) -> Any:
         recorders.append(recorder := make_recorder(declare))
 
-        def choose(site: Message) -> Any:
-            return recorder.choose(site) if site["type"] == "sample" else None
-
         try:
-            with recorder, numpyro.handlers.substitute(substitute_fn=choose):
+            with recorder, numpyro.handlers.substitute(substitute_fn=recorder.substitute):
                 given = arguments.declared(declare)
                 function(*given.args, **given.kwargs)
         except _NEEDS_VALUE as error:
@@ -83,6 +82,7 @@ def _run(
             raise _explained(error, arguments) from error.__cause__ or error
         results = []  # The culprit belongs to a loop body, which no longer exists.
     if not failures:
+        recorders[-1].review(results)
         return recorders[-1], results
     needed = set(ancestors(results))
     names = [name for name, node in recorders[-1].variables.items() if node in needed]
