@@ -7,20 +7,22 @@ while it runs, so one pass finds both a model's parameters and its density.
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple, cast
-from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from bayesjax.errors import ModelError
-from bayesjax.graph.nodes import Node, constant, is_user_file, variable, varying
-from bayesjax.graph.program import Program, Scan, Switch, While, frontier
+from bayesjax.graph.batching import shield_p
+from bayesjax.graph.keys import WithRules
+from bayesjax.graph.nodes import Node, ancestors, constant, variable, varying
+from bayesjax.graph.operations import CUSTOM, LEAK, OWN_RULE, in_primitive, library_name
+from bayesjax.graph.precision import double_precision
+from bayesjax.graph.program import Program, Scan, Switch, While, frontier, operations, run
 from bayesjax.graph.special import SPECIAL
 
 type Declare = Callable[[Node], jax.Array]
@@ -28,10 +30,11 @@ type Declare = Callable[[Node], jax.Array]
 _declare_p = core.Primitive("variable")
 _declare_p.def_abstract_eval(lambda _, node: jax.core.ShapedArray(node.shape, node.dtype))
 
-_truly_narrow: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_call_p = core.primitives.closed_call_p
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr"}
-_IDENTITIES = {"copy", "device_put", "stage"}
+_CALLS = {"jit": "jaxpr", _call_p.name: "call_jaxpr", shield_p.name: "call_jaxpr"}
+_IDENTITIES = {"copy", "device_put", "free_ref", "freeze", "new_ref", "stage"}
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # XLA turns these powers into products and roots, but only if the exponent is part of the code.
 _PLAIN_POWERS = {-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0}
 
@@ -67,35 +70,17 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
         leaves[:], structure[:] = found, [treedef]
         return [leaf for leaf in found if isinstance(leaf, jax.core.Tracer)]
 
-    with jax.enable_x64():
-        closed = _in_full_precision(lambda: jax.make_jaxpr(lambda anchor: traced(anchor))(0.0))
-    results = iter(inline(closed, [variable(())], "constant"))
+    with double_precision():
+        jaxpr = jax.make_jaxpr(traced)(0.0)
+    nodes = inline(jaxpr, [variable(())], "constant")
+    # JAX traces a custom derivative when it is needed. The data that it closes over must last.
+    if not eager and LEAK in operations(nodes):
+        return capture(function, eager=True)
+    results = iter(nodes)
     return jax.tree.unflatten(
         structure[0],
         [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves],
     )
-
-
-def _narrow(closed: Any) -> list[np.ndarray]:
-    arrays = [c for c in closed.consts if isinstance(c, np.ndarray) and c.dtype.itemsize == 4]
-    return [c for c in arrays if c.base is not None and id(c.base) not in _truly_narrow]
-
-
-def _in_full_precision(trace: Callable[[], Any]) -> Any:
-    """While a 32-bit `jit` that has closed over a NumPy array is cached, JAX hands out its 32-bit
-    copy of that array even in 64-bit mode. Such a copy is the same object in two traces, and goes
-    when JAX's caches do. Returns the last trace."""
-    closed = trace()
-    if not (before := _narrow(closed)):
-        return closed
-    closed = trace()
-    if set(map(id, before)) & set(map(id, _narrow(closed))):
-        del closed, before
-        jax.clear_caches()
-        gc.collect()
-        closed = trace()
-        _truly_narrow.update({id(array.base): array.base for array in _narrow(closed)})
-    return closed
 
 
 def _leaf(value: Any) -> Node:
@@ -107,8 +92,8 @@ def apply(function: Callable[..., Any], *arguments: Any) -> Any:
     must be hashable and close over nothing that changes."""
     nodes, treedef = jax.tree.flatten(arguments)
     nodes = [_leaf(node) for node in nodes]
-    closed, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
-    return jax.tree.unflatten(results, inline(closed, nodes, "literal"))
+    jaxpr, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
+    return jax.tree.unflatten(results, inline(jaxpr, nodes, "literal"))
 
 
 @dataclass(frozen=True)
@@ -125,27 +110,24 @@ def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
 
 def custom_name(node: Node) -> str:
     """The name of the library function with a custom derivative that a node calls, if it does."""
-    return _library_name(node.params["call_jaxpr"]) if node.op == "custom_jvp_call" else ""
-
-
-def _library_name(closed: Any) -> str:
-    name, _, where = closed.jaxpr.debug_info.func_src_info.partition(" at ")
-    return "" if is_user_file(where) else name
+    return library_name(node.params["call_jaxpr"]) if node.op == "custom_jvp_call" else ""
 
 
 @lru_cache(maxsize=2048)
 def _trace(function: Callable[..., Any], treedef: Any, types: tuple[Any, ...]) -> tuple[Any, Any]:
     arguments = jax.tree.unflatten(treedef, [jax.ShapeDtypeStruct(*pair) for pair in types])
-    with jax.enable_x64():
-        closed, shapes = jax.make_jaxpr(lambda args: function(*args), return_shape=True)(arguments)
-    return closed, jax.tree.structure(shapes)
+    with double_precision():
+        jaxpr, shapes = jax.make_jaxpr(lambda args: function(*args), return_shape=True)(arguments)
+    return jaxpr, jax.tree.structure(shapes)
 
 
-def inline(closed: Any, inputs: Sequence[Node], numbers: str, source: Any = None) -> list[Node]:
+def inline(
+    jaxpr: core.Jaxpr, inputs: Sequence[Node], numbers: str, source: Any = None
+) -> list[Node]:
     """The nodes of a jaxpr's results. Its scalars become nodes of the kind `numbers`: constants in
     the user's code, where they may come from data, and literals in library code."""
-    jaxpr = closed.jaxpr
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(constant, closed.consts), *inputs]))
+    data = [constant(c[...] if isinstance(c, jax.Ref) else c) for c in jaxpr.consts]
+    known = dict(zip(jaxpr.all_invars, [*data, *inputs]))
 
     def read(atom: Any) -> Node:
         if isinstance(atom, core.Literal):
@@ -155,9 +137,44 @@ def inline(closed: Any, inputs: Sequence[Node], numbers: str, source: Any = None
 
     for equation in jaxpr.eqns:
         here = equation.source_info.traceback if numbers == "constant" else source
-        results = _convert(equation, [read(atom) for atom in equation.invars], numbers, here)
-        known.update(zip(equation.outvars, results))
+        operands = [read(atom) for atom in equation.invars]
+        changed = [atom for atom in equation.invars if isinstance(atom.aval, jax.ref.AbstractRef)]
+        if changed and equation.primitive.name not in _IDENTITIES:
+            known.update(zip([*equation.outvars, *changed], _purified(equation, operands, here)))
+        else:
+            known.update(zip(equation.outvars, _convert(equation, operands, numbers, here)))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _purified(equation: Any, inputs: list[Node], source: Any) -> list[Node]:
+    """The results of an operation on mutable references, and then their new contents. The node of
+    a reference is its contents."""
+    primitive = equation.primitive
+    mutable = [isinstance(atom.aval, jax.ref.AbstractRef) for atom in equation.invars]
+
+    def pure(*values: Any) -> list[Any]:
+        operands = [jax.new_ref(x) if flag else x for x, flag in zip(values, mutable)]
+        results = run(primitive.name, primitive, equation.params, *operands)
+        return [*jax.tree.leaves(results), *(x[...] for x in compress(operands, mutable))]
+
+    with double_precision():
+        jaxpr = jax.make_jaxpr(pure)(*(jax.ShapeDtypeStruct(n.shape, n.dtype) for n in inputs))
+    return _results(_call_p, {"call_jaxpr": jaxpr}, inputs, jaxpr.out_avals, source)
+
+
+def _picks(node: Node, types: Sequence[Any], source: Any) -> list[Node]:
+    return [Node("pick", [node], like, None, {"index": i}, source) for i, like in enumerate(types)]
+
+
+def _results(
+    primitive: core.Primitive, params: Any, inputs: list[Node], types: Sequence[Any], source: Any
+) -> list[Node]:
+    """The results of a primitive that stays whole."""
+    if any(node.varies for node in inputs) and OWN_RULE in in_primitive(primitive.name, params):
+        params = WithRules(primitive, params, inputs)
+    if not primitive.multiple_results:
+        return [Node(primitive.name, inputs, types[0], primitive, params, source)]
+    return _picks(Node(primitive.name, inputs, None, primitive, params, source), types, source)
 
 
 def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> list[Node]:
@@ -167,25 +184,26 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
         return [params["node"]]
     if op in _IDENTITIES or (op == "convert_element_type" and inputs[0].dtype == types[0].dtype):
         return inputs
-    if op == "jit" and (name := _library_name(params["jaxpr"]).lstrip("_")) in SPECIAL:
+    if op == "jit" and (name := library_name(params["jaxpr"]).lstrip("_")) in SPECIAL:
         return [Node(name, inputs, types[0], SPECIAL[name], None, source)]
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
-    if op in ("custom_jvp_call", "custom_vjp_call") and not any(node.varies for node in inputs):
+    if op in CUSTOM and not any(node.varies for node in inputs):
         return inline(params["call_jaxpr"], inputs, "literal", source)
-    if op in ("new_ref", "swap", "addupdate"):
-        raise ModelError("The model uses a mutable JAX reference. Use `array.at[...]` instead.")
+    if op == "empty_ref":
+        return [constant(np.zeros(types[0].shape, types[0].dtype))]
+    if op == "platform_index":  # `Switch` asks again when it is compiled.
+        return [constant(np.int32(0), "literal")]
+    if op == "cond" and (branch := _common_branch(params)):
+        return inline(branch, inputs[1:], numbers, source)
     if op == "pow" and inputs[1].op == "constant" and not inputs[1].shape:
         plain = float(inputs[1].value) in _PLAIN_POWERS
         inputs[1] = constant(inputs[1].value, "literal") if plain else inputs[1]
-    if op in _CONTROL:
-        function, lifted, body = _CONTROL[op](equation, inputs, numbers, source)
-        node = Node("call", [*lifted, *inputs], None, function, None, _Source(source, body))
-    elif equation.primitive.multiple_results:
-        node = Node(op, inputs, None, equation.primitive, params, source)
-    else:
-        return [Node(op, inputs, types[0], equation.primitive, params, source)]
-    picks = [Node("pick", [node], t, None, {"index": i}, source) for i, t in enumerate(types)]
+    if op not in _CONTROL:
+        return _results(equation.primitive, params, inputs, types, source)
+    function, lifted, body = _CONTROL[op](equation, inputs, numbers, source)
+    node = Node("call", [*lifted, *inputs], None, function, None, _Source(source, body))
+    picks = _picks(node, types, source)
     return _with_data_hoisted(node, picks, source) if op == "scan" and node.varies else picks
 
 
@@ -209,10 +227,10 @@ def _variables(nodes: Sequence[Any]) -> list[Node]:
 
 def _scan(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
     params = equation.params
-    closed = params["jaxpr"]
-    inner = _variables(closed.in_avals)
-    outputs = inline(closed, inner, numbers, source)
-    # Ranks tell the kinds of operand apart in every JAX version; the parameters do not.
+    jaxpr = params["jaxpr"]
+    inner = _variables(jaxpr.in_avals)
+    outputs = inline(jaxpr, inner, numbers, source)
+    # An operand that is read or stacked step by step has one more axis outside than inside.
     carried = sum(a.ndim == b.aval.ndim for a, b in zip(outputs, equation.outvars))
     fixed = sum(a.ndim == b.ndim for a, b in zip(inner, inputs)) - carried
     lifted = frontier(outputs)
@@ -254,13 +272,18 @@ def _with_data_hoisted(node: Node, picks: list[Node], source: Any) -> list[Node]
     return picks
 
 
+def _constants(outputs: Sequence[Node]) -> list[Node]:
+    """The data of a body that may never run. Nothing may be computed from them ahead of it."""
+    return [node for node in ancestors(outputs) if node.op == "constant"]
+
+
 def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
     params, inner = equation.params, _variables(inputs)
     split = params["cond_nconsts"]
     fixed = split + params["body_nconsts"]
     test = inline(params["cond_jaxpr"], inner[:split] + inner[fixed:], numbers, source)
     outputs = inline(params["body_jaxpr"], inner[split:], numbers, source)
-    lifted = frontier([*test, *outputs])
+    lifted = _constants([*test, *outputs])
     everything = [*lifted, *inner]
     function = While(Program(test, everything), Program(outputs, everything), len(lifted) + fixed)
     return function, lifted, Body([*test, *outputs], dict(zip(inner[:fixed], inputs)))
@@ -269,10 +292,21 @@ def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tupl
 def _cond(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
     inner = _variables(inputs)
     branches = [inline(b, inner[1:], numbers, source) for b in equation.params["branches"]]
-    lifted = frontier([node for outputs in branches for node in outputs])
+    lifted = _constants([node for outputs in branches for node in outputs])
     programs = tuple(Program(outputs, [*lifted, *inner]) for outputs in branches)
+    function = Switch(programs, len(lifted), equation.params.get("branches_platforms", ()))
     # A branch may never run, so nothing can be concluded about the data that it reads.
-    return Switch(programs, len(lifted)), lifted, Body([], {})
+    return function, lifted, Body([], {})
+
+
+def _common_branch(params: Any) -> core.Jaxpr | None:
+    """The branch of a `platform_dependent` that every platform takes, as in `jnp.diagonal`."""
+    options = list(enumerate(params.get("branches_platforms", ())))
+    taken = {
+        next((index for index, names in options if names is None or platform in names), None)
+        for platform in _PLATFORMS
+    }
+    return params["branches"][taken.pop()] if len(taken) == 1 and None not in taken else None
 
 
 _CONTROL = {"scan": _scan, "while": _while, "cond": _cond}

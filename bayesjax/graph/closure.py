@@ -13,6 +13,7 @@ import numpy as np
 from bayesjax.devices import ANYWHERE, Placement, is_sharded
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, compact, is_key
+from bayesjax.graph.precision import double_precision, forget_copies
 from bayesjax.graph.program import Program, frontier
 
 
@@ -27,6 +28,7 @@ class Closure:
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
     def __call__(self, *variables: Any, only: Sequence[int] | None = None) -> list[Any]:
+        forget_copies()  # Custom derivatives are traced now, and may read global arrays.
         count = self.scalars.shape[0]
         stored = [jax.lax.index_in_dim(self.scalars, i, keepdims=False) for i in range(count)]
         stored += self.arrays
@@ -50,8 +52,7 @@ def close(
         else:
             arrays[node] = value
     data = [*scalars, *arrays]
-    # New views, since JAX remembers 32-bit copies of arrays that it has seen by their identity.
-    fresh = [a.view(np.ndarray) if isinstance(a, np.ndarray) else a for a in arrays.values()]
-    packed, placed = placement.put((np.array(list(scalars.values()), float), tuple(fresh)))
+    with double_precision():
+        packed, placed = placement.put((np.array([*scalars.values()], float), (*arrays.values(),)))
     program = Program(outputs, [*data, *variables])
     return Closure(packed, placed, program, tuple(node.shape for node in data))

@@ -14,16 +14,21 @@ import jax
 import numpy as np
 from scipy import special
 
+from bayesjax.execution import Compiled
 from bayesjax.graph.capture import apply, inline
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
-from bayesjax.graph.program import run
+from bayesjax.graph.operations import LOOPS
+from bayesjax.graph.precision import double_precision
+from bayesjax.graph.program import Program, held_by, run
 from bayesjax.graph.special import SPECIAL
 
 _CACHED_SIZE = 100_000  # larger intermediate results are recomputed rather than kept
 
 
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
+    if len(cases) == 2:
+        return np.where(which, cases[1], cases[0])
+    return np.select([which == index for index in range(len(cases))], cases, cases[-1])
 
 
 def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -137,6 +142,13 @@ def _cumulative(function: np.ufunc, node: Node, operand: np.ndarray) -> Any:
     return function.accumulate(operand, node.params["axis"])
 
 
+def _round(node: Node, operand: np.ndarray) -> np.ndarray:
+    if node.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        return np.rint(operand)
+    whole = np.trunc(operand)
+    return whole + np.sign(operand) * (np.abs(operand - whole) >= 0.5)
+
+
 def _cholesky(node: Node, matrix: np.ndarray) -> Any:
     try:
         return np.linalg.cholesky(matrix)
@@ -144,7 +156,9 @@ def _cholesky(node: Node, matrix: np.ndarray) -> Any:
         return np.full(node.shape, np.nan) if node.ndim == 2 else NotImplemented
 
 
-def _custom(node: Node, *inputs: np.ndarray) -> list[Any]:
+def _custom(node: Node, *inputs: np.ndarray) -> Any:
+    if held_by(node) & LOOPS:  # One program for all of a solver is less to compile.
+        return NotImplemented
     inner = [variable(child.shape, child.dtype) for child in node.inputs]
     return evaluate(inline(node.params["call_jaxpr"], inner, "literal"), dict(zip(inner, inputs)))
 
@@ -175,18 +189,32 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "optimization_barrier": lambda node, operand, *rest: [operand, *rest],
     "pad": _pad,
     "pick": lambda node, results: results[node.params["index"]],
+    "round": _round,
 }
 
 
-@functools.lru_cache(maxsize=32)
-def _jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    return jax.jit(lambda *inputs: function(*inputs))
+def _one_step(program: Any, inputs: Sequence[Any]) -> Any:
+    return program(*inputs)[0]
+
+
+def _by_jax(node: Node, inputs: Sequence[Any]) -> Any:
+    """JAX caches the code of a plain primitive. The rest is cached by its structure."""
+    with double_precision(), jax.core.eval_context():
+        if held_by(node) == {node.op}:
+            return run(node.op, node.function, node.params, *inputs)
+        arguments = jax.tree_util.Partial(Program([node], node.inputs)), list(inputs)
+        return Compiled(_one_step, *arguments).start(*arguments)
+
+
+def _suits_numpy(dtype: Any) -> bool:
+    """Not keys, nor complex numbers, which NumPy and JAX order and convert differently."""
+    return not is_key(dtype) and dtype.kind != "c"
 
 
 def compute(node: Node, inputs: Sequence[Any]) -> Any:
     """The result of one node's operation on these values."""
     result: Any = NotImplemented
-    if not any(is_key(n.dtype) for n in (node, *node.inputs) if n.dtype is not None):
+    if all(_suits_numpy(n.dtype) for n in (node, *node.inputs) if n.dtype is not None):
         if node.op in ELEMENTWISE:  # Keeping broadcasts lazy keeps a shared scale one number.
             small = np.asarray(ELEMENTWISE[node.op](*map(compact, inputs)), node.dtype)
             return small if small.shape == node.shape else np.broadcast_to(small, node.shape)
@@ -195,9 +223,7 @@ def compute(node: Node, inputs: Sequence[Any]) -> Any:
         elif node.op in _OTHERS:
             result = _OTHERS[node.op](node, *inputs)
     if result is NotImplemented:
-        function = _jitted(node.function) if node.op == "call" else node.function
-        with jax.enable_x64(), jax.core.eval_context():
-            result = run(node.op, function, node.params, inputs)
+        result = _by_jax(node, inputs)
     return result if is_key(node.dtype) else np.asarray(result, node.dtype)
 
 

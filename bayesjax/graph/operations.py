@@ -1,0 +1,72 @@
+"""What an operation holds at any depth, as a set of names, and what follows from that.
+
+The set has the names of primitives, and the marks below. Whatever is not known here is assumed to
+lack derivatives and a rule for `vmap` until it has been tried.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from jax.extend import core
+
+from bayesjax.graph.nodes import is_user_file
+
+FOREIGN = "a primitive that we do not know"
+OWN_RULE = "a custom derivative that is the user's, or closes over data"
+LEAK = "a custom derivative that closes over a tracer"
+
+CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
+CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "ffi_call"})
+LOOPS = frozenset({"scan", "while"})
+
+_EXPORTED = {p.name for p in vars(core.primitives).values() if isinstance(p, core.Primitive)}
+_KNOWN = _EXPORTED | {
+    "lu_pivots_to_permutation", "optimization_barrier", "platform_index", "random_clone",
+    "random_unwrap", "random_wrap", "scatter-sub", "split", "stack", "stage", "tile", "unstack",
+}  # fmt: skip
+# These may lack a derivative of some mode or order.
+_OPAQUE = CALLBACKS | {
+    FOREIGN, OWN_RULE, "custom_linear_solve", "custom_vjp_call", "eig", "hessenberg",
+    "householder_product", "igamma", "igammac", "nextafter", "qr", "reduce_window",
+    "regularized_incomplete_beta", "scatter-mul", "schur", "svd", "tridiagonal", "while", "zeta",
+}  # fmt: skip
+
+_cache: WeakKeyDictionary[core.Jaxpr, frozenset[str]] = WeakKeyDictionary()
+
+
+def library_name(jaxpr: core.Jaxpr) -> str:
+    """The name of the function that was traced, unless it is the user's."""
+    name, _, where = jaxpr.debug_info.func_src_info.partition(" at ")
+    return "" if is_user_file(where) else name
+
+
+def in_primitive(name: str, params: Mapping[str, Any]) -> frozenset[str]:
+    """A primitive, and all that is in its parameters. A library's special function is a leaf."""
+    found = {name} if name in _KNOWN else {name, FOREIGN}
+    if name in CUSTOM:
+        # The rule of `custom_root` is made of the user's functions.
+        if params["num_consts"] or library_name(params["call_jaxpr"]) in ("", "_custom_root"):
+            found.add(OWN_RULE)
+        elif name == "custom_jvp_call":
+            return frozenset(found)
+    return frozenset(found).union(*map(in_jaxpr, core.jaxprs_in_params(params)))
+
+
+def in_jaxpr(jaxpr: core.Jaxpr) -> frozenset[str]:
+    if (found := _cache.get(jaxpr)) is None:
+        parts = [in_primitive(equation.primitive.name, equation.params) for equation in jaxpr.eqns]
+        found = _cache[jaxpr] = frozenset[str]().union(*parts)
+    return found
+
+
+def is_opaque(operations: frozenset[str]) -> bool:
+    """Whether a derivative of some mode or order may be missing."""
+    return not operations.isdisjoint(_OPAQUE)
+
+
+def is_delicate(operations: frozenset[str]) -> bool:
+    """Whether `vmap` may fail, or may run a branch that raises, has effects or never ends."""
+    return FOREIGN in operations or bool(operations & CALLBACKS) or {"cond", "while"} <= operations
