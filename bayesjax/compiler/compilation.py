@@ -32,7 +32,7 @@ class Compilation:
     def __init__(self, trace: Trace, optimize: bool, placement: Placement) -> None:
         self.trace, self.optimize, self.placement = trace, optimize, placement
         self.notes: list[str] = []  # on the passes over the whole density that declined
-        self._knobs = Knobs.new(placement)
+        self._knobs = Knobs.new(placement, trace.terms)
 
     @cached_property
     def summed(self) -> SummedOut:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from numpyro.distributions import ImproperUniform, Unit, biject_to, constraints
 from bayesjax.density import Kind
 from bayesjax.errors import ModelError, suggestion
 from bayesjax.frontend import terms
+from bayesjax.frontend.angles import Circle, find_angles
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.recorder import Message, Recorder
 from bayesjax.frontend.running import run_model
@@ -41,6 +42,8 @@ def _kinds(support: Any, declared: tuple[int, ...], shape: tuple[int, ...]) -> n
         kinds[...] = Kind.LOG
     elif support is constraints.ordered_vector:
         kinds[..., 0], kinds[..., 1:] = Kind.REAL, Kind.LOG
+    elif isinstance(support, Circle):
+        kinds[...] = Kind.CIRCULAR
     elif support in _FACTORS:  # The diagonal comes last.
         kinds[...], kinds[..., -declared[-1] :] = Kind.REAL, Kind.LOG
     return kinds
@@ -49,9 +52,11 @@ def _kinds(support: Any, declared: tuple[int, ...], shape: tuple[int, ...]) -> n
 class _Binder(Recorder):
     """Gives each latent site the transform of a new variable."""
 
-    def __init__(self, declare: Declare, factors: Mapping[str, str]) -> None:
+    def __init__(
+        self, declare: Declare, factors: Mapping[str, str], angles: Collection[str]
+    ) -> None:
         super().__init__(declare)
-        self.factors = factors
+        self.factors, self.angles = factors, angles
         self.kinds: dict[str, np.ndarray] = {}
         self.scanned: dict[str, bool] = {}
         self.details: dict[str, Any] = {}
@@ -79,16 +84,18 @@ class _Binder(Recorder):
             # In the site's own shape, so that they still line up with it once a scan stacks them.
             details = jax.tree.map(lambda bound: jnp.broadcast_to(bound, declared), _support(fn))
         else:
-            transform = _transform(name, fn.support)
+            base = terms.base_constraint(fn.support)
+            support = Circle.of(base) if name in self.angles else fn.support
+            transform = _transform(name, support)
             shape = transform.inverse_shape(declared)
             position = self.read(site, variable(steps + shape))
             log_det: Any = 0.0
             value = position
-            if terms.base_constraint(fn.support) is not constraints.real:
+            if terms.base_constraint(support) is not constraints.real:
                 value = transform(position)
                 log_det = jnp.sum(transform.log_abs_det_jacobian(position, value))
             details = (log_det, transform)
-            self.kinds[name] = _kinds(fn.support, declared, steps + shape)
+            self.kinds[name] = _kinds(support, declared, steps + shape)
             self.scanned[name] = bool(steps)
         if self.in_control_flow:
             numpyro.deterministic(_SMUGGLED + name, details)
@@ -98,16 +105,13 @@ class _Binder(Recorder):
 
     def estimate(self, site: Message) -> Any:
         """An array `param` becomes a latent site with a flat prior."""
-        name, initial = site["name"], site["args"][0] if site["args"] else None
+        name, initial = site["name"], site["args"][0]
         if name in self.initial:
             return self.sites[name]["value"]
-        is_array = np.isscalar(initial) or hasattr(initial, "shape")
-        if site["type"] != "param":
-            return super().estimate(site)
-        if self.in_control_flow or not is_array:
+        if self.in_control_flow:
             raise ModelError(
                 f"'{name}' is a numpyro.param site that cannot be estimated. Declare it outside "
-                "any `scan`, with a number or an array for its initial value."
+                "any `scan` or `cond`."
             )
         fn = ImproperUniform(
             site["kwargs"].get("constraint", constraints.real), (), np.shape(initial)
@@ -171,8 +175,18 @@ def plates_of(site: Message) -> list[str | None]:
 
 def bind(function: Callable[..., Any], arguments: Arguments, factors: Mapping[str, str]) -> Trace:
     """Trace a model on its arguments. `factors` gives the roles of `factor` sites."""
+    trace = _bind(function, arguments, factors, ())
+    return _bind(function, arguments, factors, angles) if (angles := find_angles(trace)) else trace
+
+
+def _bind(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    factors: Mapping[str, str],
+    angles: Collection[str],
+) -> Trace:
     binder, (traced, values, details, initial) = run_model(
-        function, arguments, lambda declare: _Binder(declare, factors)
+        function, arguments, lambda declare: _Binder(declare, factors, angles)
     )
     known = [term.name for term in traced if term.is_factor]
     for name in set(factors) - set(known):
