@@ -8,12 +8,25 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpyro
 
 _NUMPYRO = tuple(int(part) for part in numpyro.__version__.split(".")[:2])
 
 # NumPyro 0.23 stacks the sites of a reversed scan in the order of iteration.
 SCAN_STACKS_BY_POSITION = _NUMPYRO < (0, 23)
+
+
+def jax_is_running() -> bool:
+    """Whether JAX has started a backend, and so its threads. It has no public function for that,
+    but from then on it refuses a change to the number of CPU devices."""
+    count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False
 
 
 def compiler_options(platform: str, large: bool) -> dict[str, Any]:

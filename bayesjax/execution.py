@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import os
 import threading
 import time
@@ -16,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.compat import compiler_options
+from bayesjax.compat import compiler_options, jax_is_running
 from bayesjax.errors import Error
 
 _CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
@@ -36,6 +35,33 @@ def cores() -> int:
 @functools.cache
 def _pool(purpose: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), f"bayesjax-{purpose}")
+
+
+class _Fork:
+    """A forked process has none of its parent's threads, so work handed to JAX's never returns."""
+
+    def __init__(self) -> None:
+        self._running = self._orphaned = False
+        if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+            os.register_at_fork(before=self._before, after_in_child=self._after)
+
+    def _before(self) -> None:
+        self._running = self._running or jax_is_running()
+
+    def _after(self) -> None:
+        self._orphaned = self._running
+        _pool.cache_clear()
+
+    def refuse(self) -> None:
+        if self._orphaned:
+            raise Error(
+                "This process was forked after JAX had started, and JAX would hang in it. Start "
+                'workers with `multiprocessing.get_context("spawn")`, or fit many data sets in one '
+                "process with `model.batch`."
+            )
+
+
+_fork = _Fork()
 
 
 def in_parallel[T](
@@ -77,6 +103,7 @@ class Compiled:
     """
 
     def __init__(self, function: Callable[..., Any], *examples: Any, large: bool = False) -> None:
+        _fork.refuse()
         leaves, treedef = jax.tree.flatten(examples)
         homes = tuple(leaf.sharding for leaf in leaves if getattr(leaf, "committed", False))
         # Calls that use several devices must reach them all in the same order.
@@ -107,6 +134,7 @@ class Compiled:
     def start(self, *arguments: Any) -> Any:
         """Queue a call, and return JAX arrays that other compiled code can take at once. Waking
         JAX's thread takes longer than a small call, so queue all that you can before waiting."""
+        _fork.refuse()
         executable, calls_back = (self if self._future.done() else self.wait())._future.result()
         setting = _x64_everywhere if calls_back else contextlib.nullcontext()
         with jax.enable_x64(), setting, self._turn or contextlib.nullcontext():
@@ -169,6 +197,7 @@ class _Shared(contextlib.ContextDecorator):
         self._lock, self._users = threading.Lock(), 0
 
     def __enter__(self) -> None:
+        _fork.refuse()
         with self._lock:
             if not self._users:
                 self._held.enter_context(self._setting())
@@ -179,12 +208,6 @@ class _Shared(contextlib.ContextDecorator):
             self._users -= 1
             if not self._users:
                 self._held.close()
-
-
-@functools.cache
-def _has(package: str) -> bool:
-    """GPU images often hold only JAX and NumPyro's own needs, and fits must run from a checkout."""
-    return importlib.util.find_spec(package) is not None
 
 
 @functools.cache
@@ -207,9 +230,7 @@ def _global_x64() -> Iterator[None]:
 
 # The rounding of BLAS depends on its thread count, which would make draws depend on the number of
 # cores, and its idle threads spin on the chains' cores.
-serial_blas = _Shared(
-    lambda: _blas().limit(limits=1) if _has("threadpoolctl") else contextlib.nullcontext()
-)
+serial_blas = _Shared(lambda: _blas().limit(limits=1))
 # A model's Python callback may run on one of XLA's threads, which sees only the global setting.
 _x64_everywhere = _Shared(_global_x64)
 
@@ -217,7 +238,7 @@ _x64_everywhere = _Shared(_global_x64)
 def require_memory(numbers: float, what: str, remedy: str) -> None:
     """Refuse a job that needs more float64 numbers at once than the free memory holds."""
     needed = 8 * numbers
-    if needed > _UNCHECKED_BYTES and _has("psutil"):
+    if needed > _UNCHECKED_BYTES:
         import psutil
 
         free = psutil.virtual_memory().available

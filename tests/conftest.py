@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import sys
 from pathlib import Path
 
@@ -19,6 +20,16 @@ def shared_module(relative):
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def passes_decline_only_on_purpose(request, caplog):
+    """A pass that crashes leaves the model as written, which would hide its bugs from the tests."""
+    logger = "bayesjax.compiler.passes"
+    with caplog.at_level(logging.DEBUG, logger):
+        yield
+    if not request.node.get_closest_marker("passes_may_fail"):
+        assert not [r.exc_info for r in caplog.get_records("call") if r.name == logger]
 
 
 @pytest.fixture
