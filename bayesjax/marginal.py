@@ -31,6 +31,7 @@ from bayesjax.graph.nodes import Node
 from bayesjax.linalg.ordering import Ordering
 from bayesjax.optimize.search import Landscape
 from bayesjax.posterior import Posterior
+from bayesjax.storage.records import Detached
 from bayesjax.variances import effect_variances
 
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
@@ -42,6 +43,12 @@ class Marginal(Posterior):
     Its `params`, positions and densities are those of the remaining sites alone. Modes and fits
     of it hold every site.
     """
+
+    def __new__(cls, whole: Any, sites: Sequence[str], guesses: Any = None) -> Any:
+        """A pickle passes a `Detached` where the model's code cannot be used."""
+        if isinstance(whole, Detached):
+            return whole.then(cls, sites, guesses)
+        return super().__new__(cls)
 
     def __init__(self, whole: Posterior, sites: Sequence[str], guesses: Any = None) -> None:
         whole._require_all_rows("Integrating sites out")
@@ -63,6 +70,9 @@ class Marginal(Posterior):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Marginal, (self._whole, self._integrated, self._guesses)
+
+    def _with_model(self, model: Any, positions: np.ndarray) -> Posterior:
+        return Marginal(self._whole._with_model(model, positions), self._integrated, self._guesses)
 
     def __repr__(self) -> str:
         sites = ", ".join(site.name for site in self._layout.trace.latents)

@@ -35,6 +35,8 @@ from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Verdict, log_densities, log_density_by_rows
 from bayesjax.optimize.search import Landscape
+from bayesjax.storage import fingerprints, records
+from bayesjax.storage.parcels import require_packed
 from bayesjax.variances import variances
 
 _ROUNDING = 0.1  # of the log density, over about three standard deviations
@@ -104,11 +106,36 @@ class Posterior:
         other._compilation = Compilation(other._trace, self._definition.optimize, self._placement)
         return other
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
+    @serial_blas
+    def with_model(self, model: Any) -> Posterior:
+        """This posterior with its model's code given again, as after a change of Python.
 
-        definition = {**vars(self._definition), "spans_hosts": self._placement.spans_hosts}
-        return _load, (cloudpickle.dumps((definition, vars(self._arguments))),)
+        Raises `ModelError` if the model's density differs from this one's.
+        """
+        records.require_given(model)
+        return self._with_model(model, self._whole._trial_positions)
+
+    def _with_model(self, model: Any, positions: np.ndarray) -> Posterior:
+        """`positions`, of `_whole`, are where the densities must agree."""
+        fingerprint = fingerprints.take(self._layout, positions)
+        with records.reopening(model):
+            return restored((self._definition, self._arguments), model, fingerprint)
+
+    @property
+    def _trial_positions(self) -> np.ndarray:
+        return np.array([nudged(self._centre, size) for size in (0.1, -0.3)])
+
+    @serial_blas
+    def _record(self, positions: np.ndarray) -> records.Record:
+        if self._placement.spans_hosts:
+            return records.record(self._definition, None, None)
+        fingerprint = fingerprints.take(self._layout, positions)
+        return records.record(self._definition, self._arguments, fingerprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        record = self._record(self._trial_positions)
+        require_packed(record["function"], record["options"], record["arguments"])
+        return _load, (record,)
 
     def __repr__(self) -> str:
         sites = ", ".join(self._trace.unknowns)
@@ -412,14 +439,24 @@ class Posterior:
         }
 
 
-def _load(stored: bytes) -> Posterior:
-    import pickle
+@serial_blas
+def restored(stored: records.Contents, model: Any, fingerprint: Any) -> Posterior:
+    """Bind a stored model, or `model` in its place, and check it against the fingerprint."""
+    posterior = Posterior(*records.complete(stored, model))
+    if fingerprint is not None:
+        fingerprints.require_match(fingerprint, posterior._layout)
+    return posterior
 
-    definition, arguments = pickle.loads(stored)
-    if definition.pop("spans_hosts", False):
-        raise Error("it holds only one process's rows")
+
+def _load(stored: records.Record | bytes) -> Posterior | records.Detached:
+    """Pickles name this function."""
+    record = records.migrated(stored)
+
+    def attach(model: Any = None) -> Posterior:
+        with records.reopening(model):
+            return restored(records.contents(record), model, record["fingerprint"])
+
     try:
-        Definition(**definition).placement  # noqa: B018
-    except Error:  # It was fitted on a device that this machine lacks.
-        definition["device"] = None
-    return Posterior(Definition(**definition), Arguments(**arguments))
+        return attach()
+    except Error as error:
+        return records.Detached(str(error), (_load, (record,)), attach)

@@ -7,8 +7,8 @@ import bayesjax
 LAYERS = [
     "compat", "errors", "options", "density", "devices", "execution", "linalg", "graph", "families",
     "frontend", "compiler", "optimize", "mcmc", "approximate", "conjugacy", "draws", "variances",
-    "definition", "posterior", "marginal", "batch", "prediction", "results", "api", "__init__",
-    "demo",
+    "definition", "storage", "posterior", "marginal", "batch", "prediction", "results", "api",
+    "__init__", "demo",
 ]  # fmt: skip
 ALGORITHMS = {"optimize", "mcmc", "approximate"}
 ROOT = Path(bayesjax.__file__).parent

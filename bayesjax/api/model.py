@@ -32,6 +32,8 @@ from bayesjax.options import (
     stream,
 )  # fmt: skip
 from bayesjax.posterior import Posterior
+from bayesjax.storage.parcels import Lost, Parcel, pack, require_packed, unlabelled, unpack
+from bayesjax.storage.records import Detached
 
 
 class Model:
@@ -44,7 +46,7 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         function = self._definition.function
-        if inside_model():
+        if inside_model() or isinstance(function, Lost):
             return function(*args, **kwargs)
         return Posterior(self._definition, Arguments.snapshot(function, args, kwargs))
 
@@ -57,19 +59,23 @@ class Model:
         return Batch(self._definition, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        return _load_model, (cloudpickle.dumps(vars(self._definition)),)
+        parcel = pack(vars(self._definition))
+        require_packed(parcel)
+        return _load_model, (parcel,)
 
     def __repr__(self) -> str:
         function = self._definition.function
         return f"<Model {getattr(function, '__name__', '')}{inspect.signature(function)}>"
 
 
-def _load_model(stored: bytes) -> Model:
-    import pickle
-
-    return Model(Definition(**pickle.loads(stored)))
+def _load_model(stored: Parcel | bytes) -> Model:
+    """Pickles name this function. Those of formats 1 and 2 pass it bytes."""
+    fields = unpack(unlabelled(stored) if isinstance(stored, bytes) else stored)
+    fields = {"function": fields} if isinstance(fields, Lost) else fields
+    if isinstance(fields["function"], Lost):
+        reason = fields["function"].reason
+        fields["function"] = Lost(f"A stored model cannot be run, since {reason}. Define it again.")
+    return Model(Definition(**fields))
 
 
 @checked_names
@@ -162,6 +168,8 @@ def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
 
 
 def require_posterior(posterior: Any) -> None:
+    if isinstance(posterior, Detached):
+        raise Error(posterior.problem)
     if isinstance(posterior, Batch):
         raise Error(
             "Only `find_map`, `laplace` and `nuts` take a batch. `batch[i]` is a posterior."

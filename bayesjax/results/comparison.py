@@ -52,6 +52,10 @@ class Comparison:
         """Those of each method."""
         return [f"{name}: {text}" for name, own in self.results.items() for text in own.warnings]
 
+    def with_model(self, model: Any) -> Comparison:
+        """This comparison with its model's code given again, as `Fit.with_model` does it."""
+        return replace(self, results={k: v.with_model(model) for k, v in self.results.items()})
+
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
         """The `estimates` of `sites`, by default all."""
         return replace(self, sites=list(select(dict.fromkeys(self.sites), sites))).estimates

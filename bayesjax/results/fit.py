@@ -16,6 +16,7 @@ from bayesjax.conjugacy.solution import distribution
 from bayesjax.draws import at_draws
 from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
+from bayesjax.graph.nodes import variable
 from bayesjax.options import (
     Stream,
     checked_names,
@@ -97,6 +98,10 @@ class Fit(Stored, Displayed):
         NumPyro distributions. It takes arguments as `predict` does."""
         self._exact_laws("`predictive`")
         return prediction.in_closed_form(self._source.get(), (args, kwargs))
+
+    def _typical_positions(self) -> np.ndarray:
+        chains, length, _ = self._positions.shape
+        return self._positions[[0, chains // 2, -1], [0, length // 2, -1]]
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k != "distributions"}
@@ -244,31 +249,40 @@ class Fit(Stored, Displayed):
 
     @checked_names
     def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
-        """The fit as the installed ArviZ wants it, with named dimensions, sample statistics and
-        observed data; the pointwise log likelihood; and, if asked, replicated data."""
-        posterior = self._source.get()
-        observed = posterior._observed
+        """The fit as a `DataTree` for ArviZ, with named dimensions, sample statistics and observed
+        data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
+        the model."""
+        dims, coords, observed = self._source.export(self._labels)
         groups = {
             "posterior": self.draws,
             "sample_stats": self.sample_stats,
             "observed_data": observed,
         }
-        if require_flag("log_likelihood", log_likelihood):
-            pointwise = posterior._compilation.pointwise()
-            for name in observed.keys() - pointwise.keys():
-                warn(
-                    f"The observations of '{name}' share a discrete site, so they have no separate "
-                    "log likelihoods, and the export leaves them out."
-                )
-            groups["log_likelihood"] = at_draws(
-                pointwise,
-                posterior._variables_at(self._positions),
-                "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
-            )
         if require_flag("posterior_predictive", posterior_predictive):
             groups["posterior_predictive"] = self.predictor(sites=list(observed))()
+        if require_flag("log_likelihood", log_likelihood):
+            groups["log_likelihood"] = self._pointwise()
         attrs = {"inference_library": "bayesjax", "method": self.method, "seed": str(self.seed)}
-        return export.to_arviz(groups, posterior._dims, posterior._definition.coords, attrs)
+        return export.to_arviz(groups, dims, coords, attrs)
+
+    def _pointwise(self) -> Draws:
+        """The log likelihood of each observation at each draw, with a warning of any left out."""
+        if problem := self._source.problem():
+            warn(f"The export leaves out the log likelihood. {problem}")
+            return {}
+        posterior = self._source.get()
+        pointwise = posterior._compilation.pointwise()
+        for name in posterior._observed.keys() - pointwise.keys():
+            warn(
+                f"The observations of '{name}' share a discrete site, so they have no separate "
+                "log likelihoods, and the export leaves them out."
+            )
+        return at_draws(
+            pointwise,
+            # A purely discrete model has no variable that would give the shape of the draws.
+            posterior._variables_at(self._positions) or {variable((0,)): self._positions},
+            "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
+        )
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
         chains, length, _ = self._positions.shape

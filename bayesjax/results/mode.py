@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesjax.errors import ConvergenceError
+from bayesjax.errors import ConvergenceError, warn
 from bayesjax.execution import require_memory, serial_blas
+from bayesjax.frontend.layout import nudged
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.options import checked_names
@@ -139,6 +140,13 @@ class Mode(Stored, Displayed):
             )
         return outcome.factor
 
+    def _typical_positions(self) -> np.ndarray:
+        layout = self._source.get()._whole._layout
+        values = {site.name: self.params[site.name] for site in layout.trace.latents}
+        position = layout.unconstrain(values, None) if self.integrated else self.position
+        position = np.where(layout.kinds, np.clip(np.nan_to_num(position), -30, 30), position)
+        return np.array([position, nudged(position, 0.01)])
+
     def __getstate__(self) -> dict[str, Any]:
         if self._factor is not None:
             self.standard_errors  # noqa: B018  (stored, so that they open without the model)
@@ -147,7 +155,12 @@ class Mode(Stored, Displayed):
     @checked_names
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
         """A row for each element of `sites`, by default all: its estimate and standard error."""
-        params, errors = select(self.params, sites), select(self.standard_errors, sites)
+        params = select(self.params, sites)
+        if "standard_errors" not in vars(self) and (problem := self._source.problem()):
+            warn(f"The standard errors are unknown. {problem}")
+            errors = {name: np.full(value.shape, np.nan) for name, value in params.items()}
+        else:
+            errors = select(self.standard_errors, sites)
         return self._table({"estimate": params, "std_error": errors})
 
     def _table(self, columns: dict[str, dict[str, np.ndarray]]) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -49,6 +49,10 @@ class Modes(Displayed, Sequence[Mode]):
     def label_switching(self) -> bool:
         """Whether any modes share a solution."""
         return len(set(self.solutions)) < len(self)
+
+    def with_model(self, model: Any) -> Modes:
+        """These modes with their model's code given again, as `Fit.with_model` does it."""
+        return replace(self, modes=[mode.with_model(model) for mode in self.modes])
 
     def summary(self) -> pd.DataFrame:
         """A row for each mode: its mass, log density and solution, and the latent sites there."""
