@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bayesjax.compiler.passes import analysis
+from bayesjax.families import FAMILIES
 from bayesjax.frontend.sites import Term, Trace
 from bayesjax.graph.evaluate import MOVES
 from bayesjax.graph.nodes import Node, varying
@@ -25,19 +27,17 @@ def _is_concave(term: Term) -> bool:
     moving = {name: node for name, node in term.parameters.items() if node.varies}
     if term.value is None or term.margins or (term.scale is not None and term.scale.varies):
         return False
-    if term.family in ("Normal", "Laplace"):
-        return "scale" not in moving and all(map(_is_affine, [term.value, *moving.values()]))
-    if term.value.varies:
+    if term.family not in FAMILIES or not (concave_in := FAMILIES[term.family].concave_in):
         return False
-    if term.family in ("BernoulliLogits", "BinomialLogits") and set(moving) == {"logits"}:
-        return _is_affine(moving["logits"])
-    links = {"Poisson": "exp", "BernoulliProbs": "logistic", "BinomialProbs": "logistic"}
-    if term.family in links and len(moving) == 1:
-        (mean,) = moving.values()
-        return mean.op == links[term.family] and _is_affine(mean.inputs[0])
-    return False
+    name, link = concave_in
+    if moving.keys() - {name} or (term.value.varies and name != "loc"):
+        return False
+    if link is None:
+        return all(map(_is_affine, [term.value, *moving.values()]))
+    return name in moving and moving[name].op == link and _is_affine(moving[name].inputs[0])
 
 
+@analysis("test of log-concavity", otherwise=bool)
 def is_log_concave(trace: Trace) -> bool:
     """True only if it is certain: real unknowns, and terms that are concave in affine maps."""
     real = not any(latent.kinds.any() for latent in trace.latents)

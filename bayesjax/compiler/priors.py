@@ -7,69 +7,23 @@ derivative of those parameters.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import polygamma
 
 from bayesjax.errors import ModelError
+from bayesjax.families import FAMILIES
+from bayesjax.families.information import categories
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static, cut, downstream
 from bayesjax.graph.nodes import Node, constant
 
-type Information = dict[tuple[str, str], Any]  # one triangle of `W`
-
-
-def _located(loc: Any, spread: Any) -> Callable[..., Information]:
-    return lambda scale, **_: {
-        ("loc", "loc"): loc / scale**2,
-        ("scale", "scale"): spread / scale**2,
-    }
-
-
-def _reciprocal(mean: Any) -> Any:
-    """An outcome that cannot happen, as with no exposure, tells nothing."""
-    return (mean != 0) / jnp.where(mean != 0, mean, 1.0)
-
-
-def _beta(concentration1: Any, concentration0: Any) -> Information:
-    a, b, both = "concentration1", "concentration0", polygamma(1, concentration1 + concentration0)
-    own = polygamma(1, concentration1), polygamma(1, concentration0)
-    return {(a, a): own[0] - both, (b, b): own[1] - both, (a, b): -both}
-
-
-def _probs(probs: Any, total_count: Any = 1) -> Information:
-    return {("probs", "probs"): total_count / (probs * (1 - probs))}
-
-
-def _logits(logits: Any, total_count: Any = 1) -> Information:
-    return {("logits", "logits"): total_count * jax.nn.sigmoid(logits) * jax.nn.sigmoid(-logits)}
-
-
-def _shares(probs: Any, total_count: Any = 1) -> Information:
-    return {("probs", "probs"): jnp.expand_dims(total_count, -1) * _reciprocal(probs)}
-
-
-_FAMILIES: dict[str, Callable[..., Information]] = {
-    "Normal": _located(1, 2), "LogNormal": _located(1, 2), "HalfNormal": _located(0, 2),
-    "Cauchy": _located(0.5, 0.5), "HalfCauchy": _located(0, 0.5), "Laplace": _located(1, 1),
-    "StudentT": lambda df, **rest: _located((df + 1) / (df + 3), 2 * df / (df + 3))(**rest),
-    "BernoulliProbs": _probs, "BinomialProbs": _probs,
-    "BernoulliLogits": _logits, "BinomialLogits": _logits,
-    "CategoricalProbs": _shares, "MultinomialProbs": _shares, "Beta": _beta,
-    "CategoricalLogits": _shares, "MultinomialLogits": _shares,
-    "Poisson": lambda rate: {("rate", "rate"): _reciprocal(rate)},
-    "Exponential": lambda rate: {("rate", "rate"): rate**-2},
-    "Gamma": lambda concentration, rate: {
-        ("concentration", "concentration"): polygamma(1, concentration),
-        ("concentration", "rate"): -1 / rate, ("rate", "rate"): concentration / rate**2,
-    },
-}  # fmt: skip
+_INFORMATION = {name: row.information for name, row in FAMILIES.items() if row.information}
 
 
 def without_priors(trace: Trace, names: Collection[str]) -> Trace:
@@ -90,7 +44,7 @@ def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: An
 
     def arguments(pieces: list[Any]) -> dict[str, Any]:
         found = {n: a.astype(float) for n, a in zip(names, program(*shared, *pieces))}
-        if _FAMILIES[family] is _shares and "logits" in found:
+        if _INFORMATION[family] is categories and "logits" in found:
             found["probs"] = jax.nn.softmax(found.pop("logits"))
         return found
 
@@ -100,8 +54,8 @@ def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: An
         for name in values
     }
     total: Any = 0.0
-    weights = weights[..., None] if _FAMILIES[family] is _shares else weights
-    for (left, right), size in _FAMILIES[family](**values).items():
+    weights = weights[..., None] if _INFORMATION[family] is categories else weights
+    for (left, right), size in _INFORMATION[family](**values).items():
         if left in columns:
             size = jnp.where(weights > 0, weights * size, 0.0)[..., None]
             sides = jnp.broadcast_arrays(size * columns[left], columns[right])
@@ -124,11 +78,11 @@ def _weights(shape: tuple[int, ...], mask: Any, scale: Any) -> Any:
 
 def _term_information(term: Term, variables: list[Node]) -> Node:
     fixed = [term.value, *(term.arguments.get(name) for name in ("df", "total_count"))]
-    if term.distribution not in _FAMILIES or any(node and node.varies for node in fixed):
+    if term.distribution not in _INFORMATION or any(node and node.varies for node in fixed):
         what = "is a factor" if term.is_factor else f"is a {term.distribution}"
         raise ModelError(
             f"Site '{term.name}' {what}, and Jeffreys' prior needs its Fisher information. That is "
-            f"known for observations of: {', '.join(_FAMILIES)}, with fixed degrees of freedom."
+            f"known for observations of: {', '.join(_INFORMATION)}, with fixed degrees of freedom."
         )
     program, shared = cut(list(term.arguments.values()), variables)
     weights = apply(Static(_weights, term.elements.shape), term.mask, term.scale)

@@ -16,12 +16,14 @@ from jax.nn import log_softmax
 from numpyro.distributions import Categorical
 from scipy.special import gammaln
 
-from bayesjax.compiler import kernels
+from bayesjax.compiler import kernels, passes
 from bayesjax.compiler.affine import affine_form
 from bayesjax.compiler.design import Design, compressed, design, laid_out
-from bayesjax.compiler.merging import FEWEST_ROWS, Declined, Merged, merge
+from bayesjax.compiler.merging import FEWEST_ROWS, Merged, merge
+from bayesjax.compiler.passes import Declined
+from bayesjax.families import FAMILIES
+from bayesjax.families.densities import log_chance, log_power
 from bayesjax.frontend.sites import Role, Term
-from bayesjax.frontend.terms import log_chance, log_power
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, call, compact, owned
@@ -39,11 +41,7 @@ class _Rewrite:
         self.notes: list[str] = []
 
     def attempt(self, name: str, step: Callable[[], Any]) -> Any:
-        try:
-            return step()
-        except Declined as reason:
-            self.notes.append(f"no {name}: {reason}")
-            return None
+        return passes.attempt(name, step, self.notes)
 
     def data(self, node: Node | None, filler: float) -> np.ndarray:
         """A value for each element, with `filler` where it is masked or absent."""
@@ -268,14 +266,6 @@ def _mixture_arguments(parameters: Any, values: Any) -> Any:
     return [array.astype(float) for array in (*arrays, values.ravel())]
 
 
-_BY_FAMILY = {
-    "NormalMixture": _Rewrite.mixture,
-    "Normal": _Rewrite.normal, "Poisson": _Rewrite.poisson,
-    "BernoulliLogits": _Rewrite.binomial, "BernoulliProbs": _Rewrite.binomial,
-    "BinomialLogits": _Rewrite.binomial, "BinomialProbs": _Rewrite.binomial,
-}  # fmt: skip
-
-
 def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
     """A node with the same sum as the term's elements, and notes on what was done and what not.
 
@@ -291,12 +281,12 @@ def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
     rewrite = _Rewrite(term, thinning)
 
     def by_family() -> Node:
-        if term.family not in _BY_FAMILY:
+        if term.family not in FAMILIES or not (method := FAMILIES[term.family].rewrite):
             raise Declined("the family has none that we know")
         if any(node is not None and node.varies for node in (term.value, term.mask, term.scale)):
             raise Declined("its observations or their weights depend on parameters")
         if term.margins and (term.family != "Normal" or term.mask is not None):
             raise Declined("the parameters could make the distribution invalid")
-        return _BY_FAMILY[term.family](rewrite)
+        return getattr(rewrite, method)()
 
     return rewrite.attempt("sufficient statistics", by_family) or rewrite.weighted(), rewrite.notes

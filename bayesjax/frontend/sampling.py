@@ -1,7 +1,4 @@
-"""NumPy's samplers, for the families that JAX draws by rejection.
-
-JAX takes seconds to compile those loops, and runs them 10 to 30 times more slowly.
-"""
+"""Draw with NumPy the sites that nothing else reads, where their family has a sampler."""
 
 from __future__ import annotations
 
@@ -13,55 +10,14 @@ import numpyro.distributions as dist
 from numpy.random import Generator
 
 from bayesjax.errors import ModelError
+from bayesjax.families import exact_class, family_of
 
-_TINY = np.finfo(float).tiny  # keeps what has underflowed inside its support
-_LARGEST_RATE = 1e18  # of a count that 64 bits hold
-
-
-def _student(rng: Generator, size: Any, df: Any, loc: Any, scale: Any) -> Any:
-    return loc + scale * rng.standard_t(df, size)
-
-
-def _gamma(rng: Generator, size: Any, concentration: Any, rate: Any) -> Any:
-    return rng.gamma(concentration, 1 / rate, size) + _TINY
-
-
-def _beta(rng: Generator, size: Any, first: Any, second: Any) -> Any:
-    return rng.beta(first + _TINY, second + _TINY, size).clip(_TINY, 1 - 2**-53)
-
-
-def _poisson(rng: Generator, size: Any, rate: Any) -> Any:
-    return rng.poisson(np.minimum(rate, _LARGEST_RATE), size)
-
-
-def _binomial(rng: Generator, size: Any, count: Any, probs: Any) -> Any:
-    return rng.binomial(count.astype(np.int64), probs, size)
-
-
-def _gamma_poisson(rng: Generator, size: Any, *gamma: Any) -> Any:
-    return _poisson(rng, size, _gamma(rng, size, *gamma))
-
-
-def _beta_binomial(rng: Generator, size: Any, count: Any, *beta: Any) -> Any:
-    return _binomial(rng, size, count, _beta(rng, size, *beta))
-
-
-_GAMMA, _BETA = ("concentration", "rate"), ("concentration1", "concentration0")
-_NEGATIVE_BINOMIALS = (
-    dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialLogits,
-    dist.NegativeBinomialProbs,
-)  # fmt: skip
-# By class, the sampler and the attributes that it takes. A subclass may sample otherwise.
+# By class, the sampler and the attributes that it takes. A user's subclass may sample otherwise.
 SAMPLERS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    dist.StudentT: (_student, ("df", "loc", "scale")),
-    dist.Gamma: (_gamma, _GAMMA),
-    dist.Poisson: (_poisson, ("rate",)),
-    dist.BetaBinomial: (_beta_binomial, ("total_count", *_BETA)),
-    **dict.fromkeys([dist.Beta, dist.BetaProportion], (_beta, _BETA)),
-    **dict.fromkeys(
-        [dist.BinomialLogits, dist.BinomialProbs], (_binomial, ("total_count", "probs"))
-    ),
-    **dict.fromkeys(_NEGATIVE_BINOMIALS, (_gamma_poisson, _GAMMA)),
+    cls: sampler
+    for own in vars(dist).values()
+    if isinstance(own, type) and (sampler := family_of(own).sampler)
+    for cls in (own, exact_class(own))
 }
 
 

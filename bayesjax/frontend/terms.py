@@ -6,7 +6,6 @@ spares tracing their formulas at every binding. Any other distribution is traced
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,71 +14,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import gammaln
 from numpyro.distributions import constraints
 
-from bayesjax.errors import DataError, warn
-from bayesjax.frontend.censoring import without_open_ends
+from bayesjax.errors import DataError, ModelError, warn
+from bayesjax.families import Recorded, copied, exact, own_family
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
 from bayesjax.graph.ranges import bounds
-
-# These compute with their parameters directly, so they survive being stacked by a scan.
-_DIRECT = (
-    dist.Normal, dist.BernoulliLogits, dist.BernoulliProbs, dist.BinomialLogits,
-    dist.BinomialProbs, dist.Poisson, dist.Exponential, dist.Gamma, dist.Cauchy, dist.Laplace,
-)  # fmt: skip
-_COMPOSED = (
-    dist.HalfNormal,
-    dist.HalfCauchy,
-    dist.LogNormal,
-    dist.Beta,
-    dist.Uniform,
-    dist.StudentT,
-)
-
-# Where the density is finite, if NumPyro's supports say otherwise.
-_OBSERVABLE = {
-    **dict.fromkeys([dist.Exponential, dist.HalfNormal, dist.HalfCauchy], constraints.nonnegative),
-    dist.Beta: constraints.open_interval(0.0, 1.0),
-}
-
-
-def log_chance(probs: Any, successes: Any, failures: Any) -> Any:
-    """NumPyro clamps probabilities here, which makes an impossible model merely flat, and so
-    gives it a false mode."""
-    return successes * jnp.log(jnp.where(successes > 0, probs, 1.0)) + failures * jnp.log1p(
-        -jnp.where(failures > 0, probs, 0.0)
-    )
-
-
-class _Binomial(dist.BinomialProbs):
-    def log_prob(self, value: Any) -> Any:
-        failures = self.total_count - value
-        ways = gammaln(self.total_count + 1.0) - gammaln(value + 1) - gammaln(failures + 1)
-        return ways + log_chance(self.probs, value, failures)
-
-
-def log_power(rate: Any, events: Any) -> Any:
-    """As `xlogy`, whose gradient is NaN where there is neither exposure nor an event."""
-    return events * jnp.log(jnp.where(events > 0, rate, 1.0))
-
-
-class _Poisson(dist.Poisson):
-    def log_prob(self, value: Any) -> Any:
-        return log_power(self.rate, value) - gammaln(value + 1.0) - self.rate
 
 
 def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:
     mixing = dist.Categorical(**weights, validate_args=validate_args)
     parts = dist.Normal(loc, scale, validate_args=validate_args)
     return dist.MixtureSameFamily(mixing, parts, validate_args=validate_args)
-
-
-FAMILIES: dict[str, Any] = {family.__name__: family for family in (*_DIRECT, *_COMPOSED)}
-FAMILIES.update(MultivariateNormal=dist.MultivariateNormal, Poisson=_Poisson)
-FAMILIES.update(NormalMixture=_normal_mixture, BernoulliProbs=_Binomial, BinomialProbs=_Binomial)
 
 
 def base_constraint(constraint: Any) -> Any:
@@ -115,20 +63,16 @@ def _nested(fn: Any) -> Iterator[Any]:
                 yield from _nested(item)
 
 
-@contextlib.contextmanager
-def _validating(base: Any, stacked: bool) -> Iterator[None]:
-    """Have the parts of a distribution give minus infinity outside their supports, as mixtures and
-    transformed distributions rely on them to. Its own support is among the term's conditions."""
-    parts = [base, *_nested(base)]
-    before = [part._validate_args for part in parts]
-    try:
-        for part in parts:
-            limited = base_constraint(part.support) is not constraints.real
-            part._validate_args = limited and (stacked or part is not base)
-        yield
-    finally:
-        for part, flag in zip(parts, before):
-            part._validate_args = flag
+def _validating(base: Any, stacked: bool) -> Any:
+    """A copy whose parts give minus infinity outside their supports, as mixtures and transformed
+    distributions rely on them to. Its own support is among the term's conditions."""
+
+    def validate(part: Any) -> None:
+        part._validate_args = base_constraint(part.support) is not constraints.real
+
+    new = copied(base, validate)
+    new._validate_args &= stacked
+    return new
 
 
 def _check_shapes(site: dict[str, Any]) -> None:
@@ -155,7 +99,8 @@ def _check_shapes(site: dict[str, Any]) -> None:
 
 
 def _is_known(site: dict[str, Any], base: Any) -> bool:
-    return type(base) in _DIRECT or (type(base) in _COMPOSED and "_control_flow_done" not in site)
+    where = Recorded.ALWAYS if "_control_flow_done" in site else Recorded.OUTSIDE_SCANS
+    return own_family(base).recorded in (Recorded.ALWAYS, where)
 
 
 def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
@@ -173,10 +118,11 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
                 found.append((name, fn, fn.arg_constraints[name], value))
     for name, constraint in base.arg_constraints.items() if stacked else ():
         if constraint is constraints.boolean:  # Other bad parameters give NaN, and so are caught.
-            found.append((name, base, constraint, getattr(base, name)))
+            found.append((name, base, constraint, base.get_args()[name]))
     if site["is_observed"] and not stacked:
-        observed = without_open_ends(base, site["value"])
-        found.append((None, base, _OBSERVABLE.get(type(base), base.support), observed))
+        family = own_family(base)
+        observed = family.checked(base, site["value"]) if family.checked else site["value"]
+        found.append((None, base, family.observable or base.support, observed))
     kept = []
     for name, fn, constraint, value in found:
         constraint = base_constraint(constraint)
@@ -196,7 +142,7 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     """A site's term, with traced arrays where `finish` will find nodes."""
     name, fn, value, scale = site["name"], site["fn"], site["value"], site["scale"]
     base, mask, event_dims = unwrap(fn)
-    is_factor = type(base) is dist.Unit
+    base, is_factor = exact(base), type(base) is dist.Unit
     if site["is_observed"] and not is_factor:
         is_text = np.dtype(getattr(value, "dtype", float)).kind in "OSUM"
         if is_text or isinstance(value, list | tuple | str):
@@ -244,9 +190,16 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     is_index = np.dtype(jnp.result_type(value)).kind != "f" or isinstance(
         base.support, constraints.integer_interval
     )
-    with _validating(base, stacked and not is_factor):
-        masked = base if mask is None else base.expand(shape).mask(mask)
+    base = _validating(base, stacked and not is_factor)
+    masked = base if mask is None else base.expand(shape).mask(mask)
+    try:
         log_prob = masked.log_prob(_numeric(value, base_constraint(base.support), is_index))
+    except NotImplementedError as error:
+        reason = str(error) or f"{type(base).__name__}, or a part of it, has no `log_prob`"
+        raise ModelError(
+            f"Site '{name}' has no density: {reason}. Choose another distribution, or write the "
+            "log density with `numpyro.factor`."
+        ) from None
     elements: Any = jnp.broadcast_to(log_prob, shape).astype(float)
     return replace(term, elements=elements if scale is None else scale * elements)
 
@@ -261,6 +214,10 @@ jax.tree_util.register_dataclass(
 )
 
 
+def _without_checks(fn: Any) -> None:
+    fn._validate_args = False
+
+
 @dataclass(frozen=True)
 class _Formula:
     """The elements of a term of a known family."""
@@ -270,11 +227,15 @@ class _Formula:
 
     def __call__(self, parameters: dict[str, Any], value: Any, mask: Any, scale: Any) -> Any:
         floats = {name: array.astype(float) for name, array in parameters.items()}
-        base = FAMILIES[self.family](**floats, validate_args=False)
-        fn = base.expand(self.shape) if mask is None else base.expand(self.shape).mask(mask)
-        for part in _nested(base):
-            part._validate_args = False
-        log_prob = fn.log_prob(value.astype(float))
+        build = _normal_mixture if self.family == "NormalMixture" else getattr(dist, self.family)
+        base = copied(exact(build(**floats, validate_args=False)), _without_checks)
+        formula, value = own_family(base).site_log_prob or type(base).log_prob, value.astype(float)
+        if mask is not None:  # A masked row may hold anything, and must still have a gradient.
+            rows = jnp.broadcast_to(value, self.shape + base.event_shape)
+            kept = mask.reshape(mask.shape + (1,) * base.event_dim)
+            value = jnp.where(kept, value, base.support.feasible_like(rows))
+        log_prob = jnp.broadcast_to(formula(base, value), self.shape)
+        log_prob = log_prob if mask is None else jnp.where(mask, log_prob, 0.0)
         return log_prob if scale is None else scale * log_prob
 
 

@@ -1,29 +1,358 @@
-"""Special functions that stay whole in a graph, rather than becoming hundreds of operations."""
+"""Special functions that stay whole in a graph, rather than becoming hundreds of operations.
+
+Each acts on single elements, keeps its inputs' precision, and is smooth: the switches between its
+formulas are not kinks, and every order of derivative is right on both sides of them.
+
+The incomplete gamma and beta functions are given as log odds, `log(P / (1 - P))`, since that one
+number holds both tails to full precision. In the right coordinate each density is log-concave, so
+the tail that leads away from the mode is a smooth, falling integral, which a fixed Gauss-Legendre
+rule sums. Unlike a continued fraction, that costs the same for shapes of any size, and has
+derivatives in them.
+"""
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.scipy import special
 
+SPECIAL: dict[str, Callable[..., Array]] = {"logit": special.logit, "ndtr": special.ndtr}
 
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)  # within 3e-16 from 15 on
+_MILLS = tuple((-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11))  # likewise
+_ABSCISSAS, _WEIGHTS = np.polynomial.legendre.leggauss(32)
+_NEGLIGIBLE = 38.0  # exp(-38) is below the precision of a sum
+_EVEN = 4.0  # Nodes are evenly spread over about this distance, and ever more thinly beyond it.
+
+
+def _whole(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Enter a function in the table. A graph knows its calls by the name of their `jit`."""
+    SPECIAL[function.__name__], jitted = function, jax.jit(function)
+
+    @functools.wraps(function)
+    def call(*operands: Any) -> Array:
+        dtype, rank = jnp.result_type(float, *operands), max(map(jnp.ndim, operands))
+        arrays = (jnp.asarray(operand, dtype) for operand in operands)
+        return jitted(*(lax.broadcast_to_rank(a, rank) if a.ndim else a for a in arrays))
+
+    return call
+
+
+def _polynomial(coefficients: tuple[float, ...], x: Array) -> Any:
+    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
+
+
+def side(x: Array) -> Array:
+    """The sign, but 1 at zero, so that `side(x) * x` has consistent derivatives there."""
+    return jnp.where(x < 0, -1, 1).astype(x.dtype)
+
+
+@_whole
+def log_expit(x: Array) -> Array:
+    return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(-side(x) * x))
+
+
+@_whole
+def log_trials(logits: Array, successes: Array, failures: Array) -> Array:
+    """The log chance of a given sequence of trials, for one exponential."""
+    against = jnp.where(logits < 0, successes, -failures)
+    linear = against * jnp.where(jnp.isinf(logits) & (against == 0), 0.0, logits)
+    return linear - (successes + failures) * jnp.log1p(jnp.exp(-side(logits) * logits))
+
+
+@_whole
+def log_complement(x: Array) -> Array:
+    """`log(1 - exp(x))`, which is minus infinity from zero on."""
+    return jnp.where(x >= 0, -jnp.inf, jnp.log(-jnp.expm1(jnp.where(x >= 0, -1.0, x))))
+
+
+@_whole
+def log_cloglog(x: Array) -> Array:
+    """`log(1 - exp(-exp(x)))`: the log chance of an event, from its log cumulative hazard."""
+    inner = jnp.where(jnp.abs(x) > _NEGLIGIBLE, side(x) * _NEGLIGIBLE, x)
+    return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(-jnp.expm1(-jnp.exp(inner))))
+
+
+@_whole
+def log_arctan_exp(x: Array) -> Array:
+    inner = jnp.where(jnp.abs(x) > _NEGLIGIBLE, side(x) * _NEGLIGIBLE, x)
+    return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(jnp.arctan(jnp.exp(inner))))
+
+
+@_whole
+def log_softplus(x: Array) -> Array:
+    return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(-log_expit(-jnp.where(x < -_NEGLIGIBLE, 0.0, x))))
+
+
+@_whole
+def log_exprel(x: Array) -> Array:
+    """`log((exp(x) - 1) / x)`."""
+    near = jnp.abs(x) < 0.1  # The series is good to 1e-17 there.
+    size, square = jnp.where(near, 1.0, side(x) * x), jnp.where(near, x, 0.0) ** 2
+    series = x / 2 + square * _polynomial((1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800), square)
+    return jnp.where(near, series, jnp.where(x > 0, x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
+
+
+@_whole
+def log_window(gap: Array, outer: Array, midpoint: Array) -> Array:
+    """The log chance between two points whose log odds differ by `gap`, where `outer` is
+    `log(P(below the second) * P(above the first))`. Where the difference has lost six digits, the
+    midpoint rule has twelve, and takes over."""
+    wide = outer + log_complement(-jnp.where(gap >= 1e-6, gap, 1.0))
+    return jnp.where(gap < 1e-6, midpoint, wide)
+
+
+@_whole
+def log_ndtr(z: Array) -> Array:
+    """JAX's own switches to a short series at -20, and its second derivative suffers."""
+    far = z < (-15 if z.dtype == np.float64 else -8)
+    low, middle = jnp.where(far, z, -15.0), jnp.where(far, 0.0, z)
+    tail = 0.5 * lax.erfc(side(middle) * middle * math.sqrt(0.5))
+    factor = jnp.where(far, _polynomial(_MILLS, low**-2) / -low, jnp.where(z < 0, tail, 1.0))
+    rest = jnp.where(far, -0.5 * low**2 - LOG_ROOT_2PI, jnp.log1p(-jnp.where(z < 0, 0.0, tail)))
+    return jnp.log(factor) + rest
+
+
+@_whole
+def ndtri_exp(log_chance: Array) -> Array:
+    """The inverse of `log_ndtr`, for chances up to a half."""
+    far = log_chance < (-600 if log_chance.dtype == np.float64 else -80)  # before `exp` underflows
+    square = leading = -2 * (jnp.where(far, log_chance, -600.0) + LOG_ROOT_2PI)
+    for _ in range(4):  # Each round gains three digits.
+        square = leading + jnp.log(_polynomial(_MILLS[:5], 1 / square) ** 2 / square)
+    near = special.ndtri(jnp.exp(jnp.where(far, -1.0, log_chance)))
+    return jnp.where(far, -jnp.sqrt(square), near)
+
+
+@_whole
+def scaled_gammaln(x: Array) -> Array:
+    """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
+    large, log = x > 15, jnp.log(x)
+    inverse, small = 1 / jnp.where(large, x, 15.0), jnp.where(large, 15.0, x)
+    series = LOG_ROOT_2PI - 0.5 * log + inverse * _polynomial(_STIRLING, inverse**2)
+    return jnp.where(large, series, lax.lgamma(small) + small * (1 - log))
+
+
+def log_rising(x: Any, steps: Any) -> Array:
+    """`log(x (x + 1) ... (x + steps - 1) / x**steps)`, which tends to zero as `x` grows."""
+    growth = (x + steps) * jnp.log1p(steps / x) - steps
+    return scaled_gammaln(x + steps) - scaled_gammaln(x) + growth
+
+
+@_whole
 def betaln(a: Array, b: Array) -> Array:
-    """Within about 1e-11 of JAX's own, whose second derivative takes ten seconds to compile."""
-    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
-    small, large = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    total = a + b
-    # The two large terms cancel. From 1000 on, Stirling's series loses less than that does.
-    series = small - (large - 0.5) * jnp.log1p(small / large) - small * jnp.log(total)
-    series += small / (12 * large * total)
-    exact = special.gammaln(large) - special.gammaln(total)
-    return special.gammaln(small) + jnp.where(large > 1000, series, exact)
+    """It stands in for JAX's own, whose second derivative takes ten seconds to compile."""
+    scaled = scaled_gammaln(a) + scaled_gammaln(b) - scaled_gammaln(a + b)
+    return scaled - a * jnp.log1p(b / a) - b * jnp.log1p(a / b)
 
 
-SPECIAL: dict[str, Callable[..., Array]] = {
-    "betaln": betaln,
-    "log_ndtr": special.log_ndtr,
-    "logit": special.logit,
-    "ndtr": special.ndtr,
-}
+def _deviance_slopes(a: Array, b: Array, logits: Array) -> tuple[Array, Array, Array]:
+    """`log(a / (n p))`, `log(b / (n q))` and `n p - a`, where `n = a + b` and `q = 1 - p`."""
+    odds, negative = jnp.exp(-side(logits) * logits), logits < 0
+    surplus = jnp.where(negative, b * odds - a, b - a * odds) / (1 + odds)
+    normaliser = jnp.log1p(odds)
+
+    def log_ratio(own: Array, other: Array, surplus: Array, log_chance: Array) -> Array:
+        near = 2 * jnp.abs(surplus) < own
+        ratio = jnp.where(near, surplus, other) / jnp.where(own == 0, 1.0, own)
+        return -jnp.log1p(ratio) - jnp.where(near, 0.0, log_chance - normaliser)
+
+    first = log_ratio(a, b, surplus, jnp.where(negative, logits, 0.0))
+    return first, log_ratio(b, a, -surplus, jnp.where(negative, 0.0, -logits)), surplus
+
+
+@jax.custom_jvp
+def _half_deviance(a: Array, b: Array, logits: Array) -> Array:
+    first, second, _ = _deviance_slopes(a, b, logits)
+    return a * first + b * second
+
+
+@_half_deviance.defjvp
+def _half_deviance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (a, b, _), slopes = primals, _deviance_slopes(*primals)
+    return a * slopes[0] + b * slopes[1], sum(s * t for s, t in zip(slopes, tangents))
+
+
+@_whole
+def half_deviance(successes: Array, failures: Array, logits: Array) -> Array:
+    """How far `log_trials` falls short of its greatest value, without forming either (Loader 2000,
+    "Fast and accurate computation of binomial probabilities")."""
+    return _half_deviance(successes, failures, logits)
+
+
+def log_gamma_density(shape: Any, log_ratio: Any) -> Array:
+    """The density of the log of the ratio of a Gamma variable to its mean."""
+    return shape * (log_ratio - jnp.expm1(log_ratio)) - scaled_gammaln(shape)
+
+
+def log_beta_density(a: Any, b: Any, logits: Any) -> Array:
+    """The density of the logit of a Beta variable."""
+    scaled = scaled_gammaln(a + b) - scaled_gammaln(a) - scaled_gammaln(b)
+    return scaled - half_deviance(a, b, logits)
+
+
+def _by_partials(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Differentiate an elementwise function by its partial derivatives, to any order. Then nothing
+    inside it is stored for a reverse pass, or repeated for each column of a Hessian."""
+
+    def rule(primals: Any, tangents: Any) -> Any:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+        def with_partials(*operands: Array) -> Any:
+            def shifted(shifts: dict[int, Array]) -> Any:
+                value = function(
+                    *(x + shifts[i] if i in shifts else x for i, x in enumerate(operands))
+                )
+                return value, value
+
+            zeros = dict.fromkeys(moving, jnp.zeros((), operands[0].dtype))
+            return jax.jacfwd(shifted, has_aux=True)(zeros)[::-1]
+
+        value, partials = _by_partials(with_partials)(*primals)
+        return value, jax.tree.map(
+            lambda _, slopes: sum(slopes[i] * moving[i] for i in moving), value, partials
+        )
+
+    differentiable = jax.custom_jvp(function)
+    differentiable.defjvp(rule, symbolic_zeros=True)
+    return differentiable
+
+
+def _log_integral(
+    fall: Callable[[Array], Array], slope: Array, curvature: Array, straight: Any, last_slope: Array
+) -> Array:
+    """The log of the integral of `exp(-fall(t))` over positive `t`. `fall` is convex, starts from
+    zero with this slope and curvature, and has `last_slope` beyond the distance `straight`."""
+    reach = _NEGLIGIBLE / curvature
+    guess = jnp.minimum(_NEGLIGIBLE / slope, jnp.log1p(reach + jnp.sqrt(2 * reach)))
+    guess = lax.stop_gradient(jnp.minimum(guess, straight))
+    end = guess * jnp.maximum(_NEGLIGIBLE / fall(guess), 1.0)  # By convexity, that is far enough.
+    end = lax.stop_gradient(jnp.minimum(end, straight))
+    span = jnp.log1p(end / _EVEN)
+
+    def term(abscissa: Any, weight: Any) -> Array:
+        distance = _EVEN * jnp.expm1(span * abscissa)
+        return weight * (_EVEN + distance) * jnp.exp(-fall(distance))
+
+    rule = np.array([(_ABSCISSAS + 1) / 2, _WEIGHTS / 2], end.dtype)
+    if end.size <= 8:  # For a few numbers a loop costs more than it saves in memory.
+        total = jnp.sum(term(*rule.reshape(2, -1, *[1] * end.ndim)), axis=0)
+    else:
+        total, _ = lax.scan(lambda sum, node: (sum + term(*node), None), 0 * end, tuple(rule))
+    return jnp.log(span * total + jnp.exp(-fall(end)) / last_slope)
+
+
+@_by_partials
+def _gamma_integral(shape: Array, x: Array, way: Array) -> Array:
+    def fall(t: Array) -> Array:
+        return x * jnp.expm1(way * t) - shape * way * t
+
+    straight = jnp.where(way < 0, _NEGLIGIBLE, jnp.inf)
+    return _log_integral(fall, jnp.abs(x - shape), x, straight, jnp.where(way < 0, shape, jnp.inf))
+
+
+@_by_partials
+def _beta_integral(a: Array, b: Array, p: Array, way: Array) -> Array:
+    """For `p` up to a half."""
+
+    def fall(t: Array) -> Array:
+        return (a + b) * jnp.log1p(p * jnp.expm1(way * t)) - a * way * t
+
+    straight = _NEGLIGIBLE - jnp.where(way < 0, 0.0, jnp.log(p))
+    slope, curvature = jnp.abs((a + b) * p - a), (a + b) * p * (1 - p)
+    return _log_integral(fall, slope, curvature, straight, jnp.where(way < 0, a, b))
+
+
+@_by_partials
+def _student_integral(df: Array, tanh: Array) -> Array:
+    """With `z = sqrt(df) sinh(w)`, the density of `w` is proportional to `cosh(w) ** -df`."""
+
+    def fall(t: Array) -> Array:
+        rise = jnp.expm1(t)
+        return df * jnp.log1p(rise * (rise + tanh * (2 + rise)) / (2 + 2 * rise))
+
+    curvature = df * jnp.abs(1 - tanh**2)
+    return _log_integral(fall, df * jnp.abs(tanh), curvature, _NEGLIGIBLE / 2, df)
+
+
+def _log_odds(way: Array, log_tail: Array) -> Array:
+    """From the upper tail where `way` is 1, and from the lower where it is -1."""
+    return way * (log_complement(log_tail) - log_tail)
+
+
+@_whole
+def gamma_log_odds(shape: Array, log_ratio: Array) -> Array:
+    """That a Gamma variable is below `exp(log_ratio)` times its mean."""
+    way = side(log_ratio)
+    integral = _gamma_integral(shape, shape * jnp.exp(log_ratio), way)
+    return _log_odds(way, log_gamma_density(shape, log_ratio) + integral)
+
+
+@_whole
+def beta_log_odds(a: Array, b: Array, logits: Array) -> Array:
+    """That the logit of a Beta variable is below `logits`."""
+    mirror, density = -side(logits), log_beta_density(a, b, logits)
+    a, b = jnp.where(mirror < 0, b, a), jnp.where(mirror < 0, a, b)
+    p = lax.logistic(mirror * logits)
+    way = side((a + b) * p - a)
+    return _log_odds(mirror * way, density + _beta_integral(a, b, p, way))
+
+
+@_whole
+def student_log_odds(df: Array, z: Array) -> Array:
+    """That a Student's t variable is below `z`."""
+    normaliser = log_rising(df / 2, 0.5) + 0.5 * jnp.log(df) - LOG_ROOT_2PI
+    integral = _student_integral(df, side(z) * z * lax.rsqrt(df + z**2))
+    return _log_odds(side(z), normaliser - df / 2 * jnp.log1p(z**2 / df) + integral)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _root(log_odds: Any, shape: Array, target: Array, start: Array) -> Array:
+    """Where `log_odds(shape, x)` meets a target, by Newton's method from a start further out."""
+
+    def step(state: Any) -> Any:
+        count, x, _ = state
+        value, slope = jax.jvp(lambda x: log_odds(shape, x), (x,), (jnp.ones_like(x),))
+        error = (value - target) / (1 + jnp.abs(target))
+        return count + 1, x - (value - target) / slope, jnp.any(jnp.abs(error) > tolerance)
+
+    tolerance = math.sqrt(jnp.finfo(start.dtype).eps)  # The last step squares the error.
+    return lax.while_loop(lambda state: state[2] & (state[0] < 50), step, (0, start, True))[1]
+
+
+@_root.defjvp
+def _root_jvp(log_odds: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    shape, x = primals[0], _root(log_odds, *primals)
+    by_x = jax.jvp(lambda x: log_odds(shape, x), (x,), (jnp.ones_like(x),))[1]
+    by_shape = jax.jvp(lambda shape: log_odds(shape, x), (shape,), (jnp.ones_like(shape),))[1]
+    return x, (tangents[1] - by_shape * tangents[0]) / by_x
+
+
+@_whole
+def gamma_log_quantile(shape: Array, log_odds: Array) -> Array:
+    """The inverse of `gamma_log_odds`. The search starts from Chernoff's bound."""
+    depth = lax.stop_gradient(-log_expit(-side(log_odds) * log_odds) / shape)
+    lower = -(depth + jnp.sqrt(depth * (depth + 8))) / 2
+    start = jnp.where(log_odds < 0, lower, jnp.log1p(depth + jnp.sqrt(2 * depth)))
+    return _root(gamma_log_odds, shape, log_odds, start)
+
+
+def _student_log_odds_of_angle(df: Array, angle: Array) -> Array:
+    return student_log_odds(df, jnp.sqrt(df) * jnp.sinh(angle))
+
+
+@_whole
+def student_quantile(df: Array, log_odds: Array) -> Array:
+    """The inverse of `student_log_odds`. The search starts from Chernoff's bound."""
+    depth = lax.stop_gradient(-log_expit(-side(log_odds) * log_odds) / df)
+    start = side(log_odds) * (depth + jnp.log1p(jnp.sqrt(-jnp.expm1(-2 * depth))))
+    return jnp.sqrt(df) * jnp.sinh(_root(_student_log_odds_of_angle, df, log_odds, start))

@@ -1,0 +1,151 @@
+"""The chance below, above or between values, and quantiles, for any family, all in logarithms.
+
+The functions here deal with the ends of a support, so that a family's own formulas need not. An
+element at an end is computed at a harmless point instead, or its gradient would be NaN.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import lax
+from jax.scipy.special import logit
+from numpyro.distributions import constraints
+
+from bayesjax.families.family import Tails, family_of
+from bayesjax.graph.special import log_window
+
+
+def _ends(fn: Any) -> tuple[Any, Any]:
+    """The bounds of the support; None where there is none. NumPyro's support of a transformed
+    distribution is that of its last transform, which may be too wide."""
+    if family_of(type(fn)).log_tails is transformed:
+        low, high = _ends(fn.base_dist)
+        low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+        for transform in fn.transforms:
+            low, high = _ordered(transform.sign, transform(low), transform(high))
+        return lax.stop_gradient((low, high))
+    if fn.support is constraints.boolean:
+        return 0, 1
+    return getattr(fn.support, "lower_bound", None), getattr(fn.support, "upper_bound", None)
+
+
+def _ordered(sign: Any, first: Any, second: Any) -> tuple[Any, Any]:
+    return jnp.where(sign == -1, second, first), jnp.where(sign == -1, first, second)
+
+
+def at_ends(fn: Any, x: Any) -> tuple[Any, Any]:
+    """Where no chance lies at or below `x`, and where none lies above it."""
+    low, high = _ends(fn)
+    top = x == jnp.inf if high is None else x >= high
+    if low is None:
+        return x == -jnp.inf, top
+    return x < low if fn.support.is_discrete else x <= low, top
+
+
+def interior(fn: Any) -> Any:
+    """A point where the density and both tails are finite."""
+    low, high = _ends(fn)
+    if low is None and high is None:
+        return lax.stop_gradient(getattr(fn, "loc", 0.0))
+    if fn.support.is_discrete:
+        return low
+    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    from_low = jnp.where(high == jnp.inf, low + 1 + jnp.abs(low) / 2, (low + high) / 2)
+    from_high = jnp.where(high == jnp.inf, 0.0, high - 1 - jnp.abs(high) / 2)
+    return lax.stop_gradient(jnp.where(low == -jnp.inf, from_high, from_low))
+
+
+def _log(chance: Any) -> Any:
+    return jnp.where(chance == 0, -jnp.inf, jnp.log(jnp.where(chance == 0, 1.0, chance)))
+
+
+def _from_cdf(fn: Any, x: Any) -> Tails:
+    if type(fn).cdf is dist.Distribution.cdf:
+        raise NotImplementedError(f"{type(fn).__name__} has no `cdf`, which censoring needs")
+    chance = fn.cdf(x)
+    return _log(chance), _log(1 - chance)
+
+
+def log_tails(fn: Any, x: Any) -> Tails:
+    """The logs of the chances up to `x` and above it, wherever `x` lies."""
+    bottom, top = at_ends(fn, x)
+    inside = jnp.where(bottom | top, interior(fn), x).astype(float)
+    inside = jnp.floor(inside) if fn.support.is_discrete else inside
+    below, above = (family_of(type(fn)).log_tails or _from_cdf)(fn, inside)
+    return (
+        jnp.where(bottom, -jnp.inf, jnp.where(top, 0.0, below)),
+        jnp.where(top, -jnp.inf, jnp.where(bottom, 0.0, above)),
+    )
+
+
+def log_between(fn: Any, low: Any, high: Any) -> Any:
+    """The log chance above `low` and up to `high`. Either may be None."""
+    if low is None or high is None:
+        return log_tails(fn, high)[0] if low is None else log_tails(fn, low)[1]
+    if family_of(type(fn)).log_tails is mixed:  # Between its modes, neither of its tails is small.
+        return _mixing(fn, log_between, low, high)
+    (below_low, above_low), (below_high, above_high) = log_tails(fn, low), log_tails(fn, high)
+    gap = (below_high - above_high) - (below_low - above_low)
+    is_open = ~jnp.isfinite(gap) | (low == high)
+    middle = jnp.where(is_open, interior(fn), (low + high) / 2)
+    midpoint = _log(jnp.where(is_open, 0.0, high - low))
+    if fn.support.is_discrete:  # The next count is the only one that a narrow window can hold.
+        middle = jnp.where(is_open, interior(fn), jnp.floor(low) + 1)
+        midpoint = _log(jnp.where(is_open, 0.0, jnp.floor(high) - jnp.floor(low)))
+    return log_window(gap, below_high + above_low, midpoint + fn.log_prob(middle))
+
+
+def quantile(fn: Any, log_odds: Any) -> Any:
+    formula, (low, high) = family_of(type(fn)).quantile, _ends(fn)
+    if formula is None:
+        return fn.icdf(jax.nn.sigmoid(log_odds))
+    x = formula(fn, jnp.where(jnp.isinf(log_odds), 0.0, log_odds))
+    x = jnp.where(log_odds == -jnp.inf, -jnp.inf if low is None else low, x)
+    return jnp.where(log_odds == jnp.inf, jnp.inf if high is None else high, x)
+
+
+def cdf(fn: Any, value: Any) -> Any:
+    return jnp.exp(log_tails(fn, jnp.asarray(value))[0])
+
+
+def icdf(fn: Any, q: Any) -> Any:
+    return quantile(fn, logit(jnp.asarray(q, float)))
+
+
+# The tails of distributions that are made of others.
+
+
+def expanded(fn: Any, x: Any) -> Tails:
+    return log_tails(fn.base_dist, x)
+
+
+def transformed(fn: Any, x: Any) -> Tails:
+    sign = 1
+    for transform in reversed(fn.transforms):
+        sign, x = sign * transform.sign, transform.inv(x)
+    return _ordered(sign, *log_tails(fn.base_dist, x))
+
+
+def folded(fn: Any, x: Any) -> Tails:
+    outside = jnp.logaddexp(log_tails(fn.base_dist, -x)[0], log_tails(fn.base_dist, x)[1])
+    return log_between(fn.base_dist, -x, x), outside
+
+
+def _mixing(fn: Any, chance: Callable[..., Any], *points: Any) -> Any:
+    """A log chance, or several, from those of a mixture's components."""
+    if isinstance(fn, dist.MixtureSameFamily):
+        parts = chance(fn.component_distribution, *(jnp.expand_dims(x, -1) for x in points))
+    else:
+        each = [chance(part, *points) for part in fn.component_distributions]
+        parts = jax.tree.map(lambda *logs: jnp.stack(jnp.broadcast_arrays(*logs), -1), *each)
+    weights = jax.nn.log_softmax(fn.mixing_distribution.logits)
+    return jax.tree.map(lambda logs: jax.nn.logsumexp(weights + logs, axis=-1), parts)
+
+
+def mixed(fn: Any, x: Any) -> Tails:
+    return _mixing(fn, log_tails, x)
