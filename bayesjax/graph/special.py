@@ -308,6 +308,14 @@ def beta_log_odds(a: Array, b: Array, logits: Array) -> Array:
 
 
 @_whole
+def incomplete_beta(a: Array, b: Array, x: Array) -> Array:
+    """It stands in for JAX's `betainc`, which has no derivatives in `a` and `b`."""
+    at_end = (x == 0) | (x == 1)
+    log_odds = beta_log_odds(a, b, special.logit(jnp.where(at_end, 0.5, x)))
+    return jnp.where(at_end, x == 1, lax.logistic(log_odds))
+
+
+@_whole
 def student_log_odds(df: Array, z: Array) -> Array:
     """That a Student's t variable is below `z`."""
     normaliser = log_rising(df / 2, 0.5) + 0.5 * jnp.log(df) - LOG_ROOT_2PI
