@@ -110,7 +110,8 @@ CASES = {
         [(y, score, -1, 0.5, 2) for score in (-900, -40, 0.5, 40, 900) for y in range(4)],
     ),
     "BernoulliLogits": (
-        lambda x: dist.Bernoulli(logits=x - 1), lambda y, x: mp.log(mp.sigmoid((2 * y - 1) * (x - 1))),
+        lambda x: dist.Bernoulli(logits=x - 1),
+        lambda y, x: mp.log(mp.sigmoid((2 * y - 1) * (x - 1))),
         [(y, x) for y in (0, 1) for x in (-900, 1, 900)],
     ),
     "BinomialLogits": (

@@ -7,7 +7,7 @@ import pytest
 from numpyro.distributions.transforms import AffineTransform, ExpTransform
 
 from bayesjax import dist
-from bayesjax.families import FAMILIES, chances
+from bayesjax.families import chances
 from tests.precise import assert_close, ours, truth
 
 
@@ -68,13 +68,16 @@ CASES = {
     "AsymmetricLaplaceQuantile": (
         dist.AsymmetricLaplaceQuantile, (1, 2, 0.3), check_loss_cdf, [-2e3, 0, 3, 5e3],
     ),
-    "Logistic": (dist.Logistic, (1, 2), lambda x, m, s: mp.sigmoid((x - m) / s), [-1700, 1, 3, 1700]),
+    "Logistic": (
+        dist.Logistic, (1, 2), lambda x, m, s: mp.sigmoid((x - m) / s), [-1700, 1, 3, 1700],
+    ),
     "SoftLaplace": (
         dist.SoftLaplace, (1, 2), lambda x, m, s: mp.atan(mp.exp((x - m) / s)) * 2 / mp.pi,
         [-1700, -9, 1, 1700],
     ),
     "Gumbel": (
-        dist.Gumbel, (1000, 1), lambda x, m, s: mp.exp(-mp.exp((m - x) / s)), [994, 1000, 1050, 1800],
+        dist.Gumbel, (1000, 1), lambda x, m, s: mp.exp(-mp.exp((m - x) / s)),
+        [994, 1000, 1050, 1800],
     ),
     "Exponential": (dist.Exponential, (2,), lambda x, r: -mp.expm1(-r * x), [1e-30, 1, 30, 400]),
     "Gamma": (dist.Gamma, (2.5, 2), gamma_cdf, [1e-140, 0.1, 1.25, 3, 40, 400]),
@@ -95,44 +98,57 @@ CASES = {
         dist.Weibull, (2, 30), lambda x, s, k: -mp.expm1(-((x / s) ** k)), [1e-12, 1, 2, 2.4],
     ),
     "Gompertz": (
-        dist.Gompertz, (0.5, 2), lambda x, c, r: -mp.expm1(-c * mp.expm1(r * x)), [1e-30, 1, 2, 3.6],
+        dist.Gompertz, (0.5, 2), lambda x, c, r: -mp.expm1(-c * mp.expm1(r * x)),
+        [1e-30, 1, 2, 3.6],
     ),
-    "Dagum": (dist.Dagum, (2, 30, 3), lambda x, p, a, b: (1 + (b / x) ** a) ** -p, [1e-5, 3, 9, 1e12]),
+    "Dagum": (
+        dist.Dagum, (2, 30, 3), lambda x, p, a, b: (1 + (b / x) ** a) ** -p, [1e-5, 3, 9, 1e12],
+    ),
     "Levy": (
         dist.Levy, (1, 2), lambda x, m, s: mp.erfc(mp.sqrt(s / 2 / (x - m))), [1.002, 2, 90, 1e40],
     ),
     "Pareto": (dist.Pareto, (2, 30), lambda x, s, a: 1 - (s / x) ** a, [2.001, 2.1, 90, 1e12]),
     "LowerTruncatedPowerLaw": (
-        dist.LowerTruncatedPowerLaw, (-9, 2), lambda x, a, s: 1 - (x / s) ** (1 + a), [2.1, 3, 1e9, 1e40],
+        dist.LowerTruncatedPowerLaw, (-9, 2), lambda x, a, s: 1 - (x / s) ** (1 + a),
+        [2.1, 3, 1e9, 1e40],
     ),
     "Beta": (dist.Beta, (30, 45), beta_cdf, [1e-12, 0.1, 0.4, 0.5, 0.9, 1 - 1e-8]),
     "U-shaped Beta": (dist.Beta, (0.05, 0.3), beta_cdf, [1e-90, 0.1, 0.5, 1 - 1e-12]),
     "Uniform": (dist.Uniform, (1, 3), lambda x, a, b: (x - a) / (b - a), [1.001, 2, 2.5, 2.999]),
-    "LogUniform": (dist.LogUniform, (1, 3), lambda x, a, b: power_cdf(x, -1, a, b), [1.1, 2, 2.5, 2.9]),
-    "DoublyTruncatedPowerLaw": (dist.DoublyTruncatedPowerLaw, (-1, 1, 9), power_cdf, [1.1, 2, 5, 8.9]),
+    "LogUniform": (
+        dist.LogUniform, (1, 3), lambda x, a, b: power_cdf(x, -1, a, b), [1.1, 2, 2.5, 2.9],
+    ),
+    "DoublyTruncatedPowerLaw": (
+        dist.DoublyTruncatedPowerLaw, (-1, 1, 9), power_cdf, [1.1, 2, 5, 8.9],
+    ),
     "Poisson": (dist.Poisson, (800,), lambda x, r: 1 - gamma_cdf(r, x + 1, 1), [0, 780, 800, 2000]),
     "NegativeBinomial2": (
-        dist.NegativeBinomial2, (30, 4), lambda x, m, r: beta_cdf(r / (r + m), r, x + 1), [0, 9, 90, 5000],
+        dist.NegativeBinomial2, (30, 4), lambda x, m, r: beta_cdf(r / (r + m), r, x + 1),
+        [0, 9, 90, 5000],
     ),
     "nearly Poisson": (
-        dist.GammaPoisson, (3e14, 1e13), lambda x, r, b: 1 - beta_cdf(1 / (1 + b), x + 1, r), [0, 29, 90, 400],
+        dist.GammaPoisson, (3e14, 1e13), lambda x, r, b: 1 - beta_cdf(1 / (1 + b), x + 1, r),
+        [0, 29, 90, 400],
     ),
     "log-logistic": (
         lambda m, s: dist.TransformedDistribution(dist.Logistic(m, s), ExpTransform()), (1, 0.1),
         lambda x, m, s: mp.sigmoid((mp.log(x) - m) / s), [1e-30, 2, 300, 1e30],
     ),
     "reflected": (
-        reflected_weibull, (2, 3, 5), lambda x, s, k, e: mp.exp(-(((e - x) / s) ** k)), [-13, 0, 4, 4.999],
+        reflected_weibull, (2, 3, 5), lambda x, s, k, e: mp.exp(-(((e - x) / s) ** k)),
+        [-13, 0, 4, 4.999],
     ),
     "FoldedDistribution": (
         lambda m, s: dist.FoldedDistribution(dist.Normal(m, s)), (1, 2),
         lambda x, m, s: mp.ncdf(x, m, s) - mp.ncdf(-x, m, s), [1e-12, 1, 20, 80],
     ),
     "MixtureSameFamily": (
-        two_normals, (-15, 15), lambda x, a, b: (mp.ncdf(x - a) + 3 * mp.ncdf(x - b)) / 4, [-55, -1, 1, 55],
+        two_normals, (-15, 15), lambda x, a, b: (mp.ncdf(x - a) + 3 * mp.ncdf(x - b)) / 4,
+        [-55, -1, 1, 55],
     ),
     "MixtureGeneral": (
-        two_lifetimes, (2, 3), lambda x, r, s: 1 - (mp.exp(-r * x) + 3 * mp.exp(-((x / s) ** 2))) / 4,
+        two_lifetimes, (2, 3),
+        lambda x, r, s: 1 - (mp.exp(-r * x) + 3 * mp.exp(-((x / s) ** 2))) / 4,
         [1e-30, 1, 30, 400],
     ),
     "truncated": (
