@@ -173,10 +173,17 @@ def plates_of(site: Message) -> list[str | None]:
     return names
 
 
-def bind(function: Callable[..., Any], arguments: Arguments, factors: Mapping[str, str]) -> Trace:
-    """Trace a model on its arguments. `factors` gives the roles of `factor` sites."""
+def bind(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    factors: Mapping[str, str],
+    periodic: bool = True,
+) -> Trace:
+    """Trace a model on its arguments. `factors` gives the roles of `factor` sites. Without
+    `periodic`, angles stay on their intervals, as results stored in formats 1 and 2 have them."""
     trace = _bind(function, arguments, factors, ())
-    return _bind(function, arguments, factors, angles) if (angles := find_angles(trace)) else trace
+    angles = find_angles(trace) if periodic else ()
+    return _bind(function, arguments, factors, angles) if angles else trace
 
 
 def _bind(
