@@ -15,6 +15,8 @@ from jax import Array
 
 # Along a direction one standard deviation long, this step balances rounding against truncation.
 _DIFFERENCE_STEP = 1e-5
+# In radians. The next turn of an angle keeps a weight of 3e-6, and a sampler sees no wall.
+_WINDOW_EDGE = 0.25
 
 
 class Kind(IntEnum):
@@ -24,6 +26,36 @@ class Kind(IntEnum):
     LOG = 1  # the logarithm of a distance from a bound
     LOGIT = 2  # between two bounds, so flat at both ends
     CIRCULAR = 3  # an angle in radians, in which the density is periodic
+
+
+def has_edges(kinds: np.ndarray) -> np.ndarray:
+    """Which coordinates reach the edge of their support as they go to infinity."""
+    return (kinds == Kind.LOG) | (kinds == Kind.LOGIT)
+
+
+def within_half_turn(angles: Any, turn: Any = 2 * np.pi) -> np.ndarray:
+    """The same angles, as near to zero as they can be."""
+    return angles - turn * np.rint(angles / turn)
+
+
+def window_centres(angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column of angles, the direction opposite its widest gap, and the width of that."""
+    ordered = np.sort(within_half_turn(angles), axis=0)
+    gaps = np.diff(ordered, axis=0, append=ordered[:1] + 2 * np.pi)
+    widest = gaps.argmax(axis=0), np.arange(angles.shape[1])
+    return within_half_turn(ordered[widest] + gaps[widest] / 2 + np.pi), gaps[widest]
+
+
+def log_window(positions: Any, centres: Any, xp: Any = np) -> Any:
+    """The log of a weight that is about 1 within half a turn of each centre, and fades beyond.
+
+    It is a difference of two logistic curves a turn apart, so the weights of all the turns of an
+    angle sum to 1. A periodic density times the weight is therefore proper, with the same integral
+    as over one turn and the same distribution of the angle. A NaN centre gives no weight.
+    """
+    offsets = xp.where(xp.isnan(centres), 0.0, positions - centres)
+    beyond = [xp.logaddexp(0, (side * offsets - np.pi) / _WINDOW_EDGE) for side in (-1, 1)]
+    return -xp.sum(xp.where(xp.isnan(centres), 0.0, beyond[0] + beyond[1]), axis=-1)
 
 
 class Settings(NamedTuple):
@@ -68,13 +100,15 @@ class Density:
     """A log density as a pytree: the data are its leaves, and the code is static.
 
     `function(*pieces, smoothing, thinning, *supplies)` returns the log density of the declared
-    parameters and the log Jacobian of the map to them.
+    parameters and the log Jacobian of the map to them. With `centres`, its angles are confined by
+    `log_window`.
     """
 
     function: Any
     settings: Any
     traits: Traits = field(metadata={"static": True})
     supplies: tuple[Any, ...] = ()
+    centres: Any = None
 
     @property
     def size(self) -> int:
@@ -87,6 +121,10 @@ class Density:
 
     def supplied(self, *supplies: np.ndarray) -> Density:
         return replace(self, supplies=supplies)
+
+    def around(self, centres: np.ndarray) -> Density:
+        """The same density, confined to the turn around each centre that is not NaN."""
+        return self if np.isnan(centres).all() else replace(self, centres=centres)
 
     def __call__(self, position: Array) -> Array:
         return _value(self, position)
@@ -153,6 +191,8 @@ def _value(density: Density, position: Array) -> Array:
     jacobian, smoothing, thinning = density.settings[0], density.settings[1], density.settings[2:]
     pieces = split(position, density.traits.shapes)
     value, log_det = density.function(*pieces, smoothing, thinning, *density.supplies)
+    if density.centres is not None:
+        log_det = log_det + log_window(position, density.centres, jnp)
     return value + jnp.where(jacobian != 0, log_det, 0.0)
 
 

@@ -118,6 +118,10 @@ def begin(space: Coordinates, seed: int, count: int, layout: str, init: Init) ->
             raise Error("The density is zero at `init`. Give values that the data allow.")
         raise failure(posterior, space.declared(best))
     chains.points = start.points
+    if posterior._layout.circular.any():
+        centres = posterior._layout.centres(start.points.position.mean(axis=0))
+        chains.density = chains.density.around(centres)
+        chains.points = chains.evaluate(start.points.position)
     where = "the mode" if solver else "the marginal mode"
     where = where if start.at_mode else _why_dispersed(posterior, best)
     where = f"init, with other sites from {where}" if init else where

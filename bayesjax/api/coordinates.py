@@ -17,8 +17,8 @@ from bayesjax.errors import Error
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.marginal import Marginal
 from bayesjax.mcmc.scout import LARGEST
-from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Landscape, make_solver
+from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
+from bayesjax.optimize.search import Landscape, make_solver, scattered
 from bayesjax.posterior import Posterior
 
 type Inspect = Callable[[np.ndarray, int, Density], Outcome]
@@ -46,6 +46,9 @@ class Coordinates:
             self.centring = Centring(change, change.no_guesses)
             density = posterior._compilation.recentred(change, change.no_guesses)
         self._own: Landscape = replace(posterior._landscape(True, density), thorough=False)
+        if posterior._layout.circular.any():  # Searches go unconfined, but share the chains' code.
+            free = replace(self._own.density, centres=np.full(posterior._layout.size, np.nan))
+            self._own = replace(self._own, density=free)
         self.landscape = replace(
             self._own,
             centre=np.where(self._rescaled, 0.0, self._own.centre),
@@ -66,7 +69,9 @@ class Coordinates:
         position, first = self.landscape.centre, self.centring
         for steps in _ROUNDS if self.centring else ():
             end = inspect(position, steps, self.landscape.density)
-            if not self.centring or end.verdict in (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE):
+            if not steps and end.verdict in UNUSABLE and not end.lacks_hessian:
+                end = self._usable_nearby(inspect, end)
+            if not self.centring or end.verdict in UNUSABLE:
                 break
             try:
                 better, position, change = self.centring.refined(
@@ -83,6 +88,12 @@ class Coordinates:
             return position
         self._adopt(first)
         return None
+
+    def _usable_nearby(self, inspect: Inspect, failed: Outcome) -> Outcome:
+        free = np.zeros(failed.position.size, bool)
+        starts = scattered(np.random.default_rng(0), self.landscape, failed.position, free)
+        ends = (inspect(start, 0, self.landscape.density) for start in starts)
+        return next((end for end in ends if end.verdict not in UNUSABLE), failed)
 
     def marginal(self) -> Marginal | None:
         """The posterior of everything but the effects, if it is quick to fit, already compiling."""
@@ -111,8 +122,9 @@ class Coordinates:
         self._adopt(better)
         zeros = np.zeros_like(position)
         return replace(
-            end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None
-        )
+            end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None,
+            circular=self.posterior._layout.circular,
+        )  # fmt: skip
 
     @property
     def state(self) -> list[np.ndarray]:

@@ -28,6 +28,7 @@ from bayesjax.posterior import Posterior
 from bayesjax.results.convergence import ess_mean
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
+from bayesjax.storage.records import Detached
 
 METHODS = ("auto", "exact", "laplace", "importance", "bridge", "nested", "elbo")
 _DRAWS = (2000, 100_000)  # the fewest and the most that importance sampling may take
@@ -54,7 +55,7 @@ class _Estimator:
     def importance(self) -> Estimate:
         space = self._atlas.posterior
         most = int(np.clip(_WORK / (space._density.traits.work + 1), *_DRAWS))
-        found = by_importance(self.rng, space._target(self.rng), self._atlas.proposal, most)
+        found = by_importance(self.rng, self._atlas.target(self.rng), self._atlas.proposal, most)
         return found._replace(doubt=" ".join(filter(None, [found.doubt, *self._atlas.doubts])))
 
     def laplace(self) -> Estimate:
@@ -173,6 +174,8 @@ def _observations(posterior: Posterior) -> dict[str, Any]:
 
 
 def _evidence(source: Posterior | Fit, method: str, seed: int) -> Evidence:
+    if isinstance(source, Detached):
+        raise Error(source.problem)
     if not isinstance(source, Posterior | Fit):
         raise Error(
             f"The evidence is of one posterior or its fit, not of a {type(source).__name__}. "

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from bayesjax.api.undefined import Origin, first_origin, has_density, of_value
 from bayesjax.density import Kind
 from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.frontend.checks import check_condition, first, row_name
@@ -13,11 +16,10 @@ from bayesjax.frontend.sites import Term
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, user_line, varying
 from bayesjax.marginal import Marginal
-from bayesjax.optimize.outcome import FOUND, Outcome, Verdict
+from bayesjax.optimize.outcome import FOUND, UNUSABLE, Outcome, Verdict
 from bayesjax.posterior import Posterior
 
 _NAMED = 6  # coordinates in one message
-_STEEP_AT_ZERO = {"sqrt", "rsqrt", "log", "pow", "div"}
 
 
 def _involved(outcome: Outcome) -> list[int]:
@@ -102,60 +104,88 @@ def _bad_value(posterior: Posterior, position: np.ndarray) -> Error:
     # A term that a discrete site touches may be impossible in one state and harmless in the sum.
     for term in [*summed.terms, *posterior._trace.terms]:
         elements = evaluate([term.elements], point)[0]
-        if not np.isfinite(elements).all():
-            try:
-                for condition in term.conditions:
-                    check_condition(term, condition, posterior._arguments, point)
-            except Error as error:
-                return type(error)(f"No start with a finite density was found. {error}")
-            index = first(~np.isfinite(elements))
-            return ModelError(
-                f"No start with a finite density was found: the log density of site '{term.name}' "
-                f"is {elements[index]}{row_name(index)}{_origin([term], point)}. Check the "
-                "site's data and parameters, or pass an `init` where it is finite."
+        if np.isfinite(elements).all():
+            continue
+        index, origin = first(~np.isfinite(elements)), of_value([term], point)
+        try:
+            for condition in () if origin else term.conditions:
+                check_condition(term, condition, posterior._arguments, point)
+        except Error as error:
+            return type(error)(f"No start with a finite density was found. {error}")
+        return ModelError(
+            f"No start with a finite density was found: the log density of site '{term.name}' is "
+            f"{elements[index]}{row_name(index)}"
+            + (
+                f". At the first start, {origin.explanation()}"
+                if origin
+                else f"{_first_infinity(term, point)}. Check the site's data and parameters, or "
+                "pass an `init` where it is finite."
             )
+        )
     return ModelError(
         "No start with a finite density was found. Pass an `init` where it is finite."
     )
 
 
-def _origin(terms: list[Term], point: dict[Node, object]) -> str:
-    """The user's line where a number first stops being finite, or a derivative must."""
-    outputs = [term.elements for term in terms]
-    values = evaluate_all(outputs, point)
-    for node in varying(outputs):
-        if node.dtype == np.float64 and (line := user_line(node)):
-            steep = node.op in _STEEP_AT_ZERO and any(
-                child.varies and not values[child].all()
-                for child in node.inputs[node.op == "div" :]
-            )
-            if steep or not np.isfinite(values[node]).all():
-                return f", starting at {quote_line(*line)}"
+def _first_infinity(term: Term, point: dict[Node, object]) -> str:
+    """The user's line where a number first stops being finite."""
+    values = evaluate_all([term.elements], point)
+    for node in varying([term.elements]):
+        is_real = node.dtype is not None and node.dtype == np.float64
+        if is_real and (line := user_line(node)) and not np.isfinite(values[node]).all():
+            return f", starting at {quote_line(*line)}"
     return ""
+
+
+def _bad_derivative(posterior: Posterior, outcome: Outcome) -> Error:
+    if outcome.lacks_hessian:
+        return ModelError(
+            "The density and its gradient are finite, but its Hessian is NaN or infinite. Use "
+            "`bj.nuts`, which needs none."
+        )
+    undefined = 1.0 * ~np.isfinite(outcome.gradient)
+    names = names_of(posterior._layout, replace(outcome, direction=undefined))
+    origin = first_origin(posterior, [outcome.position], gradient=True)
+    cause = "look for `sqrt`, `norm` or `log` at zero, and for a branch of `jnp.where` that is NaN."
+    return ModelError(
+        f"The density is finite but its gradient{f' with respect to {names}' * bool(names)} is NaN "
+        f"or infinite, and no start avoided that: {origin.explanation() if origin else cause}"
+    )
+
+
+@np.errstate(all="ignore")
+def _undefined_ahead(posterior: Posterior, outcome: Outcome) -> Origin | None:
+    """What is NaN just beyond where a search stalled, if anything is."""
+    ahead = outcome.gradient * outcome.spread**2
+    if outcome.factor is not None:
+        ahead = outcome.factor @ (outcome.gradient @ outcome.factor)
+    ahead = np.nan_to_num(ahead / max(1.0, np.abs(ahead / outcome.spread).max()))
+    return first_origin(posterior, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead))
 
 
 def failure(posterior: Posterior, outcome: Outcome) -> Error:
     """The error for a search that found no mode."""
-    layout = posterior._layout
+    layout, whole = posterior._layout, posterior._whole
+    if outcome.verdict is Verdict.UNFINISHED and (origin := _undefined_ahead(posterior, outcome)):
+        return ConvergenceError(
+            f"The search stalled ({values_of(layout, outcome.position, _involved(outcome))}), "
+            f"since the density rises towards values at which it is NaN: {origin.explanation()}",
+            layout.constrain(outcome.position),
+        )
     if isinstance(posterior, Marginal) and outcome.verdict not in (Verdict.SINGULAR, *FOUND):
         # A search stalls just short of where the inner one fails.
         ahead = np.nan_to_num(outcome.gradient * outcome.spread**2)
         for length in (0, 1e-3, 0.03, 1)[: 4 if outcome.verdict is Verdict.UNFINISHED else 1]:
             if error := posterior._inner_failure(outcome.position + length * ahead):
                 return error
-    if outcome.verdict is Verdict.BAD_VALUE:
-        return _bad_value(posterior._whole, posterior._whole_position(outcome.position))
-    if outcome.verdict is not Verdict.BAD_DERIVATIVE:
+    if outcome.verdict not in UNUSABLE:
         rounding = " Rounding to float32 can cause this too: try precision='float64'."
         message = no_mode(layout, outcome) + rounding * posterior._placement.single
         return ConvergenceError(message, layout.constrain(outcome.position))
-    point = posterior._whole._layout.point(posterior._whole_position(outcome.position))
-    origin = _origin(list(posterior._trace.terms), point)
-    names = names_of(layout, outcome)
-    what = f"gradient with respect to {names}" if names else "Hessian"
-    return ModelError(
-        f"The density is finite but its {what} is NaN or infinite{origin}. `jnp.where` "
-        "differentiates the branch that it does not take, so make that branch safe too: "
-        "`jnp.log(jnp.where(x > 0, x, 1))`. `sqrt` and `norm` have no derivative at zero, and an "
-        "infinite bound in the data has none either: use a large finite one."
-    )
+    # Some solvers call a value bad when only its gradient is.
+    position = posterior._whole_position(outcome.position)
+    if outcome.verdict is Verdict.BAD_DERIVATIVE or has_density(
+        whole, whole._layout.point(position)
+    ):
+        return _bad_derivative(posterior, outcome)
+    return _bad_value(whole, position)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from bayesjax.api.batches import batch_map
 from bayesjax.api.failures import failure, names_of, values_of
 from bayesjax.api.marginalize import joint_mode_doubt, marginal_advice
 from bayesjax.api.model import require_posterior
+from bayesjax.api.undefined import first_origin, undefined_doubt
 from bayesjax.batch import Batch
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.compiler.minibatches import minibatches
@@ -21,7 +23,7 @@ from bayesjax.frontend.sites import Role
 from bayesjax.graph.mapping import downstream
 from bayesjax.optimize import stochastic
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Landscape, Survey, make_solver, survey
+from bayesjax.optimize.search import Landscape, Survey, make_solver, scattered, survey
 from bayesjax.optimize.solver import Solver
 from bayesjax.options import (
     Stream,
@@ -122,9 +124,11 @@ def _by_minibatches(
     density, columns = minibatches(posterior._compilation, options.batch_size)
     rows = stochastic.Rows(density.configured(jacobian=jacobian), columns, options.batch_size)
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
-    start = posterior._placed(init, posterior._centre)[0]
+    start, fixed = posterior._placed(init, posterior._centre)
+    landscape = Landscape(rows.density, kinds, start, posterior._layout.prior_box[1])
+    starts = itertools.chain([start], scattered(rng, landscape, start, fixed))
     optimizer = options.optimizer or stochastic.default_optimizer()
-    end = stochastic.stochastic_ascent(rng, rows, kinds, start, optimizer, max_steps)
+    end = stochastic.stochastic_ascent(rng, rows, kinds, starts, optimizer, max_steps)
     if end.verdict is Verdict.SINGULAR:  # Only Newton's method can tell a boundary from a ridge.
         judged = make_solver(posterior._landscape(jacobian), "newton", max_steps).run(end.position)
         end = replace(judged, history=end.history + judged.history)
@@ -133,7 +137,7 @@ def _by_minibatches(
 
 def differences(posterior: Posterior, best: Outcome, other: Outcome) -> str:
     """The values that most set another mode apart."""
-    apart = np.abs(other.position - best.position) / best.spread
+    apart = np.abs(best.offsets(other.position)) / best.spread
     furthest = [int(index) for index in np.argsort(-apart)[:3] if apart[index] > 0.1 * apart.max()]
     return values_of(posterior._layout, other.position, sorted(furthest))
 
@@ -165,6 +169,12 @@ def _doubts(posterior: Posterior, found: Survey) -> list[str]:
         )
     for end in found.others:
         if not end.found and end.log_density > best.log_density + 1e-3:
+            if end.verdict is Verdict.BAD_DERIVATIVE and not end.lacks_hessian:
+                origin = first_origin(posterior, [end.position], gradient=True)
+                if doubt := undefined_doubt(
+                    origin, "where the density is higher than at this mode"
+                ):
+                    return doubts + doubt
             doubts.append(
                 f"This mode is only local: from another start the density rose higher, without "
                 f"reaching a mode, along {names_of(layout, end)} "

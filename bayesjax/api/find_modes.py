@@ -13,7 +13,8 @@ from bayesjax.api.failures import failure
 from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search, with_factor
 from bayesjax.api.marginalize import reduced
 from bayesjax.api.model import require_posterior
-from bayesjax.approximate.proposal import Proposal, mixture
+from bayesjax.approximate.proposal import Proposal, Target, mixture
+from bayesjax.density import log_window, window_centres, within_half_turn
 from bayesjax.errors import warn
 from bayesjax.execution import serial_blas
 from bayesjax.graph.evaluate import evaluate
@@ -45,6 +46,16 @@ def _relabelled(posterior: Posterior, position: np.ndarray) -> list[np.ndarray]:
     return [start for start in starts if np.isfinite(start).all()]
 
 
+def within_a_turn(target: Target, centres: np.ndarray) -> Target:
+    """The target with its angles confined, as `Density.around` confines those of a density."""
+
+    def confined(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, whole = target(positions)
+        return values + log_window(positions, centres), whole
+
+    return target if np.isnan(centres).all() else confined
+
+
 class Atlas(NamedTuple):
     """The modes of a posterior, or of its hyperparameters, the heaviest first."""
 
@@ -55,9 +66,20 @@ class Atlas(NamedTuple):
     doubts: list[str]
 
     @property
+    def centres(self) -> np.ndarray:
+        """For each angle, the middle of the turn that holds the modes; NaN for the others."""
+        positions = np.array([mode.position for mode in self.modes])
+        return self.posterior._layout.centres(window_centres(positions)[0])
+
+    def target(self, rng: np.random.Generator) -> Target:
+        return within_a_turn(self.posterior._target(rng), self.centres)
+
+    @property
     def proposal(self) -> Proposal:
-        centres, factors = zip(*((mode.position, _spread(mode)) for mode in self.modes))
-        return mixture(centres, factors, softmax(self.log_masses))
+        positions, centres = np.array([mode.position for mode in self.modes]), self.centres
+        nearest = centres + within_half_turn(positions - centres)
+        positions = np.where(np.isnan(centres), positions, nearest)
+        return mixture(list(positions), [*map(_spread, self.modes)], softmax(self.log_masses))
 
 
 def _spread(mode: Outcome) -> np.ndarray:

@@ -13,8 +13,11 @@ from bayesjax.api.failures import names_of
 from bayesjax.api.find_map import MAX_STEPS, Init, make_mode, search, with_factor
 from bayesjax.api.marginalize import inner_doubt, latent_field
 from bayesjax.api.model import require_posterior
+from bayesjax.api.undefined import first_origin, undefined_doubt
 from bayesjax.approximate import hyperparameters, importance
+from bayesjax.approximate.integration import Drawn
 from bayesjax.batch import Batch
+from bayesjax.density import log_window
 from bayesjax.errors import ConvergenceError, Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.marginal import Marginal
@@ -38,6 +41,7 @@ _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the mos
 _CHECK_WORK = 4e9  # array elements, a second or two, that the check may touch within those limits
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
 _NODE_WORK = 2e9  # array elements, about a second, that they may touch within those limits
+_FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _SHIFT = 0.5  # standard deviations by which a mean must be wrong to deserve a warning
 
 
@@ -65,6 +69,14 @@ def gaussian_doubt(
     return []
 
 
+def _undefined_among(posterior: Posterior, positions: np.ndarray, failed: np.ndarray) -> list[str]:
+    """A sentence if the density is NaN at more of the positions than the far tails account for."""
+    if failed.mean() < _FAR_TAILS:
+        return []
+    origin = first_origin(posterior, positions[failed])
+    return undefined_doubt(origin, f"at up to {failed.mean():.0%} of the points that were tried")
+
+
 def expansion(posterior: Posterior, seed: int, init: Init) -> Mode:
     """The mode of the unconstrained density, with the factor of its covariance."""
     layout, landscape = posterior._layout, posterior._landscape(jacobian=True)
@@ -90,9 +102,11 @@ def _gaussian(posterior: Posterior, seed: int, draws: int, init: Init) -> Fit:
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     noise = rng.standard_normal((max(draws, checked), density.size))
     positions = mode.position + noise @ mode._factor.T
+    density = density.around(posterior._layout.centres(mode.position))
     ratios = importance.log_ratios(density, mode.position, mode._factor, positions[:checked])
     weights = importance.weigh(ratios)
-    warnings = mode.warnings + gaussian_doubt(posterior, weights, positions[:checked])
+    warnings = mode.warnings + _undefined_among(posterior, positions[:checked], np.isinf(ratios))
+    warnings += gaussian_doubt(posterior, weights, positions[:checked])
     positions = positions[None, :draws]
     return Fit(
         posterior._report(positions, stream(seed, Stream.DISCRETE)), "laplace", seed, warnings,
@@ -113,9 +127,17 @@ def _integrated(posterior: Posterior, marginal: Marginal, seed: int, draws: int,
     mode = expansion(marginal, seed, init)
     assert mode._factor is not None
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    drawer = marginal._drawer(each, mode.position)
-    found = hyperparameters.integrate(rng, drawer, mode.position, mode._factor, (nodes, draws))
-    warnings = mode.warnings + _inner_failures(marginal, found)
+    drawer, centres = marginal._drawer(each, mode.position), marginal._layout.centres(mode.position)
+
+    def within_a_turn(outer: np.ndarray, noise: np.ndarray) -> Drawn:
+        drawn = drawer.call(outer, noise)
+        return drawn._replace(marginal=drawn.marginal + log_window(outer, centres))
+
+    found = hyperparameters.integrate(
+        rng, drawer._replace(call=within_a_turn), mode.position, mode._factor, (nodes, draws)
+    )
+    undefined = _undefined_among(marginal, found.nodes, found.failed)
+    warnings = mode.warnings + (undefined or _inner_failures(marginal, found))
     if not found.weights.reliable:
         warnings += gaussian_doubt(marginal, found.weights, found.nodes)
     else:
@@ -133,7 +155,7 @@ def _integrated(posterior: Posterior, marginal: Marginal, seed: int, draws: int,
 def _inner_failures(marginal: Marginal, found: hyperparameters.Integrated) -> list[str]:
     """A sentence if the inner search fails at more nodes than the far tails account for."""
     failed = found.nodes[found.failed]
-    if len(failed) < 0.02 * len(found.nodes):
+    if len(failed) < _FAR_TAILS * len(found.nodes):
         return []
     scores = (failed - np.median(found.nodes, axis=0)) / found.nodes.std(axis=0)
     error = marginal._inner_failure(failed[np.sum(scores**2, axis=1).argmin()])

@@ -8,7 +8,7 @@ from bayesjax.api.find_map import Init, make_mode
 from bayesjax.api.find_modes import Atlas, atlas
 from bayesjax.api.marginalize import inner_doubt, reduced
 from bayesjax.api.model import require_posterior
-from bayesjax.api.nuts import CHAINS, DRAWS, missed_modes
+from bayesjax.api.nuts import CHAINS, DRAWS, latent_draws, missed_modes
 from bayesjax.approximate import importance
 from bayesjax.approximate.proposal import fitted
 from bayesjax.errors import Error, ModelError, warn
@@ -41,7 +41,7 @@ def _independence(
     found: Atlas, rng: np.random.Generator, shape: tuple[int, int], start: np.ndarray | None
 ) -> Walk:
     """Positions are those of the whole posterior: effects are proposed along with the rest."""
-    target = found.posterior._target(rng)
+    target = found.target(rng)
     proposal, pilot = fitted(rng, target, found.proposal, 1000)
     share = importance.weigh(pilot.log_ratios).effective_size / 1000
     thinning = int(np.clip(1 / max(share, 1e-9) ** 1.5, 1, _MOST_THINNING))
@@ -147,7 +147,7 @@ def quiet_metropolis(
         positions = space._whole_draws(positions, rng)
     draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
     diagnostics = Diagnostics(
-        *measure({site.name: draws[site.name] for site in posterior._trace.latents}), 0, 0,  # type: ignore
+        *measure(latent_draws(posterior, draws)), 0, 0,  # type: ignore
         np.full(shape[0], np.nan), "the mode" if found else "the prior's centre", walk.warmup,
         walk.thinning, walk.scale, np.nan, 0, False,
     )  # fmt: skip

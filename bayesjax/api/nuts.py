@@ -19,9 +19,11 @@ from bayesjax.api.find_map import Init, differences, make_mode
 from bayesjax.api.marginalize import inner_doubt
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
+from bayesjax.api.undefined import first_origin, undefined_doubt
 from bayesjax.batch import Batch
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
+from bayesjax.frontend.angles import periods
 from bayesjax.linalg.factors import Dense
 from bayesjax.marginal import Marginal
 from bayesjax.mcmc.chains import Chains
@@ -38,7 +40,7 @@ from bayesjax.options import (
     stream,
 )
 from bayesjax.posterior import Posterior
-from bayesjax.results.convergence import ebfmi
+from bayesjax.results.convergence import ebfmi, unwrapped
 from bayesjax.results.diagnostics import Diagnostics, measure, needs_longer, problems
 from bayesjax.results.fit import Draws, Fit
 from bayesjax.results.mode import Mode, axis_labels
@@ -46,6 +48,7 @@ from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
 _GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
+_PROBES = 100
 REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
@@ -66,7 +69,7 @@ def missed_modes(
     heights = np.array([mode.log_density for mode, _ in modes])
     masses = heights + [np.log(np.abs(np.diag(factor))).sum() for _, factor in modes]
     shares = np.exp(masses - np.logaddexp.reduce(masses))
-    distances = [np.sum(Dense(f).solve(draws - mode.position) ** 2, axis=1) for mode, f in modes]
+    distances = [np.sum(Dense(f).solve(mode.offsets(draws)) ** 2, axis=1) for mode, f in modes]
     nearest = np.argmax(heights[:, None] - 0.5 * np.array(distances), axis=0)
     visits = np.bincount(nearest, minlength=len(modes)) / len(draws)
     main = declared(modes[int(visits.argmax())][0])
@@ -89,12 +92,17 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
     }  # fmt: skip
 
 
+def latent_draws(posterior: Posterior, draws: Draws) -> Draws:
+    """What the checks of chains look at: the continuous latent sites, with angles unwrapped."""
+    latents = {site.name: draws[site.name] for site in posterior._trace.latents}
+    return unwrapped(latents, periods(posterior._trace))
+
+
 def _diagnose(
     posterior: Posterior, chains: Chains, samples: Samples, draws: Draws, start: str
 ) -> Diagnostics:
     stats, tuning = samples.stats, samples.tuning
-    latents = {site.name: draws[site.name] for site in posterior._trace.latents}
-    r_hat, ess_bulk, ess_tail = measure(latents)
+    r_hat, ess_bulk, ess_tail = measure(latent_draws(posterior, draws))
     return Diagnostics(
         r_hat, ess_bulk, ess_tail, divergences=int(stats.diverging.sum()),
         max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
@@ -102,6 +110,22 @@ def _diagnose(
         step_size=tuning.step_size, target_accept=tuning.target_accept,
         gradient_evaluations=chains.gradient_evaluations, interrupted=samples.interrupted,
     )  # fmt: skip
+
+
+def _undefined_nearby(space: Coordinates, chains: Chains, samples: Samples, seed: int) -> list[str]:
+    """A sentence if trajectories diverge because the density or its gradient is NaN beside the
+    draws. It looks about a standard deviation away from those that diverged."""
+    diverged = samples.positions[samples.stats.diverging > 0]
+    if not len(diverged) or space.posterior._placement.spans_hosts:
+        return []
+    rng, draws = np.random.default_rng(seed), samples.positions.reshape(-1, chains.size)
+    starts, ahead, behind = (rng.choice(rows, _PROBES) for rows in (diverged, draws, draws))
+    probes = starts + 0.7 * (ahead - behind)
+    failed = probes[~np.isfinite(chains.evaluate(probes).log_density)]
+    if not len(failed):
+        return []
+    origin = first_origin(space.posterior, space.original(failed[None])[0], gradient=True)
+    return undefined_doubt(origin, "right beside the draws, where trajectories diverge")
 
 
 def _wanted(found: Diagnostics, length: int, settings: Settings) -> int:
@@ -117,6 +141,7 @@ def _finish(
 ) -> Fit:
     """Run on for as long as the checks ask, and report."""
     posterior, rng = space.posterior, np.random.default_rng(stream(seed, Stream.EFFECTS))
+    undefined = _undefined_nearby(space, chains, samples, seed)
     while True:
         positions = posterior._whole_draws(space.original(samples.positions), rng)
         draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
@@ -125,11 +150,13 @@ def _finish(
         if (wanted := _wanted(diagnostics, length, settings)) > length:
             posterior._require_room(chains.count * (wanted + length))
             samples = extended(chains, samples, wanted)
-        elif needs_longer(diagnostics, chains.count * length, settings.max_thinning):
+        elif not undefined and needs_longer(
+            diagnostics, chains.count * length, settings.max_thinning
+        ):
             samples = doubled(chains, samples)
         else:
             break
-    warnings = posterior._doubts + problems(diagnostics, *positions.shape[:2])
+    warnings = posterior._doubts + undefined + problems(diagnostics, *positions.shape[:2])
     if settings.target_ess and not diagnostics.min_ess >= settings.target_ess:
         warnings.append(
             f"The least ESS is {diagnostics.min_ess:.0f} after {length} draws of each chain, short "
@@ -200,9 +227,7 @@ def resumed(fit: Fit) -> tuple[Coordinates, Chains, Samples]:
         space, len(samples.positions), fit._state["layout"], np.random.SeedSequence(0)
     )
     chains.state = fit._state["chains"]
-    last = chains.evaluate(samples.positions[:, -1]).log_density
-    rounding = 0.01 if chains.density.traits.single else 1e-6
-    if not np.allclose(last, samples.stats.log_density[:, -1], rtol=1e-9, atol=rounding):
+    if not chains.gives(samples.positions[:, -1], samples.stats.log_density[:, -1]):
         raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
     return space, chains, samples
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayesjax.api.find_map import Init
+from bayesjax.api.find_modes import within_a_turn
 from bayesjax.api.laplace import DRAWS, expansion, gaussian_doubt
 from bayesjax.api.marginalize import reduced
 from bayesjax.api.model import require_posterior
@@ -37,8 +38,12 @@ def quiet_variational(
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     target, mode = space._target(rng), expansion(space, seed, init)
     assert mode._factor is not None
+    centres = space._layout.centres(mode.position)
     found = maximise_bound(
-        rng, space._density, Gaussian(mode.position, mode._factor), method == "full-rank"
+        rng,
+        space._density.around(centres),
+        Gaussian(mode.position, mode._factor),
+        method == "full-rank",
     )
     if found is None:
         raise ConvergenceError(
@@ -48,7 +53,7 @@ def quiet_variational(
         )
     noise = rng.standard_normal((max(draws, importance.CHECKED), found.mean.size))
     points = found.mean + noise @ found.factor.T
-    values, positions = target(points)
+    values, positions = within_a_turn(target, centres)(points)
     ratios = (
         values
         + 0.5 * np.sum(noise**2 + np.log(2 * np.pi), axis=1)

@@ -3,30 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesjax.compiler.derivatives import may_lack_derivatives, with_modes
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.density import Density, Settings, Traits
 from bayesjax.devices import Placement
-from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Term
-from bayesjax.graph.capture import apply, body_of, custom_name
+from bayesjax.graph.capture import apply, body_of
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
-from bayesjax.graph.program import Program
-
-# Operations that may lack a derivative of some mode or order, or may hide one that does.
-_OPAQUE = {"custom_vjp_call", "pure_callback", "io_callback", "ffi_call", "custom_linear_solve"}
-_MODES = [
-    ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
-    ("reverse", "differences"), ("forward", "differences"),
-]  # fmt: skip
 
 
 class Knobs(NamedTuple):
@@ -64,46 +53,6 @@ def cost(outputs: Sequence[Node]) -> tuple[int, int]:
     return work, footprint
 
 
-def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
-    for node in varying(outputs):
-        if node.op in _OPAQUE or type(node.function).__name__ in ("While", "Switch"):
-            return True
-        if node.op == "custom_jvp_call" and not custom_name(node):
-            return True
-        if node.op in ("igamma", "igammac", "regularized_incomplete_beta", "checkpoint", "remat"):
-            return True
-        if (body := body_of(node)) and may_lack_derivatives(body.outputs):
-            return True
-    return False
-
-
-@lru_cache(maxsize=128)
-def _known_modes(program: Program) -> list[tuple[str, str]]:
-    """Empty until `_with_modes` has filled it in."""
-    return []
-
-
-def _with_modes(density: Density) -> Density:
-    """Choose the first way of differentiating that JAX can trace."""
-    vector = jax.ShapeDtypeStruct((density.size,), np.float64)
-    known, failure = _known_modes(density.function.program), None
-    for first, second in known or _MODES:
-        attempt = replace(density, traits=replace(density.traits, first=first, second=second))
-        if known:
-            return attempt
-        try:
-            with jax.enable_x64():
-                jax.jit(lambda d, x: d.linearize(x)[2](x)).lower(attempt, vector)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            failure = failure or error
-        else:
-            known[:] = [(first, second)]
-            return attempt
-    raise ModelError(
-        f"JAX cannot differentiate the model, in forward or reverse mode: {failure}"
-    ) from failure
-
-
 def lower(
     variables: Sequence[Node],
     log_density: Node,
@@ -128,4 +77,4 @@ def lower(
         accelerated=knobs.placement.accelerated,
     )
     density = Density(function, np.array(Settings(), float), traits).supplied(*supplies.values())
-    return _with_modes(density) if may_lack_derivatives(outputs) else density
+    return with_modes(density, knobs.terms) if may_lack_derivatives(outputs) else density

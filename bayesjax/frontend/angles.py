@@ -17,10 +17,10 @@ from numpyro.distributions.transforms import Transform
 from bayesjax.density import Kind
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.sites import Latent, Role, Trace
-from bayesjax.graph.capture import body_of
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, varying
+from bayesjax.graph.program import held_by
 
 _PERIODIC = {"sin", "cos", "tan"}
 # Across the seam, in steps of a millionth of the circle, the second differences of a smooth term
@@ -61,11 +61,6 @@ class Wrap(Transform):
 def _onto(circle: Any) -> Wrap:
     low, high = circle.lower_bound, circle.upper_bound
     return Wrap((low + high) / 2, high - low)
-
-
-def _is_periodic(node: Node) -> bool:
-    body = body_of(node)
-    return node.op in _PERIODIC or bool(body and any(map(_is_periodic, varying(body.outputs))))
 
 
 def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> bool:
@@ -110,7 +105,7 @@ def find_angles(trace: Trace) -> set[str]:
     for site in trace.latents:
         on_interval = site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT)
         reached = downstream(terms, {site.position}) if on_interval else set()
-        if any(map(_is_periodic, reached)):
+        if any(_PERIODIC & held_by(node) for node in reached):
             own = [term for term in terms if term in reached]
             if all(_joins_its_ends(site, own, point) for point in _trial_points(trace, own)):
                 found.add(site.name)

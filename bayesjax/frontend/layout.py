@@ -66,6 +66,11 @@ class Layout:
         self.shapes = tuple(node.shape for node in trace.variables)
         self.kinds = _join([latent.kinds for latent in trace.latents]).astype(np.int8)
         self.size = len(self.kinds)
+        self.circular = self.kinds == Kind.CIRCULAR
+
+    def centres(self, position: np.ndarray) -> np.ndarray:
+        """The angles of a position, with NaN for its other coordinates: see `Density.around`."""
+        return np.where(self.circular, position, np.nan)
 
     @cached_property
     def prior_box(self) -> tuple[np.ndarray, np.ndarray]:
@@ -78,7 +83,9 @@ class Layout:
             term = terms[latent.name]
             if latent.position.shape != term.elements.shape:
                 continue
-            if term.family in _LOCATED:
+            if np.any(latent.kinds == Kind.CIRCULAR):
+                targets[1][...] = 2.0  # Starts this widely spread cover the circle.
+            elif term.family in _LOCATED:
                 for target, name in zip(targets, ["loc", "scale"]):
                     if not term.parameters[name].varies:
                         target[...] = value_of(term.parameters[name])

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.density import Density, slopes_by_row
+from bayesjax.density import Density, slopes_by_row, window_centres, within_half_turn
 from bayesjax.devices import Placement
 from bayesjax.execution import Compiled, in_batches, in_parallel
 from bayesjax.linalg.factors import Factor
@@ -23,6 +24,7 @@ from bayesjax.mcmc.lockstep import run_chains
 
 _WORST = -1e300
 _LANES = 64  # chains in one call on a CPU
+_EMPTY_ARC = 1.0  # radians, a gap that a hundred draws from all round a circle would not leave
 _CHUNK_SECONDS = 0.4  # between updates of the progress bar, and so the delay of Ctrl-C
 
 
@@ -134,12 +136,14 @@ class Chains:
             "streams": [stream.bit_generator.state for stream in self._streams],
             "seeds": self._seeds,
             "counts": [self.transitions, self.gradient_evaluations],
+            "centres": self.density.centres,
         }
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         self.points, self._seeds = Point(*state["points"]), state["seeds"]
         self.transitions, self.gradient_evaluations = state["counts"]
+        self.density = replace(self.density, centres=state.get("centres"))
         for stream, own in zip(self._streams, state["streams"]):
             stream.bit_generator.state = own
 
@@ -153,6 +157,12 @@ class Chains:
         return Point(
             positions, values.reshape(positions.shape[:-1]), gradients.reshape(positions.shape)
         )
+
+    def gives(self, positions: np.ndarray, log_densities: np.ndarray) -> bool:
+        """Whether stored states have this density, in these coordinates."""
+        rounding = 0.01 if self.density.traits.single else 1e-6
+        found = self.evaluate(positions).log_density
+        return np.allclose(found, log_densities, rtol=1e-9, atol=rounding)
 
     def _momenta(self, chains: Any, count: int) -> np.ndarray:
         distinct, places = (
@@ -190,6 +200,8 @@ class Chains:
         while length > 0:
             occasion = [self.transitions, length, gain, tuning.target_accept, tuning.max_depth]
             if self.journal and (rows := self.journal.recall(occasion)) is not None:
+                if not self.gives(*unpack(rows[:, -1], self.size)[0][:2]):
+                    raise self.journal.other_course()
                 for chain in range(self.count):
                     self._streams[chain].standard_normal((rows.shape[1], self.size))
             else:
@@ -210,14 +222,28 @@ class Chains:
             yield Window(points.position, points.gradient, stats)
 
     def adapt(self, length: int, tuning: Tuning, gain: float) -> Window:
-        """The chunks of `length` warm-up transitions, joined."""
+        """The chunks of `length` warm-up transitions, joined. Angles are then centred on them."""
         parts = []
         for part in self.chunks(length, tuning, gain):
             parts.append(part)
             self.report(self.transitions, None)
-        if len(parts) == 1:
-            return parts[0]
-        positions, gradients, stats = zip(*parts)
-        return Window(
-            np.hstack(positions), np.hstack(gradients), Stats(*map(np.hstack, zip(*stats)))
-        )
+        window = parts[0]
+        if len(parts) > 1:
+            positions, gradients, stats = zip(*parts)
+            window = Window(
+                np.hstack(positions), np.hstack(gradients), Stats(*map(np.hstack, zip(*stats)))
+            )
+        return window if self.density.centres is None else self._recentred(window)
+
+    def _recentred(self, window: Window) -> Window:
+        """Put the edge of each angle's turn where the draws leave a gap. At the edge a mode is
+        split in two, and chains could not pass between the halves."""
+        centres, positions = self.density.centres.copy(), window.positions.copy()
+        circular = np.flatnonzero(~np.isnan(centres))
+        better, gaps = window_centres(positions[..., circular].reshape(-1, circular.size))
+        moved = circular[gaps > _EMPTY_ARC]
+        centres[moved] = better[gaps > _EMPTY_ARC]
+        positions[..., moved] = centres[moved] + within_half_turn((positions - centres)[..., moved])
+        self.density = self.density.around(centres)
+        self.points = self.evaluate(positions[:, -1])
+        return window._replace(positions=positions)

@@ -69,11 +69,15 @@ class Journal:
                 "SELECT * FROM chunks WHERE rowid = ?", [self._recalled]
             ).fetchone()
         if row and json.loads(row[0]) != occasion:
-            raise Error(
-                f"The run in {self._path!r} took another course than this one, as it can on other "
-                "hardware or library versions. Resume it where it began, or delete it."
-            )
+            raise self.other_course()
         return np.frombuffer(row[2], "<f8").reshape(json.loads(row[1])) if row else None
+
+    def other_course(self) -> Error:
+        """The error for a stored chunk that this run would not have made."""
+        return Error(
+            f"The run in {self._path!r} took another course than this one, as it can with another "
+            "model, hardware or library version. Resume it where it began, or delete it."
+        )
 
     def record(self, occasion: list[float], rows: np.ndarray) -> None:
         values = json.dumps(occasion), json.dumps(rows.shape), rows.astype("<f8").tobytes()

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import rq
 
-from bayesjax.density import Density, Kind
+from bayesjax.density import Density, Kind, has_edges
 from bayesjax.mcmc.chains import Chains
 from bayesjax.optimize.differences import DIFFERENCE, measured
 from bayesjax.optimize.outcome import FAR, History, Outcome, Verdict
@@ -56,13 +56,13 @@ class Scout:
             decrements = (whitened**2).sum(axis=1)
             rows.append(np.full((len(starts), 3), np.nan))
             rows[-1][active] = np.column_stack([values, decrements, np.ones_like(values)])
-            travel = np.where(self.kinds != Kind.REAL, points - starts[active], 0.0)
+            travel = np.where(has_edges(self.kinds), points - starts[active], 0.0)
             converged = definite & steady & (decrements < _TOLERANCE)
             lost = ~np.isfinite(values + decrements) | (travel.min(axis=1) < -2 * FAR)
             if 0 in ends and step >= deadline:
                 lost |= values < ends[0].log_density
             if 0 in ends:  # A start that is about to arrive at the same mode has nothing to add.
-                gaps = np.linalg.solve(ends[0].factor, (points + moves - ends[0].position).T)
+                gaps = np.linalg.solve(ends[0].factor, ends[0].offsets(points + moves).T)
                 lost |= definite & (decrements < 1) & (np.sum(gaps**2, axis=0) < 0.25)
             over = converged | lost | (step == steps)
             for row in np.flatnonzero(converged | (over & (active == 0))):
@@ -70,7 +70,7 @@ class Scout:
                 if active[row] and any(end.is_at(position, values[row]) for end in ends.values()):
                     continue
                 history = [("newton", np.array([table[active[row]] for table in rows]))]
-                ends[int(active[row])] = _outcome(
+                end = _outcome(
                     position,
                     values[row],
                     gradients[row],
@@ -79,6 +79,7 @@ class Scout:
                     history,
                     definite[row],
                 )
+                ends[int(active[row])] = replace(end, circular=self.kinds == Kind.CIRCULAR)
                 deadline = min(deadline, step + _GRACE) if not active[row] else deadline
             if over.all() or (0 in ends and not ends[0].found):
                 break
@@ -114,7 +115,7 @@ class Scout:
         pairs = 0 if landscape.concave or start.size > 50 else max(2, 12 // start.size)
         others = dispersed(rng, landscape, None)[: 2 * pairs] if pairs else []
         first, *ends = self._climb(np.array([start, *others]), _STEPS)
-        travel = np.where(self.kinds != Kind.REAL, first.position - start, 0.0)
+        travel = np.where(has_edges(self.kinds), first.position - start, 0.0)
         if not first.found and np.isfinite(first.log_density) and travel.min() < -FAR:
             first = replace(first, verdict=Verdict.COLLAPSE, direction=-1.0 * (travel < -FAR))
             return Survey(first, [], 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesjax.density import Kind
+from bayesjax.density import Kind, has_edges
 from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
@@ -79,7 +79,7 @@ def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:
     others = position[(kinds == Kind.LOG) & ~collapsed]
     floor = np.maximum(centre, np.median(others)) if others.size else centre
     reset = np.where(kinds == Kind.LOG, floor, centre)
-    return np.where(collapsed | ((kinds != Kind.REAL) & (position < centre)), reset, position)
+    return np.where(collapsed | (has_edges(kinds) & (position < centre)), reset, position)
 
 
 def _cautious_metric(chains: Chains, landscape: Landscape, local: Outcome) -> Factor:

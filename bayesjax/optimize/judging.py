@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.density import Density, Kind
+from bayesjax.density import Density, Kind, has_edges
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.outcome import FAR, Outcome, Verdict, log_densities
 
@@ -20,7 +20,7 @@ _UNSATURATED = np.array([np.inf, 300.0, 30.0, np.inf])  # by `Kind`, how far a t
 def collapsing(search: Search, start: np.ndarray | float, kinds: np.ndarray) -> np.ndarray:
     """The direction of the constrained coordinates that the search drove far out, if the density
     was still rising there, or rose until the arithmetic could no longer resolve it."""
-    travel = np.where(kinds != Kind.REAL, search.position - start, 0.0)
+    travel = np.where(has_edges(kinds), search.position - start, 0.0)
     if search.status == Status.CONVERGED:
         # The residuals of a perfect fit are rounding errors, and a scale can settle on those.
         resolved = np.all(search.spread > 1e3 * np.finfo(float).eps * np.abs(search.position))
@@ -126,7 +126,7 @@ def _flat(density: Density, outcome: Outcome, freedom: np.ndarray, kinds: np.nda
         for reach in (1, 2):
             if behind >= level - 0.1:
                 behind = min(behind, log_densities(density, [position - reach * ray])[0])
-        if (kinds[open_] != Kind.REAL).all() and near_edges:
+        if has_edges(kinds[open_]).all() and near_edges:
             # A scale may underflow further out, so only a finite fall counts against a boundary.
             if behind < level and not -np.inf < ahead < level:
                 return _at_the_edge(density, outcome, np.copysign(open_, position), kinds)

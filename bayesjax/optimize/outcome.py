@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from scipy.linalg import solve_triangular
 
-from bayesjax.density import Density
+from bayesjax.density import Density, Kind, within_half_turn
 from bayesjax.execution import Compiled, in_batches
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.newton import Curvature
@@ -35,6 +35,7 @@ class Verdict(Enum):
 
 
 FOUND = (Verdict.MODE, Verdict.BOUNDARY, Verdict.KINK, Verdict.WALL)
+UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,28 @@ class Outcome:
     start: np.ndarray | float = 0.0
     out_of_steps: bool = False
     definite: bool = True  # whether the Hessian is that of a maximum, as it stands
+    circular: Any = False  # which coordinates are angles
 
     @property
     def found(self) -> bool:
         return self.verdict in FOUND
+
+    @property
+    def lacks_hessian(self) -> bool:
+        """Whether the search ended where only the second derivatives are not finite."""
+        return self.verdict is Verdict.BAD_DERIVATIVE and bool(np.isfinite(self.gradient).all())
+
+    def offsets(self, positions: np.ndarray) -> np.ndarray:
+        """The way from here to these positions, going the shorter way round any angle."""
+        offsets = positions - self.position
+        return np.where(self.circular, within_half_turn(offsets), offsets)
 
     def is_at(self, position: np.ndarray, log_density: float) -> bool:
         """Whether a point is this mode, to a hundredth of a standard deviation."""
         if not self.found or abs(self.log_density - log_density) > 1e-3:
             return False
         edge = (self.verdict is Verdict.BOUNDARY) & (self.direction * position > FAR)
-        return bool(np.all(edge | (np.abs(self.position - position) < 0.01 * self.spread)))
+        return bool(np.all(edge | (np.abs(self.offsets(position)) < 0.01 * self.spread)))
 
     def curvature(self) -> np.ndarray:
         """Minus the Hessian, made definite; or a guess at its diagonal, if there is no factor."""
@@ -108,7 +120,7 @@ def log_densities(density: Density, positions: Any) -> np.ndarray:
     return log_density_by_rows(density)(positions)
 
 
-def unjudged(search: Search) -> Outcome:
+def unjudged(search: Search, kinds: np.ndarray) -> Outcome:
     dense = isinstance(search.memory, Curvature)
     bad = {Status.BAD_VALUE: Verdict.BAD_VALUE, Status.BAD_DERIVATIVE: Verdict.BAD_DERIVATIVE}
     verdict = bad.get(Status(int(search.status)), Verdict.UNFINISHED)
@@ -120,7 +132,7 @@ def unjudged(search: Search) -> Outcome:
         direction.astype(float), np.array(search.gradient),
         search.memory.factor if dense else None,
         out_of_steps=bool(search.status == Status.OUT_OF_STEPS),
-        definite=bool(not dense or search.memory.definite),
+        definite=bool(not dense or search.memory.definite), circular=kinds == Kind.CIRCULAR,
     )  # fmt: skip
 
 

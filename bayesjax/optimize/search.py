@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +11,15 @@ import numpy as np
 
 from bayesjax.density import Density, Kind
 from bayesjax.execution import in_parallel
-from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
 from bayesjax.optimize.quasi_newton import Nested, QuasiNewton
 from bayesjax.optimize.solver import DENSE_LIMIT, Solver
 
-_UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
 type Locate = Callable[[np.ndarray, float], Verdict | None]
 
 _DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
 _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
+_RETREATS = 6  # halvings of the way to where a gradient is NaN
 _ROUNDS = 3  # of further starts, where modes of unequal height suggest that there are more
 
 
@@ -85,22 +86,70 @@ def _alternatives(
         yield from (start + shift, start - shift, *(start + signs * shift))
 
 
+def scattered(
+    rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Starts for a gradient that is NaN at `start`, ever further from it. Some move all coordinates
+    one way, since what overflows for one large scale does so for each."""
+    effort = landscape.density.size * landscape.density.traits.work
+    prior = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
+    for index in range(0 if fixed.all() else 8 if effort < 1e7 else 2):
+        for radius in (1.0, 2.0, 4.0):
+            width = radius * (prior / 2 if index % 2 else np.minimum(prior, 1.0))
+            noise = np.where(fixed, 0.0, width * rng.uniform(0.5, 1.5, start.size))
+            signs = rng.choice([-1.0, 1.0], start.size)
+            yield from (start - noise, start + noise, start + signs * noise)
+
+
+def _retreating(solver: Solver, failed: Outcome) -> Outcome:
+    """A step may overshoot the mode and land where the gradient is NaN. Search again from points on
+    the way there, by bisection."""
+    good, bad = np.asarray(failed.start), failed.position
+    for _ in range(0 if np.array_equal(good, bad) else _RETREATS):
+        outcome = solver.run(middle := (good + bad) / 2)
+        if outcome.verdict not in UNUSABLE:
+            return outcome
+        good, bad = (good, middle) if np.array_equal(middle, outcome.position) else (middle, bad)
+    return failed
+
+
 def _first(
     rng: np.random.Generator,
     landscape: Landscape,
     solver: Solver,
     start: np.ndarray,
     fixed: np.ndarray,
-) -> Outcome:
+) -> tuple[Outcome, list[Outcome]]:
+    """The first search that meets only finite numbers, or else the most telling failure. Also the
+    highest place where one found no derivative, which may be higher than any mode."""
     failures: list[Outcome] = []
+
+    def highest() -> list[Outcome]:
+        steep = [end for end in failures if end.verdict is Verdict.BAD_DERIVATIVE]
+        return sorted(steep, key=lambda end: end.log_density)[-1:]
+
     for position in _alternatives(rng, landscape, start, fixed):
-        outcome = solver.run(position)
-        if outcome.verdict not in _UNUSABLE:
-            return outcome
+        if (outcome := solver.run(position)).verdict not in UNUSABLE:
+            return outcome, highest()
         failures.append(outcome)
         if sum(f.verdict is Verdict.BAD_DERIVATIVE or landscape.costly for f in failures) > 4:
             break
-    return next((f for f in reversed(failures) if f.verdict is Verdict.BAD_DERIVATIVE), failures[0])
+    if not highest():
+        return failures[0], []
+    if highest()[0].lacks_hessian:  # Chains can start there, and a solver can do without it.
+        return highest()[0], []
+    moved = 0
+    for position in itertools.chain([start], scattered(rng, landscape, start, fixed)):
+        outcome = solver.run(position)
+        if outcome.verdict is Verdict.BAD_DERIVATIVE:
+            failures.append(outcome)
+            moved += not np.array_equal(position, outcome.position)
+            outcome = _retreating(solver, outcome)
+        if outcome.verdict not in UNUSABLE:
+            return outcome, highest()
+        if moved > 2:  # The density itself leads to where it has no gradient.
+            break
+    return highest()[0], []
 
 
 def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -> Outcome:
@@ -184,12 +233,18 @@ def survey(
     `fixed` marks the coordinates that the user chose.
     """
     solver.wait()
-    first = _through_smoothing(landscape, solver, _first(rng, landscape, solver, start, fixed))
-    first = _with_dense_hessian(landscape, solver, first)
-    hopeless = first.verdict in _UNUSABLE or (not first.found and landscape.density.size > _SMALL)
+    first, undefined = _first(rng, landscape, solver, start, fixed)
+    if first.lacks_hessian and landscape.thorough and solver.density.traits.second != "differences":
+        density = replace(
+            solver.density, traits=replace(solver.density.traits, second="differences")
+        )
+        solver = Solver(density, solver.kinds, solver.method, solver.max_steps, solver.exact)
+        return survey(rng, replace(landscape, density=density), solver, start, fixed)
+    first = _with_dense_hessian(landscape, solver, _through_smoothing(landscape, solver, first))
+    hopeless = first.verdict in UNUSABLE or (not first.found and landscape.density.size > _SMALL)
     if landscape.concave or landscape.costly or hopeless:
-        return Survey(first, [], 1)
-    ends, tried, rival = [first], 1, first if first.found else None
+        return Survey(first, undefined, 1)
+    ends, tried, rival = [first, *undefined], 1, first if first.found else None
     effort = landscape.density.size * landscape.density.traits.work
     for _ in range(_ROUNDS if effort < 1e6 else 1):
         starts = dispersed(rng, landscape, first)

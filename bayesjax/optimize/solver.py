@@ -50,6 +50,7 @@ class Solver:
         dense = method == "dense" or density.size <= DENSE_LIMIT
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
+        self.method = method
         self.exact = exact  # whether a mode must come with its exact Hessian
         example = (density, np.zeros(density.size), Limits(np.int32(0), reach(density, kinds)))
         self._stages: dict[str, Any] = {
@@ -91,7 +92,7 @@ class Solver:
         (first, *_, last), density = [*self._stages] * 2, density or self.density
         if first != last and steps:
             position, steps = self._climb(first, density, position, steps).position, 0
-        return unjudged(self._climb(last, density, position, steps))
+        return unjudged(self._climb(last, density, position, steps), self.kinds)
 
     def run(
         self, start: np.ndarray, density: Density | None = None, rival: Outcome | None = None
@@ -117,7 +118,7 @@ class Solver:
         beaten = rival is not None and not search.log_density > rival.log_density + 1e-3
         if rival is not None and beaten and search.status != Status.CONVERGED:
             return rival
-        outcome = replace(unjudged(search), history=history, start=start)
+        outcome = replace(unjudged(search, self.kinds), history=history, start=start)
         return self._second_look(density, judge(density, outcome, search, self.kinds))
 
     def _second_look(self, density: Density, outcome: Outcome) -> Outcome:
@@ -136,7 +137,7 @@ class Solver:
                 break
             search = self._climb(name, density, position, self.max_steps)
             history = [*history, (name, search.history[: min(int(search.steps), HISTORY)].copy())]
-            later = replace(unjudged(search), history=history, start=outcome.start)
+            later = replace(unjudged(search, self.kinds), history=history, start=outcome.start)
             later = judge(density, later, search, self.kinds)
         return later if later.found else outcome
 
@@ -164,6 +165,8 @@ class Solver:
         if search.status != Status.CONVERGED:
             return position, history, None
         history.append(("newton", search.history[: int(search.steps)].copy()))
-        outcome = judge(density, replace(unjudged(search), start=start), search, self.kinds)
+        outcome = judge(
+            density, replace(unjudged(search, self.kinds), start=start), search, self.kinds
+        )
         found = replace(outcome, factor=None, history=history)
         return search.position, history, found if outcome.verdict is Verdict.MODE else None

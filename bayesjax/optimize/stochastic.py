@@ -9,7 +9,7 @@ unit away along each axis, so one learning rate suits every model, in any units.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -136,16 +136,20 @@ def stochastic_ascent(
     rng: np.random.Generator,
     rows: Rows,
     kinds: np.ndarray,
-    start: np.ndarray,
+    starts: Iterable[np.ndarray],
     optimizer: Any,
     rounds: int,
 ) -> Outcome:
-    """The verdict is `SINGULAR` wherever the gradient has gone but no clean mode is seen."""
-    reader, size, nothing = _Reader(rows), start.size, np.zeros((0, start.size))
+    """From the first of the `starts` that has a gradient. The verdict is `SINGULAR` wherever the
+    gradient has gone but no clean mode is seen."""
+    reader, size, nothing = _Reader(rows), kinds.size, np.zeros((0, kinds.size))
     sample = np.sort(rng.choice(reader.count, min(reader.count, max(_SAMPLE, 200 * size)), False))
+    for start in starts:
+        value, gradient, _ = reader.total(start, nothing)
+        verdict = Verdict.UNFINISHED if np.isfinite(value + gradient.sum()) else Verdict.BAD_VALUE
+        if verdict is Verdict.UNFINISHED:
+            break
     position, hessian = start, Measured(np.eye(size), np.False_, np.False_)
-    value, gradient, _ = reader.total(position, nothing)
-    verdict = Verdict.UNFINISHED if np.isfinite(value + gradient.sum()) else Verdict.BAD_VALUE
     history, trust, idle = list[Any](), 1.0, 0
     while verdict is Verdict.UNFINISHED and len(history) < rounds and trust > 1e-8:
         hessian = measured(reader.total(position, hessian.factor.T, sample)[2], hessian.factor)

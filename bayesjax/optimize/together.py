@@ -49,7 +49,10 @@ class Solve:
         plain = (jnp.maximum(spread / usual, jnp.linalg.norm(inverse, axis=0)) < 1e5) & (
             first.growth < 30
         )
-        same = jnp.all(jnp.abs(ends.position - position) < 0.01 * spread, axis=1)
+        # A mode just as high, whole turns away, is the same value of an angle.
+        offsets, level = ends.position - position, abs(ends.log_density - first.log_density) < 1e-6
+        offsets -= level[:, None] * 2 * jnp.pi * jnp.round(offsets / (2 * jnp.pi))
+        same = jnp.all(jnp.abs(offsets) < 0.01 * spread, axis=1)
         beaten = (ends.status != Status.CONVERGED) & ~(ends.log_density > first.log_density)
         clean = (first.status == Status.CONVERGED) & first.memory.definite & jnp.all(same | beaten)
         clean &= jnp.all(plain & (spread > 1e-12 * jnp.abs(position)))

@@ -9,7 +9,7 @@ block at a time, and autocovariances are computed only as far as they are needed
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
+from bayesjax.density import within_half_turn
 from bayesjax.errors import Error
 from bayesjax.execution import cores
 from bayesjax.mcmc.start import MANY_CHAINS, SUPERCHAINS
@@ -39,6 +40,20 @@ class Convergence(NamedTuple):
     rhat: np.ndarray
     ess_bulk: np.ndarray
     ess_tail: np.ndarray
+
+
+def unwrapped(
+    draws: Mapping[str, np.ndarray], periods: Mapping[str, tuple[np.ndarray, np.ndarray]]
+) -> dict[str, np.ndarray]:
+    """The draws, with each angle moved into the turn around its circular mean, where ordinary
+    statistics describe it. `periods` gives the middle and the length of each circle."""
+    moved = dict(draws)
+    for name in periods.keys() & draws.keys():
+        middle, turn = periods[name]
+        directions = np.exp(2j * np.pi * (draws[name] - middle) / turn)
+        mean = middle + np.angle(directions.mean(axis=(0, 1))) * turn / (2 * np.pi)
+        moved[name] = mean + within_half_turn(draws[name] - mean, turn)
+    return moved
 
 
 def convergence(draws: ArrayLike) -> Convergence:

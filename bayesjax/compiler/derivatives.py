@@ -1,0 +1,120 @@
+"""Which derivatives JAX can take of a density, and what to say when it can take none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesjax.density import Density
+from bayesjax.errors import ModelError
+from bayesjax.frontend.running import quote_line
+from bayesjax.frontend.sites import Term
+from bayesjax.graph.capture import body_of
+from bayesjax.graph.nodes import Node, user_line, varying
+from bayesjax.graph.operations import is_opaque
+from bayesjax.graph.program import Program, held_by, operations, run
+
+_NAMES = {"regularized_incomplete_beta": "betainc", "igamma": "gammainc", "igammac": "gammaincc"}
+_MODES = [
+    ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
+    ("reverse", "differences"), ("forward", "differences"),
+]  # fmt: skip
+
+
+def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
+    return is_opaque(operations(outputs))
+
+
+def operation_name(node: Node) -> str:
+    """What a node does and on which line of the model, for a message."""
+    name = "the loop or conditional" if body_of(node) else f"`{_NAMES.get(node.op, node.op)}`"
+    if node.op in ("custom_jvp_call", "custom_vjp_call"):
+        name = f"the function with a `{node.op.removesuffix('_call')}`"
+    line = user_line(node)
+    return f"{name} at {quote_line(*line)}" if line else f"{name} in its distribution"
+
+
+def _missing_modes(node: Node) -> dict[str, Exception]:
+    """The modes in which JAX cannot differentiate one operation, with its complaints."""
+    real = [
+        child.varies and getattr(child.dtype, "kind", "") in ("f", "c") for child in node.inputs
+    ]
+
+    def slope(differentiate: Any, *inputs: Any) -> Any:
+        def result(moving: list[Any]) -> Any:
+            given = iter(moving)
+            operands = [next(given) if moves else x for x, moves in zip(inputs, real)]
+            results = jax.tree.leaves(run(node.op, node.function, node.params, operands))
+            return sum(jnp.sum(x).real for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
+
+        return differentiate(result)([x for x, moves in zip(inputs, real) if moves])
+
+    ways = {"forward": lambda f: lambda x: jax.jvp(f, (x,), (x,)), "reverse": jax.grad}
+    types = [jax.ShapeDtypeStruct(child.shape, child.dtype) for child in node.inputs]
+    missing = {}
+    for mode, differentiate in ways.items() if any(real) else ():
+        try:
+            with jax.enable_x64():
+                jax.jit(partial(slope, differentiate)).lower(*types)
+        except Exception as error:  # JAX and its libraries refuse with many types of error.
+            missing[mode] = error
+    return missing
+
+
+def _no_gradient(terms: Sequence[Term], failure: Exception) -> ModelError:
+    """Name the operation that has no derivative, or the two that have no mode in common."""
+    lacking: dict[str, str] = {}
+    for term in terms:
+        for node in (node for node in varying([term.elements]) if is_opaque(held_by(node))):
+            place = f"on the way to site '{term.name}', {operation_name(node)}"
+            if len(missing := _missing_modes(node)) == 2:
+                return ModelError(
+                    f"JAX cannot differentiate the model: {place} has no derivative in the "
+                    f"parameters that reach it ({_first_line(missing['reverse'])}). Give it one "
+                    "with `jax.custom_jvp`, write it with other functions, or fix those parameters."
+                )
+            lacking = dict.fromkeys(missing, place) | lacking
+    if len(lacking) == 2:
+        return ModelError(
+            f"JAX cannot differentiate the model: {lacking['reverse']} has no reverse mode, and "
+            f"{lacking['forward']} has no forward mode. Write a `while_loop` as a `scan` of fixed "
+            "length, or a `custom_vjp` as a `custom_jvp`."
+        )
+    return ModelError(
+        f"JAX cannot differentiate the model, in forward or reverse mode: {_first_line(failure)}"
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
+@lru_cache(maxsize=128)
+def _known_modes(program: Program) -> list[tuple[str, str]]:
+    """Empty until `with_modes` has filled it in."""
+    return []
+
+
+def with_modes(density: Density, terms: Sequence[Term]) -> Density:
+    """Choose the first way of differentiating that JAX can trace."""
+    vector = jax.ShapeDtypeStruct((density.size,), np.float64)
+    known, failures = _known_modes(density.function.program), []
+    for first, second in known or _MODES:
+        attempt = replace(density, traits=replace(density.traits, first=first, second=second))
+        if known:
+            return attempt
+        try:
+            with jax.enable_x64():
+                jax.jit(lambda d, x: d.linearize(x)[2](x)).lower(attempt, vector)
+        except Exception as error:  # JAX and its libraries refuse with many types of error.
+            failures.append(error)
+        else:
+            known[:] = [(first, second)]
+            return attempt
+    raise _no_gradient(terms, failures[0]) from failures[0]
