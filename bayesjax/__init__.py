@@ -17,6 +17,7 @@ from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
 from bayesjax.api.variational import variational
 from bayesjax.batch import Batch
+from bayesjax.compat import VERSION
 from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import enable_cache
 from bayesjax.frontend.datasets import shared
@@ -30,7 +31,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
 
-__version__ = "0.3.0"
+__version__ = VERSION
 
 __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",

@@ -11,10 +11,16 @@ from typing import Any
 import jax
 import numpyro
 
+VERSION = "0.3.0"  # of bayesjax
 _NUMPYRO = tuple(int(part) for part in numpyro.__version__.split(".")[:2])
 
 # NumPyro 0.23 stacks the sites of a reversed scan in the order of iteration.
 SCAN_STACKS_BY_POSITION = _NUMPYRO < (0, 23)
+
+
+def releases() -> list[str]:
+    """The versions that decide which operations a model becomes."""
+    return [VERSION, jax.__version__, numpyro.__version__]
 
 
 def jax_is_running() -> bool:

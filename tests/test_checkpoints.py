@@ -1,18 +1,20 @@
 """A run resumes from its checkpoint to the draws of an unbroken one."""
 
 import os
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import bayesjax as bj
 from bayesjax.mcmc import chains
-from tests.problems import EFFECTS, ERRORS, X, Y, line, schools
+from tests.problems import EFFECTS, ERRORS, X, Y, assert_moments, exact_schools, line, schools
 
 SCRIPT = """if True:
     import sys, numpy as np, bayesjax as bj
@@ -56,6 +58,27 @@ def test_a_finished_run_is_read_back_without_sampling(tmp_path, monkeypatch):
     monkeypatch.delattr(chains.Chains, "_advance")
     again = bj.nuts(line(X, Y), checkpoint=tmp_path / "run")
     np.testing.assert_array_equal(again.draws["a"], first.draws["a"])
+
+
+def test_a_checkpoint_of_the_previous_release_resumes(tmp_path):
+    """The file holds the warm-up of a run with rescaled effects."""
+    path = shutil.copy(Path(__file__).with_name("checkpoint_1.sqlite"), tmp_path)
+    with pytest.raises(bj.Error, match="another model or data"):
+        bj.nuts(bj.model(schools)(EFFECTS + 1e-3, ERRORS), chains=2, checkpoint=path)
+    before = stored(path)
+    fit = bj.nuts(bj.model(schools)(EFFECTS, ERRORS), chains=2, checkpoint=path)
+    assert stored(path) > before and fit.seed == 0
+    assert_moments(fit.draws["tau"], *exact_schools()["tau"])
+
+
+def test_stored_states_of_another_density_are_refused(tmp_path):
+    bj.nuts(line(X, Y), checkpoint=tmp_path / "run", seed=0)
+    with sqlite3.connect(tmp_path / "run") as file:
+        (numbers,) = file.execute("SELECT numbers FROM chunks WHERE rowid = 1").fetchone()
+        moved = (np.frombuffer(numbers) * 1.01).tobytes()
+        file.execute("UPDATE chunks SET numbers = ? WHERE rowid = 1", [moved])
+    with pytest.raises(bj.Error, match="another course"):
+        bj.nuts(line(X, Y), checkpoint=tmp_path / "run")
 
 
 def test_another_run_or_file_is_refused_and_left_alone(tmp_path):

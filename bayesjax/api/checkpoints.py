@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesjax.compat import releases
 from bayesjax.errors import Error
 from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
@@ -22,7 +23,8 @@ from bayesjax.posterior import Posterior
 
 def _identity(posterior: Posterior) -> dict[str, Any]:
     """A digest of the operations and their data, and the density at one point, which also tells of
-    what the loops and compiled functions among them hide."""
+    what the loops and compiled functions among them hide. The operations differ between releases,
+    so the digest counts only beside the same `releases`."""
     whole, digest = posterior._whole, hashlib.blake2b()
     terms = [term.elements for term in whole._trace.terms]
     digest.update(repr((posterior.coordinates, posterior._definition.optimize)).encode())
@@ -32,7 +34,7 @@ def _identity(posterior: Posterior) -> dict[str, Any]:
             digest.update(np.ascontiguousarray(compact(node.value)).data)
     point = whole._layout.point(nudged(whole._centre))
     value = sum(np.sum(a[np.isfinite(a)]) for a in evaluate(terms, point))
-    return {"model": digest.hexdigest(), "value": float(value)}
+    return {"model": digest.hexdigest(), "value": float(value), "releases": releases()}
 
 
 @contextlib.contextmanager
@@ -57,7 +59,8 @@ def checkpointing(
         stored = journal.open(own)
         changed = [f"`{name}`" for name in options if stored["options"].get(name) != options[name]]
         changed += ["`seed`"] * (seed is not None and stored["seed"] != own["seed"])
-        if stored["model"] != own["model"] or not math.isclose(stored["value"], own["value"]):
+        edited = stored.get("releases") == own["releases"] and stored["model"] != own["model"]
+        if edited or not math.isclose(stored["value"], own["value"]):
             changed = ["model or data"]
         if changed:
             raise Error(
