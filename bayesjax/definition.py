@@ -26,6 +26,7 @@ class Definition:
     precision: str = "float64"
     device: Any = None  # as `devices.describe` gives it
     shard: str | None = None
+    periodic: bool = True  # whether the coordinate of an angle goes round its circle
 
     @property
     def placement(self) -> Placement:

@@ -69,7 +69,8 @@ class Posterior:
             check_shares(self._rebind, self._trace, arguments, nearby, self._placement)
 
     def _rebind(self, arguments: Arguments) -> Trace:
-        return bind(self._definition.function, arguments, self._definition.factors)
+        definition = self._definition
+        return bind(definition.function, arguments, definition.factors, definition.periodic)
 
     @property
     def _placement(self) -> Placement:

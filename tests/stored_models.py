@@ -42,7 +42,10 @@ def models(width=5.0):
             "count", dist.Poisson(1 + width * bj.sample("on", dist.Bernoulli(0.3))), obs=count
         )
 
-    return {"line": line, "groups": groups, "coin": coin, "switch": switch}
+    def wind(y):
+        bj.sample("y", dist.VonMises(bj.sample("mu", dist.VonMises(0, 5 / width)), 4), obs=y)
+
+    return {"line": line, "groups": groups, "coin": coin, "switch": switch, "wind": wind}
 
 
 def results():
@@ -57,7 +60,7 @@ def results():
         x: np.ndarray
         y: np.ndarray
 
-    line, groups, coin, switch = models().values()
+    line, groups, coin, switch, wind = models().values()
     pair, record = bj.model(line)(Pair(X, Y)), bj.model(line)(Record(X, Y))
     grouped = bj.model(groups, coords={"group": list("abcdef")})(GROUP, Y)
     return {
@@ -71,4 +74,5 @@ def results():
         ("coin", "mode"): bj.find_map(bj.model(coin)(0), seed=0),
         ("coin", "exact"): bj.exact(bj.model(coin)(3), draws=10, seed=0),
         ("switch", "exact"): bj.exact(bj.model(switch)(3), draws=10, seed=0),
+        ("wind", "laplace"): bj.laplace(bj.model(wind)(1 + X), draws=100, seed=0),
     }

@@ -23,7 +23,7 @@ FOLDER = Path(__file__).parent
 DATA = SimpleNamespace(x=X, y=Y)
 RESULTS = [
     ("line", "nuts"), ("line", "mode"), ("groups", "nuts"), ("groups", "laplace"),
-    ("coin", "mode"), ("coin", "exact"), ("switch", "exact"),
+    ("coin", "mode"), ("coin", "exact"), ("switch", "exact"), ("wind", "laplace"),
 ]  # fmt: skip
 SLOPE = {"factor": 1.0}
 
@@ -79,7 +79,7 @@ def test_draws_of_another_python_export_and_go_on(foreign):
 
 def test_posteriors_and_models_of_another_python_say_what_to_do(foreign):
     line, marginal = again(foreign["line", "posterior"]), again(foreign["groups", "posterior"])
-    for use in (bj.nuts, bj.find_map, lambda posterior: posterior.coordinates):
+    for use in (bj.nuts, bj.find_map, bj.evidence, lambda posterior: posterior.coordinates):
         for posterior in (line, marginal):
             with pytest.raises(bj.Error, match="with_model"):
                 use(posterior)
@@ -224,3 +224,18 @@ def test_a_model_whose_module_is_gone_can_be_given_again(tmp_path):
         bj.sample("y", dist.Poisson(bj.sample("r", dist.Gamma(2, 1))), obs=y)
 
     np.testing.assert_allclose(fit.with_model(model).predictive()["y"].mean, 9 / 3)
+
+
+def test_an_angle_at_its_seam_is_summarised_and_compared_without_the_model():
+    @bj.model
+    def wind(y):
+        bj.sample("y", dist.VonMises(bj.sample("mu", dist.VonMises(0, 0.01)), 4), obs=y)
+
+    # The data are symmetric about pi, so the posterior is von Mises around it.
+    comparison = again(bj.compare(wind((0.5 * X) % (2 * np.pi) - np.pi), seed=0))
+    assert comparison.methods["good_enough"].all()
+    row = comparison.results["nuts"].summary().loc["mu"]
+    truth = stats.vonmises(4 * np.cos(0.5 * X).sum() - 0.01)
+    assert abs(abs(row["mean"]) - np.pi) < 4 * row["mcse_mean"]
+    assert row["sd"] == pytest.approx(truth.std(), rel=4 / (2 * row["ess_tail"]) ** 0.5)
+    assert comparison.results["nuts"]._source._posterior is None

@@ -69,12 +69,25 @@ class Comparison:
 
         tables = {method: self._table(result) for method, result in self.results.items()}
         truth = tables[self.reference]
+        turns = self._turns()
         for method in set(tables) - {self.reference}:
+            # Two estimates of an angle may lie on either side of its seam.
+            apart = np.rint((tables[method]["estimate"] - truth["estimate"]) / turns)
+            tables[method][["estimate", "5%", "95%"]] -= np.nan_to_num(turns * apart)[:, None]
             error = (tables[method] - truth).div(truth["sd"].where(truth["sd"] > 1e-14), axis=0)
             tables[method]["estimate_error"] = error["estimate"]
             tables[method]["interval_error"] = error[["5%", "95%"]].abs().max(axis=1)
         joined = pd.concat(tables, names=["method", "parameter"]).swaplevel()
         return joined.iloc[np.arange(len(joined)).reshape(len(tables), -1).T.ravel()]
+
+    def _turns(self) -> np.ndarray:
+        """For each row of a table, the length of its circle, or NaN if it is no angle."""
+        fit = self.results[self.reference]
+        turns = [
+            np.broadcast_to(fit._source.periods.get(name, (0, np.nan))[1], draws.shape[2:]).ravel()
+            for name, draws in select(fit.draws, self.sites).items()
+        ]
+        return np.concatenate([[], *turns])
 
     def _table(self, result: Mode | Fit) -> pd.DataFrame:
         if isinstance(result, Fit):
@@ -135,7 +148,7 @@ class Comparison:
     def plot(self, *, sites: Collection[str] | None = None) -> Figure:
         """Each method's marginals over the reference's, and its time against its worst error."""
         truth = self.results[self.reference]
-        found = plots.elements(select(truth.draws, self.sites), truth._labels, sites)
+        found = plots.elements(truth._unwrapped(self.sites), truth._labels, sites)
         return plots.comparison(found, self.results, self.methods, self.reference)
 
     def _display(self, render: Any) -> list[str]:

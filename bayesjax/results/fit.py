@@ -27,6 +27,7 @@ from bayesjax.options import (
 )
 from bayesjax.prediction import Draws
 from bayesjax.results import export, plots
+from bayesjax.results.convergence import unwrapped
 from bayesjax.results.diagnostics import Diagnostics
 from bayesjax.results.mode import Labels, Mode, require_dense
 from bayesjax.results.storage import Source, Stored
@@ -106,6 +107,10 @@ class Fit(Stored, Displayed):
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in super().__getstate__().items() if k != "distributions"}
 
+    def _unwrapped(self, sites: Collection[str] | None = None) -> Draws:
+        """The draws of `sites`, with those of an angle kept together across its seam."""
+        return unwrapped(prediction.select(self.draws, sites), self._source.periods)
+
     def _laplace_mode(self, what: str) -> Mode:
         if self.pareto_k is None or self.mode is None:
             raise Error(
@@ -133,7 +138,7 @@ class Fit(Stored, Displayed):
         approximations, the standard deviations of the draws."""
         mode = self._laplace_mode("`standard_errors`")
         if self.method != "laplace":
-            return {name: np.asarray(array.std(axis=(0, 1))) for name, array in self.draws.items()}
+            return {name: np.asarray(a.std(axis=(0, 1))) for name, a in self._unwrapped().items()}
         return mode.standard_errors
 
     @serial_blas
@@ -148,7 +153,8 @@ class Fit(Stored, Displayed):
         assert mode._factor is not None
         ratios, rest = self._log_ratios, self._positions[0, len(self._log_ratios) :]
         if len(rest):
-            density = self._source.get()._density
+            posterior = self._source.get()
+            density = posterior._density.around(posterior._layout.centres(mode.position))
             ratios = np.append(
                 ratios, importance.log_ratios(density, mode.position, mode._factor, rest)
             )
@@ -176,7 +182,7 @@ class Fit(Stored, Displayed):
         """A row for each element of `sites`, by default all: mean, sd, median and a credible
         interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). Chains add the
         Monte Carlo error of the mean, effective sample sizes and R-hat."""
-        draws = prediction.select(self.draws, sites)
+        draws = self._unwrapped(sites)
         mcmc = self.diagnostics is not None
         return summarise(draws, prob=prob, interval=interval, labels=self._labels, mcmc=mcmc)
 
@@ -216,9 +222,8 @@ class Fit(Stored, Displayed):
         """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
         the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
         the sites that are among its coordinates."""
-        return plots.pairs(
-            plots.elements(self.draws, self._labels, sites), self.draws, self._curves()
-        )
+        draws = self._unwrapped()
+        return plots.pairs(plots.elements(draws, self._labels, sites), draws, self._curves())
 
     def _curves(self) -> plots.Ellipses | None:
         mode = self.mode

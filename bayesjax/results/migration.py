@@ -46,9 +46,12 @@ class _Reader(pickle.Unpickler):
 def record(stored: bytes | str) -> records.Record:
     """From a pickled posterior, or the reason why there is none."""
     if isinstance(stored, bytes):
-        return _Reader(io.BytesIO(stored)).load()
-    lost = missing(f"it did not survive pickling: {stored}")
-    return {"together": lost, "fingerprint": None, "integrated": ()}
+        found = _Reader(io.BytesIO(stored)).load()
+    else:
+        lost = missing(f"it did not survive pickling: {stored}")
+        found = {"together": lost, "fingerprint": None, "integrated": ()}
+    # The result's positions take an angle as any other number between two bounds.
+    return {**found, "overrides": {"periodic": False}}
 
 
 def dimensions(definition: Definition, labels: Mapping[str, list[Any]]) -> tuple[Any, Any]:

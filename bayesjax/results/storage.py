@@ -8,12 +8,13 @@ needed, so the draws open even where the model's code no longer can.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
 from bayesjax.errors import Error
+from bayesjax.frontend.angles import periods
 from bayesjax.marginal import Marginal
 from bayesjax.posterior import Posterior, restored
 from bayesjax.results import migration
@@ -70,6 +71,11 @@ class Source:
         sites = self._record["integrated"]
         return Marginal(whole, sites, self._record["guesses"]) if sites else whole
 
+    @cached_property
+    def periods(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """The middle and the length of the circle of each site that is an angle."""
+        return self._record.get("periods", {}) if self._record else periods(self.get()._trace)
+
     def export(self, labels: dict[str, list[Any]]) -> tuple[Any, Any, dict[str, np.ndarray]]:
         """The dimensions of each site, their labels and the observations, without running code."""
         if "dims" in self._record:
@@ -90,6 +96,7 @@ class Source:
             **posterior._whole._record(positions()),
             "integrated": posterior._integrated,
             "guesses": posterior._guesses if isinstance(posterior, Marginal) else None,
+            "periods": self.periods,
             "dims": posterior._dims,
             "observed": posterior._observed,
         }

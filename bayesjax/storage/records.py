@@ -53,6 +53,7 @@ def contents(record: Record) -> Contents:
             unpack(record[part]) for part in ("function", "options", "arguments")
         )
     definition = Definition(function, **({} if isinstance(options, Lost) else options))
+    definition = replace(definition, **record.get("overrides", {}))
     try:
         definition.placement  # noqa: B018
     except Error:  # It was fitted on a device that this machine lacks.
