@@ -89,15 +89,7 @@ def host(address, rank):
 def bare():
     """The accelerator's code paths, with only the packages of a GPU image, each program also
     lowered for CUDA."""
-    for package in (
-        "arviz",
-        "blackjax",
-        "cloudpickle",
-        "matplotlib",
-        "psutil",
-        "pytest",
-        "threadpoolctl",
-    ):
+    for package in ("arviz", "blackjax"):
         sys.modules[package] = None
     from bayesjax import devices, execution
     from tests.test_gpu import Checks

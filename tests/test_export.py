@@ -17,6 +17,7 @@ def normal(*shape, seed=0):
 
 def reloaded(data, tmp_path):
     path = str(tmp_path / "fit.nc")
+    pytest.importorskip("h5py")  # It has no build for Python 3.15.
     data.to_netcdf(path)
     return az.from_netcdf(path)
 
