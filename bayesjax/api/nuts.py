@@ -15,11 +15,11 @@ from bayesjax.api.batches import batch_nuts
 from bayesjax.api.beginning import begin, make_chains
 from bayesjax.api.checkpoints import checkpointing
 from bayesjax.api.coordinates import Coordinates
+from bayesjax.api.divergences import CholeskyWatch, undefined_nearby
 from bayesjax.api.find_map import Init, differences, make_mode
 from bayesjax.api.marginalize import inner_doubt
 from bayesjax.api.model import require_posterior
 from bayesjax.api.progress import progress_bar
-from bayesjax.api.undefined import first_origin, undefined_doubt
 from bayesjax.batch import Batch
 from bayesjax.errors import Error, warn
 from bayesjax.execution import serial_blas
@@ -48,7 +48,6 @@ from bayesjax.results.storage import Source
 
 CHAINS, DRAWS = 4, 1000
 _GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
-_PROBES = 100
 REAL_MASS = 0.01  # the share of a mode, by Laplace's method, that the chains may not miss
 
 
@@ -112,22 +111,6 @@ def _diagnose(
     )  # fmt: skip
 
 
-def _undefined_nearby(space: Coordinates, chains: Chains, samples: Samples, seed: int) -> list[str]:
-    """A sentence if trajectories diverge because the density or its gradient is NaN beside the
-    draws. It looks about a standard deviation away from those that diverged."""
-    diverged = samples.positions[samples.stats.diverging > 0]
-    if not len(diverged) or space.posterior._placement.spans_hosts:
-        return []
-    rng, draws = np.random.default_rng(seed), samples.positions.reshape(-1, chains.size)
-    starts, ahead, behind = (rng.choice(rows, _PROBES) for rows in (diverged, draws, draws))
-    probes = starts + 0.7 * (ahead - behind)
-    failed = probes[~np.isfinite(chains.evaluate(probes).log_density)]
-    if not len(failed):
-        return []
-    origin = first_origin(space.posterior, space.original(failed[None])[0], gradient=True)
-    return undefined_doubt(origin, "right beside the draws, where trajectories diverge")
-
-
 def _wanted(found: Diagnostics, length: int, settings: Settings) -> int:
     """The draws that each chain should have, for a `target_ess`."""
     if found.interrupted or settings.target_ess is None or found.min_ess >= settings.target_ess:
@@ -141,7 +124,7 @@ def _finish(
 ) -> Fit:
     """Run on for as long as the checks ask, and report."""
     posterior, rng = space.posterior, np.random.default_rng(stream(seed, Stream.EFFECTS))
-    undefined = _undefined_nearby(space, chains, samples, seed)
+    undefined = undefined_nearby(space, chains, samples)
     while True:
         positions = posterior._whole_draws(space.original(samples.positions), rng)
         draws = posterior._report(positions, stream(seed, Stream.DISCRETE))
@@ -200,7 +183,7 @@ def quiet_nuts(
     posterior, init = posterior._started(init)
     space = Coordinates(posterior)
     chains, start, found, where = begin(space, seed, count, settings.layout, init)
-    chains.journal = journal
+    chains.journal, chains.watch = journal, CholeskyWatch(space, chains)
     if start.at_mode:
         posterior._check_rounding(space.original(np.asarray(start.points.position)[None]))
     with progress_bar(progress) as chains.report:

@@ -22,6 +22,7 @@ from bayesjax.posterior import Posterior
 
 type Point = Mapping[Node, Any]
 
+_ROUNDING = 1e-12  # of the largest eigenvalue, more than rounding takes from the least
 _TRIED = 8  # positions, at each of which the model is evaluated in NumPy
 
 
@@ -31,16 +32,22 @@ class Origin(NamedTuple):
     site: str
     node: Node
     in_gradient: bool = False
+    by_rounding: bool = False  # whether it is a Cholesky factor that exact arithmetic would find
 
     def explanation(self) -> str:
         """The cause and the remedy, to follow a colon."""
         start = f"on the way to site '{self.site}', {operation_name(self.node)}"
-        if self.node.op == "cholesky" or (
-            "cholesky" in held_by(self.node) and not self.in_gradient
-        ):
+        if self.by_rounding:
             return (
-                f"{start} fails, since the matrix for the Cholesky factor is not positive definite "
-                "in floating point. Add jitter to its diagonal, as in `K + 1e-6 * jnp.eye(len(K))`."
+                f"{start} fails, since the matrix for the Cholesky factor is singular to within "
+                "rounding, and so not positive definite. Add jitter to its diagonal, as in "
+                "`K + 1e-6 * jnp.eye(len(K))`."
+            )
+        if "cholesky" in held_by(self.node) and not self.in_gradient:
+            return (
+                f"{start} gives NaN, as a Cholesky factor is when its matrix is not positive "
+                "definite. Build the matrix so that it always is, as from `LKJCholesky`, or if it "
+                "is a kernel's, add jitter to its diagonal."
             )
         if self.in_gradient:
             return (
@@ -62,6 +69,13 @@ def _gaps(value: Any) -> np.ndarray:
     return np.isnan(value) if getattr(value.dtype, "kind", "") in ("f", "c") else np.False_
 
 
+def _is_semidefinite(matrices: np.ndarray) -> bool:
+    if not np.isfinite(matrices).all():
+        return False
+    values = np.linalg.eigvalsh(matrices)
+    return bool(np.all(values[..., 0] >= -_ROUNDING * values[..., -1]))
+
+
 def of_value(terms: Sequence[Term], point: Point) -> Origin | None:
     """Where the model's own code makes a NaN that reaches a term. None if there is no such place,
     as when a parameter merely leaves the range that its distribution allows."""
@@ -79,7 +93,8 @@ def of_value(terms: Sequence[Term], point: Point) -> Origin | None:
         while spoilt := [c for c in node.inputs if c.varies and _gaps(values[c]).any()]:
             node = spoilt[int(np.argmax([shared_gaps(node, child) for child in spoilt]))]
         if _gaps(values[node]).any() and (user_line(node) or node.op == "cholesky"):
-            return Origin(term.name, node)
+            rounded = node.op == "cholesky" and _is_semidefinite(values[node.inputs[0]])
+            return Origin(term.name, node, by_rounding=rounded)
     return None
 
 
@@ -117,7 +132,7 @@ def of_gradient(terms: Sequence[Term], point: Point) -> Origin | None:
         if any((node, child) in edges and child in reached for child in node.inputs):
             if node not in passing_on:
                 site = next(term.name for term in terms if node in varying([term.elements]))
-                return Origin(site, node, in_gradient=True)
+                return Origin(site, node, in_gradient=True, by_rounding=node.op == "cholesky")
             reached.add(node)
     return None
 

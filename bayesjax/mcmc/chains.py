@@ -114,6 +114,7 @@ class Chains:
         self.dense = metrics.is_dense(density)
         self.points = Point(None, None, None)  # with a row for each chain
         self.report: Callable[[int, int | None], None] = lambda done, total: None
+        self.watch: Callable[[Window, Tuning], None] = lambda window, tuning: None  # of warm-up
         self.journal: Journal | None = None
         self.transitions = self.gradient_evaluations = 0
         self._streams = [np.random.default_rng(child) for child in seed.spawn(count)]
@@ -233,6 +234,7 @@ class Chains:
             window = Window(
                 np.hstack(positions), np.hstack(gradients), Stats(*map(np.hstack, zip(*stats)))
             )
+        self.watch(window, tuning)
         return window if self.density.centres is None else self._recentred(window)
 
     def _recentred(self, window: Window) -> Window:
