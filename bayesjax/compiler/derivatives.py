@@ -50,7 +50,7 @@ def _missing_modes(node: Node) -> dict[str, Exception]:
         def result(moving: list[Any]) -> Any:
             given = iter(moving)
             operands = [next(given) if moves else x for x, moves in zip(inputs, real)]
-            results = jax.tree.leaves(run(node.op, node.function, node.params, operands))
+            results = jax.tree.leaves(run(node.op, node.function, node.params, *operands))
             return sum(jnp.sum(x).real for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
 
         return differentiate(result)([x for x, moves in zip(inputs, real) if moves])

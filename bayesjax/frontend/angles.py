@@ -22,7 +22,7 @@ from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, varying
 from bayesjax.graph.program import held_by
 
-_PERIODIC = {"sin", "cos", "tan"}
+_PERIODIC = {"sin", "cos", "tan", "rem"}
 # Across the seam, in steps of a millionth of the circle, the second differences of a smooth term
 # are about 1e-10 of its size, and those at a kink 1e-5.
 _STEP, _SMOOTH = 1e-6, 1e-7
@@ -61,6 +61,10 @@ class Wrap(Transform):
 def _onto(circle: Any) -> Wrap:
     low, high = circle.lower_bound, circle.upper_bound
     return Wrap((low + high) / 2, high - low)
+
+
+def _may_be_periodic(node: Node) -> bool:
+    return bool(_PERIODIC & held_by(node)) or getattr(node.dtype, "kind", "") == "c"
 
 
 def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> bool:
@@ -105,7 +109,7 @@ def find_angles(trace: Trace) -> set[str]:
     for site in trace.latents:
         on_interval = site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT)
         reached = downstream(terms, {site.position}) if on_interval else set()
-        if any(_PERIODIC & held_by(node) for node in reached):
+        if any(map(_may_be_periodic, reached)):
             own = [term for term in terms if term in reached]
             if all(_joins_its_ends(site, own, point) for point in _trial_points(trace, own)):
                 found.add(site.name)
