@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import threading
 import traceback
 from collections.abc import Callable
@@ -14,9 +15,11 @@ import numpyro
 from numpyro.primitives import _PYRO_STACK
 
 from bayesjax.errors import DataError, Error, ModelError
-from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.mending import mended
+from bayesjax.families import exact_distributions
+from bayesjax.frontend.arguments import Arguments, numbers_in
+from bayesjax.frontend.containers import as_series, is_categorical, is_labels
 from bayesjax.frontend.recorder import Recorder
+from bayesjax.frontend.reruns import Run, checked_run
 from bayesjax.frontend.widening import widened_on_failure
 from bayesjax.graph.capture import Declare, capture
 from bayesjax.graph.nodes import ancestors, is_user_file
@@ -42,22 +45,19 @@ def run_model(
     function: Callable[..., Any], arguments: Arguments, recorder: Callable[[Declare], Recorder]
 ) -> tuple[Any, Any]:
     """Trace a model. Returns the recorder, and its results with nodes for the arrays."""
-    with _lock, mended():
-        try:
-            return _run(function, arguments, recorder)
-        except Exception as error:
-            if isinstance(error, Error) and error.__cause__ is None:
-                raise
-        return _run(function, arguments.as_arrays(), recorder)
+    with _lock, exact_distributions():
+        return checked_run(lambda fresh: _run(function, arguments, fresh, recorder), arguments)
 
 
 @widened_on_failure
 def _run(
     function: Callable[..., Any],
     arguments: Arguments,
+    fresh: Callable[[], Arguments],
     make_recorder: Callable[[Declare], Recorder],
     eager: bool = False,
-) -> tuple[Any, Any]:
+) -> Run:
+    """The model gets `fresh()` each time that it is traced. `arguments` serve for messages."""
     recorders: list[Recorder] = []
     failures: list[Exception] = []
 
@@ -66,7 +66,7 @@ def _run(
 
         try:
             with recorder, numpyro.handlers.substitute(substitute_fn=recorder.substitute):
-                given = arguments.declared(declare)
+                given = fresh().declared(declare)
                 function(*given.args, **given.kwargs)
         except _NEEDS_VALUE as error:
             failures.append(error)
@@ -83,11 +83,11 @@ def _run(
         results = []  # The culprit belongs to a loop body, which no longer exists.
     if not failures:
         recorders[-1].review(results)
-        return recorders[-1], results
+        return Run(recorders[-1], results)
     needed = set(ancestors(results))
     names = [name for name, node in recorders[-1].variables.items() if node in needed]
     if not names and not eager:  # such as `int(jnp.max(group))`, which needs only data
-        return _run(function, arguments, make_recorder, eager=True)
+        return _run(function, arguments, fresh, make_recorder, eager=True)
     raise _needs_value(failures[0], names) from failures[0]
 
 
@@ -114,6 +114,14 @@ def _where(error: Exception) -> str:
 
 def _needs_value(error: Exception, names: list[str]) -> Error:
     subject = " and ".join(f"'{name}'" for name in names) or "a parameter"
+    files = (frame.filename.split(os.sep) for frame in traceback.extract_tb(error.__traceback__))
+    if library := next(
+        (name for path in files for name in ("pandas", "polars") if name in path), ""
+    ):
+        return ModelError(
+            f"The model hands {subject} to {library}{_where(error)}, which cannot hold a "
+            "parameter. Take the column's `.to_numpy()` before combining the two."
+        )
     if isinstance(error, jax.errors.TracerArrayConversionError):
         return ModelError(
             f"The model hands {subject} to NumPy{_where(error)}, which cannot be differentiated. "
@@ -142,7 +150,7 @@ def _explained(error: Exception, arguments: Arguments) -> Exception:
     hint = ""
     if isinstance(error, TypeError | IndexError):
         for name, column in arguments.columns():
-            if hasattr(column, "dtype") and np.asarray(column).dtype.kind in "OSUM":
+            if _holds_no_numbers(name, column):
                 hint = f" `{name}` does not hold numbers: make it categorical, or pass its codes."
         for name, array in arguments.arrays() if "ndexer must" in summary else ():
             if array.dtype.kind == "f" and np.all((array == np.round(array)) | np.isnan(array)):
@@ -150,4 +158,15 @@ def _explained(error: Exception, arguments: Arguments) -> Exception:
                 hint = f" If `{name}` is the index, " + (
                     f"note that row {gaps[0]} is missing." if gaps.size else "make it integer."
                 )
+    if lacking := arguments.lacking():
+        return DataError(f"The model failed{_where(error)}. {summary}{hint} {lacking}")
     return ModelError(f"The model failed{_where(error)}. {summary}{hint}")
+
+
+def _holds_no_numbers(name: str, column: Any) -> bool:
+    if is_labels(column):
+        return True
+    if not (isinstance(column, np.ndarray) or as_series(column) is not None):
+        return False
+    array = numbers_in(name, column)
+    return not is_categorical(as_series(column)) and (array is None or array.dtype.kind == "M")

@@ -1,0 +1,412 @@
+"""Copy and read the containers that users hold data in.
+
+Data frames and their columns are read through narwhals. Numbers are widened to 64 bits when they
+are copied, before any arithmetic can lose digits.
+"""
+
+from __future__ import annotations
+
+import array as stdlib_array
+import copy
+import datetime
+import numbers
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+from narwhals import dependencies
+from narwhals.exceptions import DuplicateError
+
+from bayesjax.errors import DataError
+from bayesjax.execution import in_parallel, require_memory
+from bayesjax.graph.nodes import is_frozen, is_key
+
+_LARGE = 2**20  # elements, past which a copy takes milliseconds
+_DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class AmbiguousData(DataError):
+    """The model can be read in two ways on these data, so no other reading should be tried."""
+
+
+class StandIn:
+    """What a model receives in place of a container, and which knows the numbers in it."""
+
+    __slots__ = ()
+
+    def _as_array(self) -> np.ndarray:
+        raise NotImplementedError
+
+
+def _is_instance(value: Any, module: str, *classes: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    owner = sys.modules.get(module)
+    return owner is not None and isinstance(value, tuple(getattr(owner, c) for c in classes))
+
+
+def is_pandas(value: Any) -> bool:
+    """Whether this is a pandas frame or series, and so has an index."""
+    return _is_instance(value, "pandas", "DataFrame", "Series")
+
+
+def is_xarray(value: Any) -> bool:
+    return _is_instance(value, "xarray", "DataArray")
+
+
+def is_sparse(value: Any) -> bool:
+    return _is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+
+
+def as_frame(value: Any) -> nw.DataFrame[Any] | None:
+    """A data frame of any library, if its columns have distinct names; otherwise None."""
+    try:
+        return nw.from_native(value) if dependencies.is_into_dataframe(value) else None
+    except DuplicateError:
+        return None
+
+
+def as_series(value: Any) -> nw.Series[Any] | None:
+    """A column of any library, with or without a series around it; otherwise None."""
+    if dependencies.is_pandas_index(value) or _is_instance(
+        value, "pandas.api.extensions", "ExtensionArray"
+    ):
+        value = dependencies.get_pandas().Series(value)
+    elif _is_instance(value, "pyarrow", "Array"):
+        value = dependencies.get_pyarrow().chunked_array([value])
+    return nw.from_native(value, series_only=True) if dependencies.is_into_series(value) else None
+
+
+def is_labelled(value: Any) -> bool:
+    """Whether this is a frame, a column or an xarray array, none of which JAX accepts."""
+    return dependencies.is_into_dataframe(value) or is_xarray(value) or as_series(value) is not None
+
+
+def _holds(value: Any, kinds: Any) -> bool:
+    found = set(map(type, value)) - {type(None)}
+    return bool(found) and all(issubclass(kind, kinds) for kind in found)
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether this is a list or tuple of numbers, or of such lists of one length."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    if type(value[0]) in (list, tuple):
+        return all(is_numbers(row) and len(row) == len(value[0]) for row in value)
+    return _holds(value, numbers.Real | np.bool_) and not isinstance(value[0], np.timedelta64)
+
+
+def is_labels(value: Any) -> bool:
+    """Whether this is a list or tuple of strings, or of dates."""
+    return type(value) in (list, tuple) and (_holds(value, str) or _holds(value, _DATES))
+
+
+def _widest(array: np.ndarray) -> Any:
+    if array.dtype.kind in "iu":
+        return np.uint64 if array.dtype == np.uint64 and array.max(initial=0) >= 2**63 else np.int64
+    return np.float64 if jax.numpy.issubdtype(array.dtype, np.floating) else array.dtype
+
+
+def private(array: np.ndarray) -> np.ndarray:
+    """A widened, read-only copy, aligned so that JAX can share it rather than copy it again."""
+    if array.dtype == object and is_numbers(array.ravel().tolist()):
+        array = from_list(array.tolist())
+    dtype = np.dtype(_widest(array))
+    if dtype.kind not in "biuf":
+        return array.copy()
+    if dtype == array.dtype and isinstance(array, np.memmap) and is_frozen(array):
+        return np.asarray(array)
+    if array.size > _LARGE:
+        jax.device_put(0.0)  # JAX lets go of an earlier posterior's data only at its next call.
+    store = np.empty(array.size * dtype.itemsize + 64, np.uint8)
+    start = -store.ctypes.data % 64
+    own = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
+    # Most of the time goes on the first touch of each page, which threads can share.
+    parts = min(len(array), 8) if array.size > _LARGE else 0
+    pairs = (
+        zip(np.array_split(own, parts), np.array_split(array, parts)) if parts else [(own, array)]
+    )
+    in_parallel(lambda pair: np.copyto(pair[0], pair[1], "unsafe"), pairs)
+    store.flags.writeable = own.flags.writeable = False
+    return own
+
+
+def from_list(value: Sequence[Any]) -> np.ndarray:
+    """The numbers in a list, with NaN for None."""
+    array = np.array(value)
+    return array.astype(float if array.dtype == object else _widest(array), copy=False)
+
+
+def _unmasked(array: np.ma.MaskedArray) -> np.ndarray:
+    if not np.ma.is_masked(array):
+        return array.data
+    if array.dtype.kind in "mM":
+        return array.filled(np.array("NaT", array.dtype))
+    return array.astype(float).filled(np.nan)
+
+
+def _widened(column: nw.Series[Any]) -> nw.Series[Any]:
+    if column.dtype.is_float() or column.dtype.is_decimal():
+        return column.cast(nw.Float64)
+    if not column.dtype.is_integer():
+        return column
+    fits = column.dtype not in (nw.UInt64, nw.Int128, nw.UInt128) or (
+        not ((column > 2**63 - 1) | (column < 1 - 2**63)).any()
+    )
+    return column.cast(nw.Int64) if fits else column
+
+
+def _copied_table(table: Any) -> Any:
+    """A widened copy of a narwhals frame or series."""
+    if isinstance(table, nw.Series):
+        table = _widened(table)
+    else:
+        narrow = [
+            name
+            for name, dtype in table.schema.items()
+            if dtype.is_numeric() and dtype not in (nw.Float64, nw.Int64)
+        ]
+        if narrow:
+            table = table.with_columns(_widened(table.get_column(name)) for name in narrow)
+    if is_pandas(table.to_native()):
+        return nw.from_native(table.to_native().copy(), allow_series=True)
+    # Polars and Arrow may share memory with a NumPy array, and only a gather is sure to copy it.
+    return table[np.arange(len(table))]
+
+
+def in_container(value: Any, column: nw.Series[Any]) -> Any:
+    """The column in the kind of container that `as_series` took `value` from."""
+    native = column.to_native()
+    if dependencies.is_into_series(value):
+        return native
+    if not is_pandas(native):
+        return native.combine_chunks()
+    return (
+        dependencies.get_pandas().Index(native)
+        if dependencies.is_pandas_index(value)
+        else native.array
+    )
+
+
+def snapshot(value: Any) -> Any:
+    """A widened copy, in the same container, which later changes to the original leave alone."""
+    if isinstance(value, np.ndarray):
+        return private(_unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
+    if isinstance(value, np.floating | np.integer):
+        return private(np.asarray(value))[()]
+    if isinstance(value, jax.Array):
+        if is_key(value.dtype) or (value.dtype == np.uint32 and value.shape == (2,)):
+            return value  # A random key, of the new kind or the old.
+        with jax.enable_x64():
+            return jax.device_put(private(np.asarray(value)))
+    if is_numbers(value):
+        if type(value[0]) in (list, tuple) or not _holds(value, (int, float)):
+            return type(value)(
+                x.item() if isinstance(x, np.generic) else snapshot(x) for x in value
+            )
+        return value[:]
+    if (frame := as_frame(value)) is not None:
+        return _copied_table(frame).to_native()
+    if (column := as_series(value)) is not None and getattr(value, "nlevels", 1) == 1:
+        return in_container(value, _copied_table(column))
+    if is_xarray(value):
+        return value.copy(data=private(value.values))
+    if is_sparse(value):
+        return value.astype(_widest(np.zeros(0, value.dtype)))
+    return fresh(value)
+
+
+def fresh(value: Any, writable: bool = False) -> Any:
+    """A snapshot's value for one run of a model, which cannot change the snapshot through it.
+    Arrays of numbers are read-only views, unless they must be `writable`."""
+    if isinstance(value, np.ndarray):
+        return value.view() if is_frozen(value) and not writable else value.copy()
+    if type(value) in (list, tuple):
+        is_nested = bool(value) and type(value[0]) in (list, tuple)
+        return type(value)(map(fresh, value)) if is_nested else value[:]
+    if is_xarray(value):
+        return value.copy(data=fresh(value.values, writable))
+    if _is_instance(value, "polars", "DataFrame", "Series"):
+        return value.clone()
+    if _is_instance(value, "pandas.api.extensions", "ExtensionArray") or is_pandas(value):
+        return value.copy()
+    if isinstance(value, set | deque | bytearray | stdlib_array.array) or (
+        is_sparse(value)
+        or dependencies.is_pandas_index(value)
+        or _is_instance(value, "xarray", "Dataset")
+    ):
+        return copy.deepcopy(value) if not isinstance(value, set | deque) else copy.copy(value)
+    return value
+
+
+def is_categorical(column: nw.Series[Any] | None) -> bool:
+    return column is not None and column.dtype in (nw.Categorical, nw.Enum)
+
+
+def declared_categories(column: nw.Series[Any]) -> list[Any] | None:
+    """The labels of a categorical column, in the order of their codes. None for a polars
+    `Categorical`, whose codes come from a table that the whole process shares."""
+    native = column.to_native()
+    if isinstance(column.dtype, nw.Enum):
+        return list(column.dtype.categories)
+    if column.implementation.is_polars():
+        return None
+    if is_pandas(native) and hasattr(native.dtype, "categories"):
+        return native.dtype.categories.tolist()
+    return column.to_arrow().dictionary.to_pylist()
+
+
+def categories(column: nw.Series[Any]) -> list[Any]:
+    """The declared categories, or else the column's own labels in sorted order, as in pandas."""
+    declared = declared_categories(column)
+    return sorted(column.drop_nulls().unique().to_list()) if declared is None else declared
+
+
+def codes_of(values: Any, labels: Sequence[Any]) -> np.ndarray:
+    """The position of each value among the labels, or -1."""
+    import pandas as pd
+
+    return pd.Index(labels, tupleize_cols=False).get_indexer(values)
+
+
+def are_numeric(labels: Sequence[Any]) -> bool:
+    return is_numbers(list(labels)) and not isinstance(labels[0], bool)
+
+
+def _codes(name: str, column: nw.Series[Any], labels: Sequence[Any] | None) -> np.ndarray | None:
+    if column.null_count():
+        raise DataError(
+            f"`{name}` has a missing category in row {column.is_null().arg_true()[0]}. Drop the "
+            "row, or give missing values a category of their own."
+        )
+    if (labels := declared_categories(column) or labels) is None:
+        return None
+    if are_numeric(labels) and list(labels) != list(range(len(labels))):
+        raise DataError(
+            f"`{name}` is categorical with numbers for categories ({labels[0]}, ...), so it could "
+            "mean those numbers or their codes. Pass its `.cat.codes` or its `.astype(float)`."
+        )
+    native = column.to_native()
+    if hasattr(getattr(native, "array", None), "codes"):
+        return native.array.codes
+    codes = codes_of(column.to_list(), labels)
+    return codes if codes.min(initial=0) >= 0 else None
+
+
+def _column_values(name: str, column: nw.Series[Any], labels: Any = None) -> np.ndarray | None:
+    if is_categorical(column):
+        return _codes(name, column, labels)
+    if column.dtype == nw.Boolean and column.null_count():  # As a mask, NaN would count as true.
+        raise DataError(
+            f"`{name}` is missing in row {column.is_null().arg_true()[0]}. Say what that means "
+            "with `fillna(False)` or `fill_null(False)`, or drop the row."
+        )
+    if column.dtype == nw.String:
+        return None
+    array = (column.cast(nw.Float64) if column.dtype.is_decimal() else column).to_numpy()
+    if array.dtype != object:
+        return array
+    items = np.where(column.is_null().to_numpy(), None, array).tolist()
+    return from_list(items) if is_numbers(items) else _dates(items)
+
+
+def _dates(items: Sequence[Any]) -> np.ndarray | None:
+    """Python's or NumPy's dates or durations as one array, with NaT for None."""
+    if not _holds(items, _DATES) or any(getattr(item, "tzinfo", None) for item in items):
+        return None
+    items = [item if item == item else None for item in items]  # pandas has a NaT of its own.
+    is_duration = _holds(items, (datetime.timedelta, np.timedelta64))
+    return np.array(items, "m8" if is_duration else "M8")
+
+
+def _frame_values(name: str, frame: nw.DataFrame[Any]) -> np.ndarray | None:
+    dtypes = set(frame.schema.dtypes())
+    if dtypes == {nw.Float64()}:
+        return frame.to_numpy()
+    if not dtypes or any(d in (nw.Categorical, nw.Enum, nw.String) for d in dtypes):
+        return None
+    columns = [_column_values(f"{name}[{c!r}]", frame.get_column(c)) for c in frame.columns]
+    numeric = all(column is not None and column.dtype.kind in "biuf" for column in columns)
+    return np.column_stack(columns) if numeric else None
+
+
+def values(name: str, value: Any, labels: Sequence[Any] | None = None) -> np.ndarray | None:
+    """The numbers or dates in any container, or None if it holds others. They may not be a copy.
+    A categorical column gives its codes, by `labels` if it declares none."""
+    array: Any = None
+    if isinstance(value, StandIn):
+        return value._as_array()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        array = _unmasked(value) if isinstance(value, np.ma.MaskedArray) else value
+    elif isinstance(value, np.ndarray):
+        array = _dates(value.tolist()) if value.ndim == 1 else None
+        array = private(value) if array is None else array
+    elif is_numbers(value) or (type(value) is list and not value):
+        array = from_list(value)
+    elif type(value) in (list, tuple):
+        array = _dates(value)
+    elif (frame := as_frame(value)) is not None:
+        array = _frame_values(name, frame)
+    elif (column := as_series(value)) is not None:
+        array = _column_values(name, column, labels)
+    elif is_sparse(value):
+        require_memory(2 * np.prod(value.shape), f"`{name}` as a dense matrix", "Use group codes.")
+        array = value.toarray()
+    elif isinstance(value, range | stdlib_array.array) or is_xarray(value) or is_pandas(value):
+        array = np.asarray(value)
+    is_other = array is None or array.dtype.kind in "OSUT" or array.dtype.names
+    return None if is_other else array
+
+
+def to_array(name: str, value: Any, labels: Sequence[Any] | None = None) -> Any:
+    """A widened, read-only NumPy array of the numbers in a container; anything else, unchanged."""
+    array = values(name, value, labels)
+    if array is None or array.dtype.kind in "mM":
+        return value
+    is_private = is_frozen(array) and array.dtype == _widest(array)
+    return np.asarray(array) if is_private else private(array)
+
+
+def dates_as_floats(dates: np.ndarray) -> np.ndarray:
+    """Dates or durations as counts of their unit, with NaN for NaT."""
+    return np.where(np.isnat(dates), np.nan, dates.astype(np.int64))
+
+
+def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:
+    """A column with the library and the index of a narwhals frame or series."""
+    column = nw.new_series(name, np.asarray(array), backend=table.implementation).to_native()
+    if is_pandas(column):
+        column.index = table.to_native().index
+    return nw.from_native(column, series_only=True).alias(name)
+
+
+def _column_like(old: nw.Series[Any], array: np.ndarray) -> nw.Series[Any]:
+    new, zone = column_for(old, old.name, array), getattr(old.dtype, "time_zone", None)
+    return new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else new
+
+
+def with_values(name: str, value: Any, changed: Mapping[str, np.ndarray]) -> Any:
+    """The container with other numbers or dates in it, if `changed` names it or its columns."""
+    if (frame := as_frame(value)) is not None:
+        columns = [
+            _column_like(frame.get_column(column), changed[key])
+            for column in frame.columns
+            if (key := f"{name}[{column!r}]") in changed
+        ]
+        return frame.with_columns(columns).to_native() if columns else value
+    if name not in changed:
+        return value
+    array = changed[name]
+    if (column := as_series(value)) is not None:
+        return in_container(value, _column_like(column, array))
+    if type(value) in (list, tuple):
+        return type(value)(array.tolist())
+    if is_xarray(value):
+        return value.copy(data=array)
+    if isinstance(value, jax.Array):
+        with jax.enable_x64():
+            return jax.device_put(array)
+    return array if isinstance(value, np.ndarray) else array[()]

@@ -1,0 +1,195 @@
+"""Match new data with the training data: columns and keys by name, categories by label."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from bayesjax.errors import DataError
+from bayesjax.frontend import containers
+from bayesjax.frontend.containers import as_frame, as_series, is_categorical, is_pandas
+
+
+def keys_like(new: Any, old: Any) -> Any:
+    """Nested dictionaries with their keys in the training order, since models loop over them."""
+    if type(new) in (list, tuple) and type(old) is type(new) and len(new) == len(old):
+        nested = any(isinstance(item, dict) for item in new[:1] + new[-1:])
+        return type(new)(map(keys_like, new, old)) if nested else new
+    order = frame.columns if (frame := as_frame(old)) is not None else old
+    if type(new) is not dict or not isinstance(order, dict | list):
+        return new
+    keys = [*(key for key in order if key in new), *(key for key in new if key not in order)]
+    return {key: keys_like(new[key], old.get(key) if order is old else None) for key in keys}
+
+
+def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
+    """A leaf of the new arguments, given the training leaves and columns by their names."""
+    if (frame := as_frame(new)) is not None:
+        return _matched_frame(known, name, frame)
+    old = known.get(name)
+    if containers.is_xarray(new) and containers.is_xarray(old):
+        return _matched_xarray(name, new, old)
+    return new if old is None or new is None else _matched_column(name, new, old, old)
+
+
+def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]) -> Any:
+    if (old := as_frame(known.get(name))) is not None:
+        places = {column: place for place, column in enumerate(frame.columns)}
+        kept = [places[column] for column in old.columns if column in places]
+        if not kept:
+            raise DataError(
+                f"`{name}` has the columns {listed(frame.columns)}, but was fitted with "
+                f"{listed(old.columns)}. Rename them, or pass an array to match them by position."
+            )
+        frame = frame[:, kept] if kept != list(range(len(places))) else frame
+    changed = []
+    for column in frame.columns:
+        key, own = f"{name}[{column!r}]", frame.get_column(column).to_native()
+        if key in known and (new := _matched_column(key, own, known[key], own)) is not own:
+            changed.append(nw.from_native(new, series_only=True).alias(column))
+    return (frame.with_columns(changed) if changed else frame).to_native()
+
+
+def lacking(new: Any, old: Any) -> list[Any]:
+    """The columns that one frame lacks of another's."""
+    if (before := as_frame(old)) is None or (now := as_frame(new)) is None:
+        return []
+    present = set(now.columns)
+    return [column for column in before.columns if column not in present]
+
+
+def completed(known: Mapping[str, Any], name: str, new: Any) -> Any:
+    """A new frame, with one of its training values throughout each column that it lacks."""
+    if not (columns := lacking(new, known.get(name))):
+        return new
+    old, frame = nw.from_native(known[name]), nw.from_native(new)
+    for key in columns:
+        column = old.get_column(key).drop_nulls()
+        # A zero could pass for no column at all.
+        row = np.argmax(np.abs(column.to_numpy())) if column.dtype.is_numeric() else 0
+        rows = column[np.full(len(frame), row)].to_numpy()
+        frame = frame.with_columns(containers.column_for(frame, key, rows))
+    return frame[:, [frame.columns.index(column) for column in old.columns]].to_native()
+
+
+def listed(names: Sequence[Any]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, names[:6])) + (", ..." if len(names) > 6 else "")
+
+
+def _matched_xarray(name: str, new: Any, old: Any) -> Any:
+    """The first dimension holds the rows, and the labels along the others name columns."""
+    if set(new.dims) != set(old.dims):
+        return new
+    new = new.transpose(*old.dims)
+    for dim in (dim for dim in old.dims[1:] if dim in old.indexes and dim in new.indexes):
+        if set(old.indexes[dim]) == set(new.indexes[dim]):
+            new = new.sel({dim: old.indexes[dim]})
+        elif old.indexes[dim].dtype.kind == "O" and not new.indexes[dim][: old.sizes[dim]].equals(
+            old.indexes[dim]
+        ):
+            raise DataError(
+                f"`{name}` has the labels {listed(list(new.indexes[dim]))} along '{dim}', but was "
+                f"fitted with {listed(list(old.indexes[dim]))}. Select those."
+            )
+    return new
+
+
+def _matched_column(name: str, new: Any, old: Any, container: Any) -> Any:
+    """The new column with the categories or the unit of time of the old one. Categories come in the
+    library of `container`."""
+    before, now = as_series(old), as_series(new)
+    if before is not None and is_categorical(before):
+        return _recoded(name, new, before, container)
+    if now is not None and is_categorical(now):
+        return _decoded(name, now, old)
+    if now is not None and before is not None and hasattr(now.dtype, "time_unit"):
+        return _in_unit(name, new, now, before.dtype)
+    if isinstance(new, np.ndarray) and new.dtype.kind in "mM":
+        dates = containers.values(name, old)
+        if dates is not None and dates.dtype.kind == new.dtype.kind and dates.dtype != new.dtype:
+            _require_same_times(name, new, cast := new.astype(dates.dtype))
+            return cast
+    return new
+
+
+def _in_unit(name: str, new: Any, column: nw.Series[Any], dtype: Any) -> Any:
+    """Dates in the training unit and time zone, since a model may take them for counts of it."""
+    if column.dtype == dtype or not dtype.is_temporal():
+        return new
+    if bool(getattr(dtype, "time_zone", None)) != bool(getattr(column.dtype, "time_zone", None)):
+        raise DataError(
+            f"`{name}` has the type {column.dtype}, but was fitted with {dtype}. Give both a time "
+            "zone, or neither."
+        )
+    if dtype == nw.Date and is_pandas(column.to_native()):
+        return new
+    cast = column.cast(dtype)
+    _require_same_times(name, column.to_numpy(), cast.to_numpy())
+    return containers.in_container(new, cast)
+
+
+def _require_same_times(name: str, given: np.ndarray, cast: np.ndarray) -> None:
+    if not np.array_equal(given, cast, equal_nan=True):
+        raise DataError(
+            f"`{name}` holds times that are finer than the {cast.dtype} of the training data. "
+            "Round them, or fit again in the finer unit."
+        )
+
+
+def _decoded(name: str, column: nw.Series[Any], old: Any) -> Any:
+    """The labels of a categorical column, where the training data had no categories."""
+    labels, native = containers.categories(column), column.to_native()
+    numbers = containers.values(name, old)
+    if numbers is not None and numbers.dtype.kind in "iuf" and not containers.are_numeric(labels):
+        raise DataError(
+            f"`{name}` has categories such as {labels[0]!r}, but was fitted with numbers, so "
+            "nothing says which number each one is. Code them as the training data were coded."
+        )
+    plain = nw.new_series(column.name, column.to_list(), backend=column.implementation).to_native()
+    return plain.set_axis(native.index) if is_pandas(native) else plain
+
+
+def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
+    import pandas as pd
+
+    labels, column = containers.categories(old), as_series(new)
+    given = np.array(new if column is None else column.to_list(), object)
+    missing, codes = pd.isna(given), containers.codes_of(given.ravel(), labels)
+    unseen = given[(codes.reshape(given.shape) < 0) & ~missing]
+    if (
+        not is_categorical(column)
+        and containers.is_numbers(unseen.tolist())
+        and (not containers.are_numeric(labels) or labels == list(range(len(labels))))
+    ):
+        return new  # These are codes already.
+    if unseen.size:
+        raise DataError(
+            f"`{name}` has the category {unseen[0]!r}, which the training data did not. Drop those "
+            "rows, or fit again with that category among the known ones. For a new group, grow its "
+            "plate and pass integer codes."
+        )
+    if given.ndim != 1:
+        return codes.reshape(given.shape)[()]
+    coded = _categorical(codes, labels, old, as_series(container))
+    if is_pandas(coded) and is_pandas(new):
+        coded = coded.set_axis(new.index).rename(new.name)
+    return containers.in_container(container, nw.from_native(coded, series_only=True))
+
+
+def _categorical(codes: np.ndarray, labels: list[Any], old: nw.Series[Any], like: Any) -> Any:
+    """A native column in the library of `like`, whose categories are those of `old`."""
+    library, dtype = nw.get_native_namespace(like), getattr(old.to_native(), "dtype", None)
+    if like.implementation.is_pandas():
+        dtype = dtype if hasattr(dtype, "ordered") else library.CategoricalDtype(labels)
+        return library.Series(library.Categorical.from_codes(codes, dtype=dtype), name=like.name)
+    if like.implementation.is_pyarrow():
+        indices = library.array(codes, mask=codes < 0)
+        return library.chunked_array([library.DictionaryArray.from_arrays(indices, labels)])
+    given = [labels[code] if code >= 0 else None for code in codes]
+    if not old.implementation.is_polars():  # Its categories can only be strings.
+        dtype = library.Enum(labels) if containers.is_labels(labels) else None
+    return library.Series(like.name, given, dtype)

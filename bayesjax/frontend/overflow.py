@@ -1,0 +1,214 @@
+"""Find integer arithmetic in a graph that wraps around.
+
+A bound on the size of each node clears almost every graph without evaluating anything. What it
+cannot clear is computed again in floating point. A result that is out of range counts only if it is
+used: JAX's own integer powers overflow in squares that they then discard.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bayesjax.frontend.integers import out_of_range
+from bayesjax.graph.capture import body_of
+from bayesjax.graph.evaluate import MOVES, compute, evaluate
+from bayesjax.graph.nodes import Node, ancestors, compact, is_key
+
+_ARITHMETIC = {
+    "add", "convert_element_type", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "neg",
+    "reduce_prod", "reduce_sum", "scatter-add", "square", "sub",
+}  # fmt: skip
+# Hashes and random number generators wrap around on purpose, and then take the bits apart.
+_BITWISE = {"and", "bitcast_convert_type", "or", "shift_left", "shift_right_logical", "xor"}
+_EXPONENT_BITS = 6  # all that JAX reads of an integer array of exponents
+
+
+class Wrapped(NamedTuple):
+    """A node whose value has wrapped around, and the operation that then reads it."""
+
+    node: Node
+    reader: str
+
+
+def _is_integer(node: Node) -> bool:
+    return isinstance(node.dtype, np.dtype) and node.dtype.kind in "iu"
+
+
+def largest(array: np.ndarray) -> float:
+    """The greatest magnitude in an array, NaN aside."""
+    ends = (extreme.reduce(compact(array), None, initial=0) for extreme in (np.fmin, np.fmax))
+    return max(abs(float(end)) for end in ends)
+
+
+def _power(base: float, exponent: float) -> float:
+    return max(base, 1.0) ** exponent if exponent * math.log2(max(base, 1.0)) < 100 else math.inf
+
+
+def _bound(node: Node, inputs: list[float]) -> float:
+    """Of an integer node's magnitude, given those of its inputs."""
+    count = max((child.size for child in node.inputs), default=node.size)
+    match node.op:
+        case "sub" | "neg" if node.dtype.kind == "u":
+            return math.inf
+        case "add" | "sub":
+            return sum(inputs)
+        case "mul":
+            return math.prod(inputs)
+        case "square" | "integer_pow":
+            return _power(inputs[0], node.params.get("y", 2))
+        case "reduce_sum" | "cumsum" | "scatter-add":
+            return count * max(inputs) + inputs[0]
+        case "reduce_prod" | "cumprod":
+            return _power(inputs[0], count)
+        case "dot_general":
+            return math.prod(
+                node.inputs[0].shape[axis] for axis in node.params["dimension_numbers"][0][0]
+            ) * math.prod(inputs)
+        case "iota" | "argmax" | "argmin":
+            return count
+        case "pow" | "shift_left":
+            return (
+                _power(inputs[0], inputs[1])
+                if node.op == "pow"
+                else inputs[0] * _power(2, inputs[1])
+            )
+    return max(inputs, default=0.0)
+
+
+def _bounds(order: Sequence[Node], given: Mapping[Node, float]) -> dict[Node, float]:
+    """For each node that does not depend on random bits, nor on a variable that is not given. Only
+    those of integer nodes mean anything."""
+    needed = set(ancestors(n for n in order if _is_integer(n) and n.op in _ARITHMETIC))
+    bounds = dict(given)
+    for node in (node for node in order if node in needed and node.op != "variable"):
+        if (node.dtype is not None and is_key(node.dtype)) or node.op.startswith("threefry"):
+            continue
+        if not all(child in bounds for child in node.inputs):
+            continue
+        is_rounded = node.op == "convert_element_type" and not _is_integer(node.inputs[0])
+        if not _is_integer(node):
+            bounds[node] = (
+                1.0 if node.dtype is not None else max(map(bounds.get, node.inputs), default=0)
+            )
+        elif not node.varies and (node.op in ("constant", "literal", "pick") or is_rounded):
+            bounds[node] = largest(evaluate([node])[0])
+        else:
+            bounds[node] = _bound(node, [bounds[child] for child in node.inputs])
+    return bounds
+
+
+def _is_suspect(node: Node, bounds: Mapping[Node, float]) -> bool:
+    if node.op not in _ARITHMETIC or not _is_integer(node) or node not in bounds:
+        return False
+    changes_sign = node.op == "convert_element_type" and node.dtype.kind == "u"
+    return changes_sign or not bounds[node] <= np.iinfo(node.dtype).max
+
+
+def _loops(
+    order: Sequence[Node], given: Mapping[Node, float]
+) -> list[tuple[Any, dict[Node, Node]]]:
+    """The outputs of each loop body with arithmetic that may overflow, and its integer operands."""
+    found = []
+    for body in filter(None, map(body_of, order)):
+        known = {
+            inner: outer
+            for inner, outer in body.operands.items()
+            if _is_integer(outer) and (not outer.varies or outer in given)
+        }
+        sizes = {i: given[o] if o.varies else largest(evaluate([o])[0]) for i, o in known.items()}
+        if may_overflow(body.outputs, sizes):
+            found.append((body.outputs, known))
+    return found
+
+
+def may_overflow(outputs: Sequence[Node], sizes: Mapping[Node, float]) -> bool:
+    """Whether any arithmetic could overflow, with variables of at most these magnitudes."""
+    order = ancestors(outputs)
+    bounds = _bounds(order, sizes)
+    return any(n.varies and _is_suspect(n, bounds) for n in order) or bool(_loops(order, sizes))
+
+
+def _in_floats(node: Node, inputs: list[np.ndarray]) -> np.ndarray:
+    if node.op == "scatter-add":
+        with jax.enable_x64():
+            operand, indices, updates = inputs
+            numbers = node.params["dimension_numbers"]
+            return np.asarray(jax.lax.scatter_add(operand, indices.astype(int), updates, numbers))
+    if node.op == "select_n":
+        return np.choose(inputs[0].astype(int), inputs[1:])
+    if node.op in ("cumsum", "cumprod") and node.params["reverse"]:
+        ufunc, axis = np.add if node.op == "cumsum" else np.multiply, node.params["axis"]
+        return np.flip(ufunc.accumulate(np.flip(inputs[0], axis), axis), axis)
+    like, params = jax.ShapeDtypeStruct(node.shape, np.float64), dict(node.params)
+    if "preferred_element_type" in params:
+        params["preferred_element_type"] = np.dtype(float)
+    return compute(Node(node.op, node.inputs, like, node.function, params), inputs)
+
+
+def _drops_exponent_bits(node: Node, point: Mapping[Node, Any]) -> bool:
+    """Whether this is the last step of JAX's power by repeated squaring, with bits left over."""
+    if node.op != "select_n" or not _is_integer(node) or node.inputs[-1].op != "mul":
+        return False
+    exponent = node.inputs[0]
+    while exponent.op in ("broadcast_in_dim", "convert_element_type", "ne", "and"):
+        exponent = exponent.inputs[0]
+    shifted, shifts = exponent, 0
+    while shifted.op == "shift_right_logical":
+        shifted, shifts = shifted.inputs[0], shifts + 1
+    if shifts != _EXPONENT_BITS - 1 or any(
+        n.op == "variable" and n not in point for n in ancestors([node])
+    ):
+        return False
+    left, square = evaluate([exponent, node.inputs[-1].inputs[1]], point)
+    return bool(np.any((left > 1) & (square != 1) & (left < 2**32)))
+
+
+def _wrapped(outputs: Sequence[Node], point: Mapping[Node, np.ndarray]) -> Wrapped | None:
+    order = ancestors(outputs)
+    bounds = _bounds(order, {node: largest(value) for node, value in point.items()})
+    exact: dict[Node, np.ndarray] = {}  # the true values of the nodes that have wrapped around
+    cause: dict[Node, Node] = {}
+    for node in order:
+        wrong = [child for child in node.inputs if child in exact]
+        passes_on = _is_integer(node) and (
+            node.op in _ARITHMETIC | {"select_n"} or node.op in MOVES
+        )
+        is_known = (wrong or node in bounds) and not (wrong and _is_unknown(node, point))
+        if wrong and not (passes_on and is_known):
+            if node.op not in _BITWISE:
+                return Wrapped(cause[wrong[0]], node.op)
+        elif wrong or _is_suspect(node, bounds):
+            given = zip(node.inputs, evaluate(node.inputs, point))
+            value = _in_floats(node, [exact.get(c, np.asarray(v, float)) for c, v in given])
+            is_rounded = not _is_integer(node.inputs[-1])  # NaN there is for the checks of data.
+            if out_of_range(np.nan_to_num(np.trunc(value)) if is_rounded else value, node.dtype):
+                exact[node], cause[node] = value, cause[wrong[0]] if wrong else node
+        if _drops_exponent_bits(node, point):
+            return Wrapped(node, "")
+    return next((Wrapped(cause[node], "") for node in outputs if node in exact), None)
+
+
+def _is_unknown(node: Node, point: Mapping[Node, Any]) -> bool:
+    return node.varies and any(n.op == "variable" and n not in point for n in ancestors([node]))
+
+
+@np.errstate(all="ignore")
+def find_overflow(outputs: Sequence[Node]) -> Wrapped | None:
+    """The first overflow that the outputs depend on. Discrete variables are taken to be 1."""
+    order = ancestors(outputs)
+    discrete = [n for n in order if n.op == "variable" and n.dtype == np.int64]
+    if found := _wrapped(outputs, {node: np.ones(node.shape, int) for node in discrete}):
+        return found
+    for inner_outputs, operands in _loops(order, {}):
+        values = dict(zip(operands, evaluate(list(operands.values()))))
+        stepped = [node for node, value in values.items() if value.ndim > node.ndim]
+        for step in range(len(values[stepped[0]]) if stepped else 1):
+            rows = {node: np.asarray(values[node][step]) for node in stepped}
+            if found := _wrapped(inner_outputs, values | rows):
+                return found
+    return None

@@ -1,0 +1,191 @@
+"""The ways to hand a model its arguments, and the search for one that it runs with.
+
+Every run gets fresh data, so a model that edits its arguments changes neither the snapshot nor a
+later run. The first reading is NumPyro's: frames and columns come as they are. Later ones replace
+them, and lists, by stand-ins that JAX accepts.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from bayesjax.errors import DataError, Error
+from bayesjax.frontend import containers
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.containers import AmbiguousData, as_frame, as_series, is_categorical
+from bayesjax.frontend.integers import Overflow, watched
+from bayesjax.frontend.labelled import Editable, Edited, Origin, stand_in
+from bayesjax.frontend.lists import Usage, list_stand_in
+
+type Fresh = Callable[[], Arguments]
+
+_MOST_ARRAYS = 4  # lists made arrays one run at a time, before all are at once
+
+
+class Columns(Enum):
+    """What the model gets for frames and columns."""
+
+    NATIVE = auto()
+    LABELLED = auto()  # stand-ins
+    CODED = auto()  # stand-ins, with arrays of codes for categorical columns
+    ARRAYS = auto()
+
+
+class Lists(Enum):
+    """What the model gets for lists and tuples of numbers."""
+
+    BOTH = auto()  # lists that also do what only arrays can
+    ARRAYS = auto()
+    NATIVE = auto()
+
+
+@dataclass(frozen=True)
+class Reading:
+    columns: Columns = Columns.NATIVE
+    lists: Lists = Lists.BOTH
+    editable: Editable = Editable.NOTHING
+    arrays: frozenset[str] = frozenset()  # the lists that are arrays, if others are not
+    writable: bool = False  # whether arrays are copies, rather than read-only views
+    elementwise: bool = False  # whether `2 * x` doubles the numbers in a list, or repeats them
+
+    def given(self, arguments: Arguments, usage: Usage | None = None) -> Arguments:
+        """Fresh arguments for one run."""
+        usage = usage or Usage(self.elementwise)
+        training = dict((arguments.training or arguments).leaves())
+
+        def give(name: str, leaf: Any) -> Any:
+            if containers.is_numbers(leaf) and self.lists is not Lists.NATIVE:
+                is_array = self.lists is Lists.ARRAYS or name in self.arrays
+                return list_stand_in(name, leaf, usage, is_array)
+            if self.columns is Columns.NATIVE or not _is_foreign(leaf):
+                return watched(name, containers.fresh(leaf, self.writable))
+            if self.columns is Columns.ARRAYS or not containers.is_labelled(leaf):
+                return watched(
+                    name, containers.fresh(containers.to_array(name, leaf), self.writable)
+                )
+            origin = Origin(
+                name,
+                self.editable,
+                self.columns is Columns.CODED,
+                _undeclared_categories(training.get(name), leaf),
+                leaf.index if containers.is_pandas(leaf) else None,
+            )
+            return stand_in(containers.fresh(leaf, self.writable), origin, is_argument=True)
+
+        return arguments.mapped(give)
+
+
+def _is_foreign(leaf: Any) -> bool:
+    """Whether JAX would refuse this container of data."""
+    return containers.is_labelled(leaf) or containers.is_sparse(leaf) or isinstance(leaf, range)
+
+
+def _undeclared_categories(training: Any, leaf: Any) -> dict[Any, list[Any]]:
+    """By the name of a column of `leaf`, the training categories of those that declare none."""
+    if (frame := as_frame(training)) is not None:
+        columns = {name: frame.get_column(name) for name in frame.columns}
+    else:
+        columns = {getattr(leaf, "name", None): as_series(training)}
+    return {
+        name: containers.categories(column)
+        for name, column in columns.items()
+        if is_categorical(column) and containers.declared_categories(column) is None
+    }
+
+
+def _readings(arguments: Arguments) -> tuple[list[Reading], list[Reading]]:
+    """Those that keep every meaning, in the order to try them; and the last resorts."""
+    leaves = [leaf for _, leaf in arguments.leaves()]
+    foreign, lists = any(map(_is_foreign, leaves)), any(map(containers.is_numbers, leaves))
+    kinds = [Lists.BOTH, Lists.ARRAYS] if lists else [Lists.BOTH]
+    columns = [Columns.NATIVE, Columns.LABELLED] if foreign else [Columns.NATIVE]
+    if foreign and any(is_categorical(as_series(column)) for _, column in arguments.columns()):
+        columns.append(Columns.CODED)
+    resorts = [Reading(own, Lists.NATIVE) for own in columns if lists]
+    resorts += [Reading(Columns.ARRAYS, kinds[-1])] if foreign else []
+    return [Reading(own, kind) for kind in kinds for own in columns], resorts
+
+
+def first_that_runs[T](
+    run: Callable[[Fresh], T], arguments: Arguments, agree: Callable[[T, T], bool]
+) -> tuple[Reading, T]:
+    """The first reading with which `run` succeeds, and its result."""
+    faithful, resorts = _readings(arguments)
+    errors: list[Exception] = []
+    for reading in faithful + resorts:
+        try:
+            return _with_one_meaning(run, arguments, reading, agree)
+        except (AmbiguousData, Overflow):
+            raise
+        except Exception as error:
+            # Our own complaints are about the model, not about what its arguments are held in.
+            if not errors and isinstance(error, Error) and error.__cause__ is None:
+                raise
+            errors.append(error)
+    about_data = [error for error in errors if isinstance(error, DataError)]
+    raise about_data[0] if about_data else errors[len(faithful) - 1]
+
+
+def _with_one_meaning[T](
+    run: Callable[[Fresh], T],
+    arguments: Arguments,
+    reading: Reading,
+    agree: Callable[[T, T], bool],
+) -> tuple[Reading, T]:
+    """Where the model applies to a list an operator that arrays have too, try both meanings."""
+    usage, other = Usage(), replace(reading, elementwise=True)
+    try:
+        as_lists = _adapting(run, arguments, reading, usage)
+    except Exception:
+        if not usage.ambiguous:
+            raise
+        return _adapting(run, arguments, other, Usage(True))
+    if not usage.ambiguous:
+        return as_lists
+    try:
+        as_arrays = _adapting(run, arguments, other, Usage(True))
+    except Exception:
+        return as_lists
+    leaves = dict(arguments.leaves())
+    doubtful = {name: sign for name, sign in usage.ambiguous.items() if name not in usage.as_arrays}
+    if not doubtful:
+        return as_arrays
+    if agree(as_lists[1], as_arrays[1]) or all(type(leaves[name]) is tuple for name in doubtful):
+        return as_lists
+    name, sign = next(iter(doubtful.items()))
+    meaning = {"+": "joins lists but adds", "*": "repeats a list but multiplies"}.get(
+        sign, "compares whole lists but the elements of"
+    )
+    raise AmbiguousData(
+        f"`{name}` is a list, and the model applies `{sign}` to it, which {meaning} arrays. The "
+        f"model runs either way, with different results. Pass `np.array({name})` for arithmetic, "
+        f"or `tuple({name})` to keep Python's meaning."
+    )
+
+
+def _adapting[T](
+    run: Callable[[Fresh], T], arguments: Arguments, reading: Reading, usage: Usage
+) -> tuple[Reading, T]:
+    """Only a model that edits its data pays for the copies that let it, and only a list that JAX
+    has refused becomes an array."""
+    while True:
+        try:
+            return reading, run(partial(reading.given, arguments, usage))
+        except Exception as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, Edited) and reading.editable < Editable.EVERYTHING:
+                reading = replace(reading, editable=Editable(reading.editable + 1))
+            elif re.search("read-?only|write?able", str(cause)) and not reading.writable:
+                reading = replace(reading, writable=True)
+            elif (
+                usage.inspected not in (None, *reading.arrays)
+                and len(reading.arrays) < _MOST_ARRAYS
+            ):
+                reading = replace(reading, arrays=reading.arrays | {usage.inspected})
+            else:
+                raise

@@ -1,0 +1,84 @@
+"""A missing date is an error if it reaches the density, however the model makes numbers of it."""
+
+import datetime
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpyro import handlers
+
+import bayesjax as bj
+from bayesjax import dist
+from tests.features import assert_computes, computed
+
+DAY = np.timedelta64(1, "D")
+START, DAYS, GAP = np.datetime64("2020-01-01"), np.arange(0, 400, 40), np.arange(10) == 5
+DATES = np.where(GAP, np.datetime64("NaT", "D"), START + DAYS * DAY)
+
+
+def standardised(x):
+    return (x - x.mean()) / x.std()
+
+
+def days(dates):
+    return np.asarray(dates).astype("datetime64[D]").astype(int) - START.astype(int)
+
+
+REACHING = {
+    "cast": (DATES, lambda d: (d - d[0]).astype(float)),
+    "duration": (DATES - START, lambda d: d.astype(int)),
+    "divided": (DATES, lambda d: (d - d[0]) / DAY),
+    "weekday": (DATES, lambda d: d.astype(int) % 7),
+    "season": (DATES, lambda d: np.sin(d.astype(float) / 58)),
+    "compared": (DATES, lambda d: d > START + 100 * DAY),
+    "differences": (DATES, lambda d: np.diff(np.asarray(d)).astype(float)),
+    "masked": (np.ma.array(START + DAYS * DAY, mask=GAP), lambda d: (d - d[0]).astype(float)),
+    "nanoseconds": (pd.Series(DATES.astype("M8[ns]")), lambda d: d.astype("int64") / 1e18),
+    "standardised": (pd.Series(DATES), lambda d: standardised(1.0 * days(d))),
+    "weekday of a series": (pd.Series(DATES), lambda d: d.dt.dayofweek),
+    "days": (pd.Series(DATES), lambda d: (d - d.min()).dt.days),
+    "zoned": (pd.Series(DATES).dt.tz_localize("Asia/Tokyo"), lambda d: d.dt.year > 2019),
+    "index": (pd.DatetimeIndex(DATES), lambda d: d.values.astype(float)),
+    "frame": (pd.DataFrame({"d": DATES}), lambda df: (df.d > "2020-06-01").to_numpy()),
+    "polars": (pl.Series(DATES), days),
+    "polars days": (pl.Series(DATES), lambda d: (d - d.min()).dt.total_days()),
+    "list": (DATES.tolist(), lambda d: np.array(d, "datetime64[D]").astype(float)),
+    "objects": (DATES.astype(object), days),
+}
+
+
+@pytest.mark.parametrize("name", REACHING)
+def test_a_missing_date_that_reaches_the_density_is_refused(name):
+    dates, feature = REACHING[name]
+    with pytest.raises(bj.DataError, match=r"`argument 0[^`]*` (is missing \(NaN\) )?in row 5"):
+        computed(lambda b, d: b * feature(d), dates)
+
+
+@pytest.mark.parametrize("container", [np.array, pd.Series, pl.Series])
+def test_a_missing_date_may_be_filled_in_flagged_masked_or_unused(container):
+    dates, missing = container(DATES), lambda d: np.isnat(np.asarray(d))
+    filled = np.where(GAP, -1, DAYS)
+    assert_computes(filled, lambda b, d: b * np.where(missing(d), -1, days(d)), dates)
+    assert_computes(filled, lambda b, d: b * jnp.where(missing(d), -1, days(d)), dates)
+    assert_computes(standardised(1.0 * GAP), lambda b, d: b * standardised(1.0 * missing(d)), dates)
+    assert_computes(DAYS[~GAP], lambda b, d: b * days(d)[~missing(d)], dates)
+    assert_computes(DAYS, lambda b, d: b * DAYS, dates)
+
+    @bj.model
+    def masked(d):
+        b = bj.sample("b", dist.Normal())
+        with handlers.mask(mask=~missing(d)):
+            bj.sample("y", dist.Normal(b * days(d) / 100), obs=np.ones(10))
+
+    x = DAYS[~GAP] / 100
+    assert masked(dates).gradient(np.zeros(1)) == pytest.approx(x.sum())
+
+
+def test_open_intervals_are_closed_by_the_model():
+    def durations(b, df):
+        end = df.end.fillna(pd.Timestamp(datetime.date(2022, 1, 1)))
+        return b * (end - df.end.min()).dt.days + df.end.isna()
+
+    assert_computes(np.where(GAP, 732, DAYS), durations, pd.DataFrame({"end": DATES}))
