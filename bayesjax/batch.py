@@ -1,9 +1,10 @@
 """A model bound to many data sets.
 
 The model is traced once with its data abstract, and shorter data sets are padded and masked. That
-is trusted only where it gives the density that ordinary binding does, whatever the padding. A model
-that needs concrete data or couples its rows, and any data set that looks doubtful, is traced for
-each data set instead. Those whose programs agree are still fitted together.
+is trusted only where it gives the density that ordinary binding does, whatever the padding and at
+every length. A model that needs concrete data, couples its rows or computes with their number, and
+any data set that looks doubtful, is traced for each data set instead. Those whose programs agree
+are still fitted together.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from bayesjax.execution import serial_blas
 from bayesjax.frontend.datasets import Datasets
 from bayesjax.frontend.indices import varying_indices
 from bayesjax.frontend.layout import Layout, nudged
+from bayesjax.frontend.overflow import largest, may_overflow
 from bayesjax.frontend.sites import Trace
 from bayesjax.frontend.terms import holds
 from bayesjax.graph.capture import apply
@@ -36,6 +38,8 @@ from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, variable, varying
 from bayesjax.posterior import Posterior
+
+_COMPARED = 3  # data sets of each length, since the values of one might hide a difference
 
 
 class Member(NamedTuple):
@@ -101,8 +105,49 @@ def _masked(setting: tuple[tuple[int, ...], int, float], array: Any, length: Any
     return array
 
 
-def _sums(trace: Trace, point: Mapping[Node, Any]) -> list[float]:
-    return [np.sum(value) for value in evaluate([term.elements for term in trace.terms], point)]
+class _Padding(NamedTuple):
+    """Masks what lies beyond a data set's `length`, along the axes that are shorter in the trace of
+    the `shortest`."""
+
+    shortest: Trace
+    length: Node
+    longest: int
+
+    def _node(self, node: Node, short: Node, filling: float) -> Node:
+        if node.ndim != short.ndim:
+            raise ModelError("The shapes depend on the data set.")
+        axes = tuple(axis for axis in range(node.ndim) if node.shape[axis] != short.shape[axis])
+        masked = Static(_masked, (axes, self.longest, filling))
+        return apply(masked, node, self.length) if axes else node
+
+    def site(self, name: str, node: Node) -> Node:
+        return self._node(node, self.shortest.reported[name], np.nan)
+
+    def masked(self, trace: Trace) -> Trace:
+        """With zeros in the terms, and NaN in the reported sites."""
+        _require_same_sites(trace, self.shortest)
+        terms = [
+            replace(term, elements=self._node(term.elements, short.elements, 0.0))
+            for term, short in zip(trace.terms, self.shortest.terms)
+        ]
+        reported = {name: self.site(name, node) for name, node in trace.reported.items()}
+        return replace(trace, terms=terms, reported=reported)
+
+
+def _outputs(trace: Trace) -> list[Node]:
+    return [*(term.elements for term in trace.terms), *trace.reported.values()]
+
+
+def _require_same_sites(trace: Trace, other: Trace) -> None:
+    def sites(own: Trace) -> Any:
+        unknowns = [
+            *(s.position.shape for s in own.latents),
+            *(s.value.shape for s in own.discretes),
+        ]
+        return unknowns, [term.name for term in own.terms], list(own.reported)
+
+    if sites(trace) != sites(other):
+        raise ModelError("The sites depend on the data set.")
 
 
 class Batch:
@@ -179,58 +224,56 @@ class Batch:
     def _abstract(self, indices: np.ndarray) -> Group:
         (_, shortest), *_ = examples = self._examples(indices)
         arguments, data, ragged = self._data.abstract(indices)
-        length, padded = variable((), np.int64), int(self._data.lengths[indices].max())
+        length, position = variable((), np.int64), nudged(shortest._centre)
         data[length] = self._data.lengths[indices]
         trace = shortest._rebind(arguments)
-        if Layout(trace).shapes != shortest._layout.shapes or len(trace.terms) != len(
-            shortest._trace.terms
-        ):
-            raise ModelError("The parameters depend on the data set.")
+        padding = _Padding(shortest._trace, length, int(data[length].max()))
+        masked = padding.masked(trace)
+        point, outputs = _point(trace, shortest._trace, position), _outputs(masked)
+        if may_overflow(outputs, {n: largest(a) for n, a in data.items() if a.dtype.kind in "iu"}):
+            raise ModelError("Only the data sets themselves can show whether integers overflow.")
 
-        def masked(node: Node, short: Node, filling: float) -> Node:
-            if node.ndim != short.ndim:
-                raise ModelError("The shapes depend on the data set.")
-            axes = tuple(axis for axis in range(node.ndim) if node.shape[axis] != short.shape[axis])
-            return apply(Static(_masked, (axes, padded, filling)), node, length) if axes else node
+        def require_equal(index: int, own: Trace, given: Mapping[Node, Any]) -> None:
+            row = np.searchsorted(indices, index)
+            padded = point | {node: array[row] for node, array in data.items()}
+            _require_equal(
+                masked, padded, own, _point(own, shortest._trace, position) | dict(given)
+            )
 
-        terms = [
-            replace(t, elements=masked(t.elements, s.elements, 0.0))
-            for t, s in zip(trace.terms, shortest._trace.terms)
-        ]
-        compilation = Compilation(replace(trace, terms=terms), False, shortest._placement)
-
-        def finish(name: str, node: Node) -> Node:
-            return masked(node, shortest._trace.reported[name], np.nan)
-
-        position = nudged(shortest._centre)
         for index, example in examples:
-            given = {node: array[np.searchsorted(indices, index)] for node, array in data.items()}
-            _require_equal(compilation.trace, finish, given, example, position)
+            require_equal(index, example._trace, {})
         sound = self._screened(trace, data)
         if ragged:
-            outputs = [t.elements for t in terms] + [finish(*s) for s in trace.reported.items()]
-            point = _point(trace, shortest, position)
             sound &= _ignores_padding(outputs, point, data, ragged, data[length])
+            for index, own, given in self._unpadded(indices[sound], shortest, padding.longest):
+                require_equal(index, own, given)
         if not sound.any():
             raise ModelError("No data set is sound, or the padding changes them all.")
+        compilation = Compilation(replace(trace, terms=masked.terms), False, shortest._placement)
         density = compilation.with_data({node: array[0] for node, array in data.items()})
-        leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), finish))
+        leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), padding.site))
         shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
-        return Group(
-            indices[sound],
-            [a[sound] for a in data.values()],
-            Template(shared, treedef),
-            shortest,
-            density,
-        )
+        rows = [array[sound] for array in data.values()]
+        return Group(indices[sound], rows, Template(shared, treedef), shortest, density)
+
+    def _unpadded(
+        self, indices: np.ndarray, example: Posterior, padded: int
+    ) -> Iterator[tuple[int, Trace, dict[Node, np.ndarray]]]:
+        """A few data sets of every length, each with the model's trace at that length and the
+        values of its data. A model may do anything with `len(y)`, so each length is checked."""
+        lengths = self._data.lengths[indices]
+        for length in np.setdiff1d(lengths, [padded]):
+            chosen = indices[lengths == length][:_COMPARED]
+            arguments, data, _ = self._data.abstract(chosen)
+            trace = example._rebind(arguments)
+            for row, index in enumerate(chosen):
+                yield index, trace, {node: array[row] for node, array in data.items()}
 
     def _screened(self, trace: Trace, data: Mapping[Node, np.ndarray]) -> np.ndarray:
         """Which data sets are finite, within their supports, and have no index out of range."""
         tests = [holds(condition) for term in trace.terms for condition in term.conditions]
-        outputs = [*(term.elements for term in trace.terms), *trace.reported.values()]
-        tests += [
-            apply(_in_range, index, np.int64(size)) for index, size in varying_indices(outputs)
-        ]
+        lookups = varying_indices(_outputs(trace))
+        tests += [apply(_in_range, index, np.int64(size)) for index, size in lookups]
         own = [
             t
             for t in tests
@@ -313,27 +356,28 @@ def _ignores_padding(
     return np.isclose(totals, totals[0], 1e-12, 0).all(axis=(0, 2))
 
 
-def _point(trace: Trace, example: Posterior, position: np.ndarray) -> dict[Node, Any]:
-    """The variables of an abstract trace, at a position of an ordinary binding."""
-    point = dict(zip(trace.variables, split(position, example._layout.shapes)))
-    own = example._layout.point(position)
-    for site, bound in zip(trace.discretes, example._trace.discretes):
-        if site.value.shape != bound.value.shape:
-            raise ModelError("The discrete sites depend on the data set.")
-        point[site.value] = own[bound.value]
-    return point
+def _point(trace: Trace, example: Trace, position: np.ndarray) -> dict[Node, Any]:
+    """The variables of a trace, at a position of an ordinary binding."""
+    _require_same_sites(trace, example)
+    layout = Layout(example)
+    point = dict(zip(trace.variables, split(position, layout.shapes)))
+    own = layout.point(position) if trace.discretes else {}
+    return point | {a.value: own[b.value] for a, b in zip(trace.discretes, example.discretes)}
 
 
 def _require_equal(
-    trace: Trace, finish: Any, data: Mapping[Node, Any], example: Posterior, position: np.ndarray
+    masked: Trace, padded: Mapping[Node, Any], own: Trace, point: Mapping[Node, Any]
 ) -> None:
-    """Raise unless an abstract trace on one data set agrees with its ordinary binding."""
-    point, own = _point(trace, example, position) | dict(data), example._layout.point(position)
-    sites = evaluate([finish(*item) for item in trace.reported.items()], point)
-    expected = evaluate(list(example._trace.reported.values()), own)
-    pairs = [(a[tuple(map(slice, b.shape))], b) for a, b in zip(sites, expected)]
-    for ours, theirs in [(_sums(trace, point), _sums(example._trace, own)), *pairs]:
-        if np.shape(ours) != np.shape(theirs) or not np.allclose(
-            ours, theirs, 1e-11, 1e-11, equal_nan=True
+    """Raise unless the masked trace, on one data set's padded data, agrees with its own trace."""
+    ours, theirs = evaluate(_outputs(masked), padded), evaluate(_outputs(own), point)
+    for place, (found, expected) in enumerate(zip(ours, theirs)):
+        if place < len(own.terms):
+            found, expected = found.sum(), expected.sum()
+        elif found.ndim == expected.ndim and np.all(np.greater_equal(found.shape, expected.shape)):
+            filled = np.full(found.shape, np.nan)
+            filled[tuple(map(slice, expected.shape))] = expected
+            expected = filled
+        if found.shape != expected.shape or not np.allclose(
+            found, expected, 1e-11, 1e-11, equal_nan=True
         ):
             raise ModelError("Padding or abstract data change the model.")

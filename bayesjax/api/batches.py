@@ -20,6 +20,7 @@ from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.draws import random_bits
 from bayesjax.errors import Error, warn
 from bayesjax.execution import call, cores, in_parallel, require_memory
+from bayesjax.frontend.angles import periods
 from bayesjax.mcmc import together
 from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.sampler import Settings
@@ -195,8 +196,22 @@ def _fit(
             f"{len(messages) - len(failures):,} drew warnings; see `status` and `messages`. Data "
             f"set {index}: {text}"
         )
-    labels = axis_labels(batch._groups[0].example if batch._groups else batch._quiet(left[0]))
+    labels = axis_labels(_example(batch))
     return (status, messages, seed, labels), [table.arrays for table in tables]
+
+
+def _example(batch: Batch) -> Posterior:
+    return batch._groups[0].example if batch._groups else batch._quiet(batch._alone[0])
+
+
+def _periods(batch: Batch) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Of the angles that have one circle, whatever the lengths of the data sets."""
+    found = periods(_example(batch)._trace).items()
+    return {
+        name: (middle.flat[0], turn.flat[0])
+        for name, (middle, turn) in found
+        if not np.ptp(middle) and not np.ptp(turn)
+    }
 
 
 def batch_map(
@@ -257,7 +272,7 @@ def batch_laplace(
         return [fit.draws, {"pareto_k": np.float64(fit.pareto_k)}], fit.warnings
 
     report, tables = _fit(batch, seed, count, np.errstate(all="ignore")(at_once), one)
-    return BatchFit(*report, "laplace", tables[0], tables[1])
+    return BatchFit(*report, "laplace", tables[0], tables[1], _periods(batch))
 
 
 def _checks(found: Any) -> Arrays:
@@ -344,4 +359,4 @@ def batch_nuts(
         partial(_sample, chains=chains, settings=settings, init=init)
     )
     report, tables = _fit(batch, seed, chains * settings.draws, at_once, one)
-    return BatchFit(*report, "nuts", tables[0], tables[1])
+    return BatchFit(*report, "nuts", tables[0], tables[1], _periods(batch))

@@ -41,11 +41,9 @@ class _Each:
                     f"`{name}` has no axis over the data sets. If they share it, pass "
                     f"`bj.shared({name})`."
                 )
-        self.items: Any = (
-            Arguments((list(value) if isinstance(value, tuple) else value,), {}, (name,))
-            .copied()
-            .args[0]
-        )
+        own = list(value) if isinstance(value, tuple) else value
+        self.items: Any = Arguments((own,), {}, (name,)).copied().args[0]
+        self._given = self.items  # A data set's own list stays one.
         if isinstance(self.items, list) and all(
             isinstance(x, list | int | float) for x in self.items
         ):
@@ -55,7 +53,7 @@ class _Each:
             ]
 
     def __getitem__(self, index: int) -> Any:
-        item = self.items[index]
+        item = self._given[index]
         return item.item() if isinstance(item, np.generic | np.ndarray) and not item.ndim else item
 
     @property

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bayesjax.prediction import select
+from bayesjax.results.convergence import unwrapped
 from bayesjax.results.mode import Labels
 from bayesjax.results.summary import Displayed, element_labels
 
@@ -101,6 +102,9 @@ class BatchFit(_Batched):
 
     draws: Arrays
     checks: Arrays
+    _periods: dict[str, tuple[np.ndarray, np.ndarray]] | None = None  # of the sites that are angles
 
     def _estimates(self, sites: Collection[str] | None) -> Arrays:
-        return {name: array.mean(axis=(1, 2)) for name, array in select(self.draws, sites).items()}
+        by_chain = {name: np.moveaxis(a, 0, 2) for name, a in select(self.draws, sites).items()}
+        draws = unwrapped(by_chain, self._periods or {})
+        return {name: array.mean(axis=(0, 1)) for name, array in draws.items()}
