@@ -194,6 +194,30 @@ def test_a_site_is_an_angle_only_if_the_density_joins_its_ends(model, is_angle):
     np.testing.assert_allclose(posterior.unconstrain(posterior.constrain(position)), position)
 
 
+def test_a_series_of_angles_is_summarised_step_by_step():
+    table = bj.laplace(bj.model(heading)(), seed=0).summary()
+    assert table["sd"].max() < 0.5
+    assert np.abs(turned(table["mean"].to_numpy(), np.pi)).max() < 1
+
+
+def test_an_angle_among_the_hyperparameters_of_a_hierarchy():
+    """The two parts are independent, so the angle keeps its own posterior."""
+    y, effects = turned(SYMMETRIC, np.pi), np.linspace(-4, 4, 30)
+
+    @bj.model
+    def model():
+        direction(y, 0.3)
+        scale = sample("scale", dist.LogNormal())
+        with plate("groups", 30):
+            sample("z", dist.Normal(sample("u", dist.Normal(0, scale))), obs=effects)
+
+    fit = bj.laplace(model(), seed=0)
+    assert fit.integrated == ("u",)
+    assert_von_mises(fit.draws["mu"], resultant(y, 0.3), 1000)
+    fit = bj.nuts(model(), seed=0)
+    assert_von_mises(fit.draws["mu"], resultant(y, 0.3), fit.diagnostics.min_ess)
+
+
 def test_the_density_holds_on_the_seam_and_vanishes_off_the_circle():
     posterior = bj.model(direction)(SPREAD)
     exact = stats.vonmises(0.1).logpdf(np.pi) + stats.vonmises(4, np.pi).logpdf(SPREAD).sum()

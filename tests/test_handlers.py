@@ -194,6 +194,16 @@ def test_a_recurrent_network_runs_in_64_bits():
     assert posterior.log_likelihood(params) == pytest.approx(expected, rel=1e-12)
 
 
+def test_a_reparameterisation_with_its_default_centring_is_sampled():
+    @handlers.reparam(config={"a": reparam.LocScaleReparam()})
+    def model():
+        sample("y", N(sample("a", N(1, 2))), obs=Y)
+
+    mode = bj.laplace(bj.model(model)(), seed=0).mode
+    assert mode.params["a"] == pytest.approx((Y.sum() + 0.25) / 12.25)
+    assert mode.standard_errors["a"] == pytest.approx(12.25**-0.5)
+
+
 def walk(y):
     def step(level, y):
         level = sample("level", N(level, 0.5))

@@ -7,6 +7,7 @@ the model uses as an ordinary number is not.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from numpyro.distributions.transforms import Transform
 from bayesjax.density import Kind
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.sites import Latent, Role, Trace
+from bayesjax.graph.capture import body_of
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, varying
@@ -63,8 +65,27 @@ def _onto(circle: Any) -> Wrap:
     return Wrap((low + high) / 2, high - low)
 
 
-def _may_be_periodic(node: Node) -> bool:
-    return bool(_PERIODIC & held_by(node)) or getattr(node.dtype, "kind", "") == "c"
+def _kind(node: Node) -> str:
+    return getattr(node.dtype, "kind", "")
+
+
+def _may_be_periodic(outputs: list[Node], sources: set[Node]) -> bool:
+    """Whether the sources reach a periodic function, which is far cheaper to learn than whether the
+    density joins its ends."""
+    reached = downstream(outputs, sources)
+    for node in reached:
+        if _kind(node) == "c":
+            return True
+        if _PERIODIC.isdisjoint(held_by(node)) or _kind(node) in ("i", "u"):
+            continue
+        if not ((body := body_of(node)) and body.outputs):
+            return True
+        inner = [n for n in varying(body.outputs) if n.op == "variable" and _kind(n) == "f"]
+        if _may_be_periodic(
+            body.outputs, {n for n in inner if body.operands.get(n, node) in reached}
+        ):
+            return True
+    return False
 
 
 def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> bool:
@@ -83,12 +104,11 @@ def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> 
 
 def _is_unwrapped(site: Latent, trace: Trace) -> bool:
     """Whether this is the site that a `CircularReparam` puts in the place of an angle."""
-    roles, angle = (
-        {term.name: term.role for term in trace.terms},
-        site.name.removesuffix("_unwrapped"),
-    )
-    replaced = angle != site.name and angle in trace.reported and f"{angle}_factor" in roles
-    return replaced and roles[site.name] is Role.IMPROPER and not site.kinds.any()
+    angle = site.name.removesuffix("_unwrapped")
+    if angle == site.name or angle not in trace.reported or site.kinds.any():
+        return False
+    roles = {term.name: term.role for term in trace.terms}
+    return f"{angle}_factor" in roles and roles[site.name] is Role.IMPROPER
 
 
 def _trial_points(trace: Trace, terms: list[Node]) -> list[dict[Node, Any]]:
@@ -106,27 +126,39 @@ def find_angles(trace: Trace) -> set[str]:
     """The sites of a trace that should be traced again, on a `Circle`."""
     found = {site.name for site in trace.latents if _is_unwrapped(site, trace)}
     terms = [term.elements for term in trace.terms]
-    for site in trace.latents:
-        on_interval = site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT)
-        reached = downstream(terms, {site.position}) if on_interval else set()
-        if any(map(_may_be_periodic, reached)):
+    sites = [
+        site
+        for site in trace.latents
+        if site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT)
+    ]
+    if not (sites and _may_be_periodic(terms, {site.position for site in sites})):
+        return found
+    for site in sites:
+        if _may_be_periodic(terms, {site.position}):
+            reached = downstream(terms, {site.position})
             own = [term for term in terms if term in reached]
-            if all(_joins_its_ends(site, own, point) for point in _trial_points(trace, own)):
-                found.add(site.name)
+            # A solver in the model may raise at the ends of a prior, where no fit would go.
+            with contextlib.suppress(Exception):
+                if all(_joins_its_ends(site, own, point) for point in _trial_points(trace, own)):
+                    found.add(site.name)
     return found
 
 
 def periods(trace: Trace) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The middle and the length of the circle, for each reported site that is on a fixed one."""
-    found = {name: (0.0, 2 * np.pi) for name, n in trace.reported.items() if n.op == "atan2"}
+    radians = np.zeros(()), np.array(2 * np.pi)
+    found = {name: radians for name, node in trace.reported.items() if node.op == "atan2"}
     for site in trace.latents:
         circle = site.transform
         if isinstance(circle, Wrap) and not (circle.middle.varies or circle.period.varies):
-            found[site.name] = value_of(circle.middle), value_of(circle.period)
-            if site.scanned:  # The leading axis is that of the steps.
-                found[site.name] = tuple(array[0] for array in found[site.name])
-            if site.name.removesuffix("_unwrapped") in trace.reported:
-                found[site.name.removesuffix("_unwrapped")] = found[site.name]
-    return {
-        name: (np.asarray(middle), np.asarray(period)) for name, (middle, period) in found.items()
-    }
+            # In a scan they have a leading axis for the steps, and the site's other axes follow it.
+            middle, period = (
+                value_of(node).reshape(
+                    node.shape[:1] + (1,) * (site.value.ndim - node.ndim) + node.shape[1:]
+                    if site.scanned
+                    else node.shape
+                )
+                for node in (circle.middle, circle.period)
+            )
+            found[site.name] = found[site.name.removesuffix("_unwrapped")] = middle, period
+    return found

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpyro.handlers import seed
-from numpyro.primitives import Messenger
+from numpyro.handlers import reparam, seed
+from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.errors import ModelError, warn
 from bayesjax.frontend import control_flow
@@ -102,6 +102,8 @@ class Recorder(Messenger):
     def _parameter(self, site: Message) -> Any:
         """The value of a `param`. It is None for a module that asks whether it has weights yet."""
         name, initial = site["name"], seed(site["fn"], 0)(*site["args"])
+        if name.endswith("_centered") and any(isinstance(h, reparam) for h in _PYRO_STACK):
+            return initial  # `LocScaleReparam` gives the same posterior whatever this is.
         if name in self._arrays or np.isscalar(initial) or hasattr(initial, "shape"):
             self._arrays.add(name)
             return self.estimate({**site, "args": (initial,)})
