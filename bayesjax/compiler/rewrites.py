@@ -109,6 +109,8 @@ class _Rewrite:
         total = parameters.get("total_count")
         if total is not None and total.varies:
             raise Declined("the number of trials depends on parameters")
+        if "probs" in parameters and parameters["probs"].op == "ndtr":
+            raise Declined("a probit link has no fused kernel")
         trials, heads = self.data(total, 1.0), self.data(self.term.value, 0.0)
         constant = np.float64(0)
         if total is not None:

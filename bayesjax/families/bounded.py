@@ -6,6 +6,7 @@ or makes the density infinite.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 
 from bayesjax.families.chances import at_ends, interior, log_between, log_tails, quantile
 from bayesjax.families.family import Tails
-from bayesjax.graph.special import log_expit
+from bayesjax.graph.special import NARROW, log_expit
 
 
 def _bounds(fn: Any) -> tuple[Any, Any]:
@@ -34,12 +35,15 @@ def truncated_quantile(fn: Any, log_odds: Any) -> Any:
     """Each tail of the base is its part outside the bounds, plus a share of the part inside."""
     base, (low, high) = fn.base_dist, _bounds(fn)
     whole = log_between(base, low, high)
-    below, above = whole + log_expit(log_odds), whole + log_expit(-log_odds)
-    if low is not None:
-        below = jnp.logaddexp(below, log_tails(base, low)[0])
-    if high is not None:
-        above = jnp.logaddexp(above, log_tails(base, high)[1])
-    return jnp.clip(quantile(base, below - above), low, high)
+    before = -jnp.inf if low is None else log_tails(base, low)[0]
+    after = -jnp.inf if high is None else log_tails(base, high)[1]
+    below = jnp.logaddexp(before, whole + log_expit(log_odds))
+    above = jnp.logaddexp(after, whole + log_expit(-log_odds))
+    x = jnp.clip(quantile(base, below - above), low, high)
+    if low is None or high is None:
+        return x
+    is_flat = whole - jnp.minimum(before, after) < math.log(NARROW)
+    return jnp.where(is_flat, low + jnp.where(is_flat, high - low, 0) * jax.nn.sigmoid(log_odds), x)
 
 
 def _unless_censored(fn: Any, value: Any, tail: Any) -> Any:
@@ -101,3 +105,8 @@ def interval_checked(fn: Any, value: Any) -> Any:
         for x, end in [(low, "lower_bound"), (high, "upper_bound")]
     ]
     return jnp.stack(jnp.broadcast_arrays(*ends), axis=-1)
+
+
+def interval_width(fn: Any, value: Any) -> Any:
+    low, high, _, is_exact = _interval(fn, value)
+    return jnp.where(is_exact, 0.0, high - low)

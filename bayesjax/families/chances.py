@@ -64,11 +64,31 @@ def _log(chance: Any) -> Any:
     return jnp.where(chance == 0, -jnp.inf, jnp.log(jnp.where(chance == 0, 1.0, chance)))
 
 
+def _far_tail(fn: Any, x: Any, is_far: Any) -> Any:
+    """The log chance beyond a far point, from the slope and curvature of the log density there. It
+    is exact for exponential and power tails, and has three digits for a Normal's."""
+
+    def slopes(x: Any) -> Any:
+        return jax.grad(lambda x: jnp.sum(fn.log_prob(x)))(x)
+
+    x = jnp.broadcast_to(x, is_far.shape)
+    slope, pull_back = jax.vjp(slopes, x)
+    slope = jnp.where(is_far, slope, 1.0)
+    curvature = jnp.where(is_far, pull_back(jnp.ones_like(x))[0], 0.0)
+    return fn.log_prob(x) - 0.5 * jnp.log((slope - curvature / slope) ** 2)
+
+
 def _from_cdf(fn: Any, x: Any) -> Tails:
+    """For a class with no row. Below 1e-12, `1 - cdf` has fewer digits than `_far_tail`."""
     if type(fn).cdf is dist.Distribution.cdf:
         raise NotImplementedError(f"{type(fn).__name__} has no `cdf`, which censoring needs")
     chance = fn.cdf(x)
-    return _log(chance), _log(1 - chance)
+    below, above = _log(chance), _log(1 - chance)
+    if fn.support.is_discrete:
+        return below, above
+    is_far = jnp.stack([chance == 0, 1 - chance < 1e-12])
+    far = _far_tail(fn, x, is_far.any(axis=0))
+    return jnp.where(is_far[0], far, below), jnp.where(is_far[1], far, above)
 
 
 def log_tails(fn: Any, x: Any) -> Tails:
@@ -83,21 +103,32 @@ def log_tails(fn: Any, x: Any) -> Tails:
     )
 
 
+def _window(fn: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """The log chance between two points is `outer + log(1 - exp(-gap))`. Both forms of that here
+    keep their digits in either tail."""
+    if family_of(type(fn)).symmetric:
+        is_upper = low + high > 2 * fn.loc
+        first = log_tails(fn, jnp.where(is_upper, 2 * fn.loc - high, low))[0]
+        second = log_tails(fn, jnp.where(is_upper, 2 * fn.loc - low, high))[0]
+        return second - first, second
+    (below_low, above_low), (below_high, above_high) = log_tails(fn, low), log_tails(fn, high)
+    return (below_high - above_high) - (below_low - above_low), below_high + above_low
+
+
 def log_between(fn: Any, low: Any, high: Any) -> Any:
     """The log chance above `low` and up to `high`. Either may be None."""
     if low is None or high is None:
         return log_tails(fn, high)[0] if low is None else log_tails(fn, low)[1]
     if family_of(type(fn)).log_tails is mixed:  # Between its modes, neither of its tails is small.
         return _mixing(fn, log_between, low, high)
-    (below_low, above_low), (below_high, above_high) = log_tails(fn, low), log_tails(fn, high)
-    gap = (below_high - above_high) - (below_low - above_low)
+    gap, outer = _window(fn, low, high)
     is_open = ~jnp.isfinite(gap) | (low == high)
     middle = jnp.where(is_open, interior(fn), (low + high) / 2)
     midpoint = _log(jnp.where(is_open, 0.0, high - low))
     if fn.support.is_discrete:  # The next count is the only one that a narrow window can hold.
         middle = jnp.where(is_open, interior(fn), jnp.floor(low) + 1)
         midpoint = _log(jnp.where(is_open, 0.0, jnp.floor(high) - jnp.floor(low)))
-    return log_window(gap, below_high + above_low, midpoint + fn.log_prob(middle))
+    return log_window(gap, outer, midpoint + fn.log_prob(middle))
 
 
 def quantile(fn: Any, log_odds: Any) -> Any:

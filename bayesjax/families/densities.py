@@ -23,6 +23,7 @@ from bayesjax.graph.special import (
     log_expit,
     log_exprel,
     log_gamma_density,
+    log_ndtr,
     log_rising,
     log_trials,
     ndtri_exp,
@@ -63,6 +64,20 @@ def bernoulli_logits(fn: Any, value: Any) -> Any:
 def binomial_logits(fn: Any, value: Any) -> Any:
     value = value.astype(float)
     return _log_choose(fn.total_count, value) + log_trials(fn.logits, value, fn.total_count - value)
+
+
+# By the operation that makes a probability: its log, for a link that is symmetric about zero.
+LOG_LINKS = {"logistic": log_expit, "ndtr": log_ndtr}
+
+
+def linked_trials(link: str, predictor: Any, value: Any, total_count: Any = None) -> Any:
+    """Trials whose `probs` are a link of a predictor, even where they round to 0 or 1."""
+    log_link = LOG_LINKS[link]
+    if total_count is None:
+        return log_link((2 * value - 1) * predictor)
+    counts = [(value, predictor), (total_count - value, -predictor)]
+    chance = sum(count * log_link(jnp.where(count == 0, 0.0, x)) for count, x in counts)
+    return _log_choose(total_count, value) + chance
 
 
 def poisson(fn: Any, value: Any) -> Any:

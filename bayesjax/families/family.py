@@ -30,6 +30,7 @@ class Family(NamedTuple):
 
     # For truncation and censoring. Values are inside the support, and log odds are finite.
     log_tails: Callable[[Any, Any], Tails] | None = None
+    symmetric: bool = False  # about `loc`, so that a window needs only lower tails
     quantile: Callable[[Any, Any], Any] | None = None  # at given log odds
 
     # For a site of this family:
@@ -37,6 +38,8 @@ class Family(NamedTuple):
     site_log_prob: Callable[[Any, Any], Any] | None = None  # if it differs from `log_prob`
     observable: Any = None  # where the density is finite, if NumPyro's support says otherwise
     checked: Callable[[Any, Any], Any] | None = None  # observations, as the checks should see them
+    width: Callable[[Any, Any], Any] | None = None  # of observations that are intervals
+    has_atom: bool = False  # whether one value has a chance of its own, which no sampler would find
     rewrite: str | None = None  # the name of its rewrite in `compiler.rewrites`
     concave_in: tuple[str, str | None] | None = None  # a parameter, and the op that links it
     information: Callable[..., Information] | None = None  # Fisher's, given the parameters

@@ -5,10 +5,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import while_loop
 from numpy.random import Generator
 from numpyro.distributions.util import binomial as jax_binomial
+
+from bayesjax.graph.special import log_complement
 
 _TINY = np.finfo(float).tiny  # keeps what has underflowed inside its support
 _LARGEST_RATE = 1e18  # of a count that 64 bits hold
@@ -46,3 +50,35 @@ def traced_binomial(fn: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> An
     """Counts are integers whatever the type of the trials, which NumPyro 0.21 needs to be too."""
     trials = jnp.asarray(fn.total_count).astype(int)
     return jax_binomial(key, fn.probs, trials, sample_shape + fn.batch_shape)
+
+
+def _positive_counts(base: Any, key: Any, sample_shape: tuple[int, ...]) -> Any:
+    """NumPyro redraws zeros until none is left, which takes for ever at a tiny rate. Where that
+    would be slow, these count up from 1, until the chances passed exceed a uniform draw."""
+    zeros = jnp.zeros(base.shape(sample_shape), int)
+    log_positive = log_complement(base.log_prob(zeros))
+    is_low = (log_positive < np.log(1e-3)) | (
+        base.log_prob(zeros + 1) - log_positive > np.log(0.25)
+    )
+
+    def redraw(state: Any) -> Any:
+        tries, counts = state
+        new = base.sample(jax.random.fold_in(key, tries), sample_shape).astype(int)
+        return tries + 1, jnp.where((counts == 0) & ~is_low, new, counts)
+
+    def count_up(state: Any) -> Any:
+        counts, left = state
+        counts += left > 0
+        chance = jnp.exp(base.log_prob(counts) - log_positive)
+        return counts, jnp.where(chance > 0, left - chance, 0.0)
+
+    counts = while_loop(lambda state: jnp.any((state[1] == 0) & ~is_low), redraw, (1, zeros))[1]
+    left = is_low * (1 - jax.random.uniform(jax.random.fold_in(key, 0), zeros.shape))
+    return while_loop(lambda state: jnp.any(state[1] > 0), count_up, (counts, left))[0]
+
+
+def traced_hurdle(fn: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+    (gate_key, key), base = jax.random.split(key), fn.base_dist
+    draw = _positive_counts if base.support.is_discrete else type(base).sample
+    is_zero = jax.random.bernoulli(gate_key, fn.gate, fn.shape(sample_shape))
+    return jnp.where(is_zero, 0, draw(base, key, sample_shape))

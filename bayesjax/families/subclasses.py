@@ -8,7 +8,6 @@ a model. So the formulas reach mixtures, loops and the model's own calls of `log
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator
@@ -52,6 +51,10 @@ def _members(cls: type, family: Family) -> dict[str, Any]:
     if formula := family.log_prob:
         members["log_prob"] = validate_sample(
             lambda self, value, intermediates=None: formula(self, jnp.asarray(value))
+        )
+    if checked := family.checked:
+        members["_validate_sample"] = lambda self, value: jnp.all(
+            self.support(checked(self, value)), axis=tuple(range(-self.event_dim, 0))
         )
     if family.sample:
         members["sample"] = family.sample
@@ -108,7 +111,7 @@ def copied(fn: Any, change: Callable[[Any], None]) -> Any:
             return type(value)(map(copy_of, value))
         return copied(value, change) if isinstance(value, dist.Distribution) else value
 
-    new = copy.copy(fn)
+    new = type(fn).__new__(type(fn))
     vars(new).update({name: copy_of(value) for name, value in vars(fn).items()})
     change(new)
     return new

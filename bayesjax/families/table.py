@@ -30,7 +30,7 @@ FAMILIES.update(
     # On the real line
     Normal=Family(
         log_tails=tails.normal, quantile=tails.normal_quantile, recorded=_ALWAYS, rewrite="normal",
-        concave_in=("loc", None), information=information.located(1, 2),
+        symmetric=True, concave_in=("loc", None), information=information.located(1, 2),
     ),
     StudentT=Family(
         log_prob=densities.student, log_tails=tails.student, quantile=tails.student_quantile,
@@ -39,13 +39,13 @@ FAMILIES.update(
     ),
     Cauchy=Family(
         log_tails=tails.cauchy, quantile=tails.cauchy_quantile, recorded=_ALWAYS,
-        information=information.located(0.5, 0.5),
+        symmetric=True, information=information.located(0.5, 0.5),
     ),
     Laplace=Family(
         log_tails=tails.laplace, quantile=tails.laplace_quantile, exact_cdf=True, recorded=_ALWAYS,
         concave_in=("loc", None), information=information.located(1, 1),
     ),
-    Logistic=Family(log_tails=tails.logistic, quantile=tails.logistic_quantile),
+    Logistic=Family(log_tails=tails.logistic, quantile=tails.logistic_quantile, symmetric=True),
     SoftLaplace=Family(log_tails=tails.soft_laplace, quantile=tails.soft_laplace_quantile),
     AsymmetricLaplace=Family(log_tails=tails.laplace),
     AsymmetricLaplaceQuantile=Family(log_tails=tails.quantile_laplace),
@@ -113,6 +113,8 @@ FAMILIES.update(
     NegativeBinomial2=_NEGATIVE_BINOMIAL._replace(keeps=("mean",)),
     BetaNegativeBinomial=Family(log_prob=densities.beta_negative_binomial),
     ZeroInflatedProbs=Family(log_prob=densities.zero_inflated),
+    HurdleProbs=Family(sample=samplers.traced_hurdle, has_atom=True),
+    Delta=Family(has_atom=True),
 
     # Categories
     CategoricalProbs=Family(information=information.categories),
@@ -149,6 +151,6 @@ FAMILIES.update(
     ),
     IntervalCensoredDistribution=Family(
         log_prob=bounded.interval_censored, checked=bounded.interval_checked,
-        keeps=("left_censored", "right_censored"),
+        width=bounded.interval_width, keeps=("left_censored", "right_censored"),
     ),
 )  # fmt: skip

@@ -41,7 +41,10 @@ def check(trace: Trace, arguments: Arguments, points: Sequence[Point]) -> Trace:
     # Terms come first, so that a lookup which a mask covers is seen with that mask.
     outputs = [*((term.name, term.elements) for term in trace.terms), *trace.reported.items()]
     check_indices(outputs, arguments, masks)
-    return replace(trace, terms=[_without_gaps(t, arguments, points) for t in trace.terms])
+    # Times an infinite predictor, a coefficient of one sign merely makes a row certain.
+    mirrored = {**points[-1], **{node: -points[-1][node] for node in trace.variables}}
+    terms = [_without_gaps(term, arguments, [*points, mirrored]) for term in trace.terms]
+    return replace(trace, terms=terms)
 
 
 def check_simulation(terms: Sequence[Term], arguments: Arguments, point: Point) -> None:

@@ -17,7 +17,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
 from bayesjax.errors import DataError, ModelError, warn
-from bayesjax.families import Recorded, copied, exact, own_family
+from bayesjax.families import Recorded, copied, exact, family_of, own_family
+from bayesjax.families.densities import LOG_LINKS, linked_trials
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
@@ -119,8 +120,8 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
     for name, constraint in base.arg_constraints.items() if stacked else ():
         if constraint is constraints.boolean:  # Other bad parameters give NaN, and so are caught.
             found.append((name, base, constraint, base.get_args()[name]))
+    family = own_family(base)
     if site["is_observed"] and not stacked:
-        family = own_family(base)
         observed = family.checked(base, site["value"]) if family.checked else site["value"]
         found.append((None, base, family.observable or base.support, observed))
     kept = []
@@ -130,6 +131,9 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
         aligned = fn is base and (by_row or base.event_dim == constraint.event_dim)
         if constraint.event_dim <= np.ndim(value) and (aligned or mask is None):
             kept.append(Condition(name, type(fn).__name__, constraint, value, mask, aligned))
+    if site["is_observed"] and family.width:
+        width, name = family.width(base, site["value"]), type(base).__name__
+        kept.append(Condition("width", name, constraints.nonnegative, width, mask, True))
     return kept
 
 
@@ -138,28 +142,84 @@ def _numeric(value: Any, support: Any, is_index: bool) -> Any:
     return jnp.asarray(value) if jnp.iscomplexobj(value) else jnp.asarray(value).astype(dtype)
 
 
-def describe(site: dict[str, Any], role: Role) -> Term:
-    """A site's term, with traced arrays where `finish` will find nodes."""
-    name, fn, value, scale = site["name"], site["fn"], site["value"], site["scale"]
-    base, mask, event_dims = unwrap(fn)
-    base, is_factor = exact(base), type(base) is dist.Unit
-    if site["is_observed"] and not is_factor:
+def _check_site(site: dict[str, Any], base: Any) -> None:
+    """Refuse observations that cannot be read, and unknowns that cannot be explored."""
+    name, value = site["name"], site["value"]
+    if site["is_observed"]:
         is_text = np.dtype(getattr(value, "dtype", float)).kind in "OSUM"
         if is_text or isinstance(value, list | tuple | str):
             raise DataError(
                 f"Site '{name}' observes values that are not numbers in one array. Pass codes for "
                 "labels, and rows of equal length."
             )
-        _check_shapes(site)
+        return _check_shapes(site)
+    for part in [base, *_nested(base)]:
+        if family_of(type(part)).has_atom and not base.support.is_discrete:
+            raise ModelError(
+                f"Site '{name}' is continuous, but {type(part).__name__} gives one of its values a "
+                "chance of its own, which no search or sampler would find. Use `deterministic` for "
+                "a fixed value, and a Bernoulli site times a continuous one for a possible zero."
+            )
+
+
+def _scale(site: dict[str, Any], shape: tuple[int, ...], event_dims: int) -> Any:
+    """A site's weights, along the axes of its elements."""
+    scale = site["scale"]
+    if scale is None or not np.ndim(scale):
+        return scale
+    scale = jnp.reshape(scale, np.shape(scale) + (1,) * event_dims)
+    if np.prod(np.broadcast_shapes(scale.shape, shape)) > np.prod(shape):
+        raise DataError(
+            f"Site '{site['name']}' has shape {shape} but is scaled by weights of shape "
+            f"{scale.shape}, which would multiply its terms. Give the weights its shape, as with "
+            "`ravel()`."
+        )
+    return scale
+
+
+def _recorded(site: dict[str, Any], base: Any) -> tuple[str, dict[str, Any]] | None:
+    """The family and parameters of a site whose formula need not be traced."""
+    if _is_known(site, base):
+        return type(base).__name__, base.get_args()
+    if "_control_flow_done" in site:
+        return None
+    if type(base) is dist.MultivariateNormal:
+        return "MultivariateNormal", {"loc": base.loc, "scale_tril": base.scale_tril}
+    if type(base) is dist.MixtureSameFamily and type(base.component_distribution) is dist.Normal:
+        parts = base.component_distribution.get_args() | base.mixing_distribution.get_args()
+        return "NormalMixture", parts
+    return None
+
+
+def _traced(site: dict[str, Any], base: Any, mask: Any, shape: tuple[int, ...]) -> Any:
+    """A site's elements, from its distribution's own `log_prob`."""
+    value = site["value"]
+    is_index = np.dtype(jnp.result_type(value)).kind != "f" or isinstance(
+        base.support, constraints.integer_interval
+    )
+    base = _validating(base, "_control_flow_done" in site and type(base) is not dist.Unit)
+    masked = base if mask is None else base.expand(shape).mask(mask)
+    try:
+        log_prob = masked.log_prob(_numeric(value, base_constraint(base.support), is_index))
+    except NotImplementedError as error:
+        reason = str(error) or f"{type(base).__name__}, or a part of it, has no `log_prob`"
+        raise ModelError(
+            f"Site '{site['name']}' has no density: {reason}. Choose another distribution, or "
+            "write the log density with `numpyro.factor`."
+        ) from None
+    return jnp.broadcast_to(log_prob, shape).astype(float)
+
+
+def describe(site: dict[str, Any], role: Role) -> Term:
+    """A site's term, with traced arrays where `finish` will find nodes."""
+    name, fn, value = site["name"], site["fn"], site["value"]
+    base, mask, event_dims = unwrap(fn)
+    base, is_factor = exact(base), type(base) is dist.Unit
+    if not is_factor:
+        _check_site(site, base)
     batch = np.shape(value)[: max(np.ndim(value) - base.event_dim, 0)]
     shape = np.broadcast_shapes(batch, fn.shape()[: len(fn.shape()) - base.event_dim])
-    if scale is not None and np.ndim(scale):
-        scale = jnp.reshape(scale, np.shape(scale) + (1,) * event_dims)
-        if np.prod(np.broadcast_shapes(scale.shape, shape)) > np.prod(shape):
-            raise DataError(
-                f"Site '{name}' has shape {shape} but is scaled by weights of shape {scale.shape}, "
-                "which would multiply its terms. Give the weights its shape, as with `ravel()`."
-            )
+    scale = _scale(site, shape, event_dims)
     if is_factor and len(shape) == 2 and shape[0] == shape[1] > 5:
         warn(
             f"The factor '{name}' has shape {shape}, as a column (n, 1) against a vector (n,) "
@@ -176,31 +236,9 @@ def describe(site: dict[str, Any], role: Role) -> Term:
         given = base.get_args() if readable else {}
         arguments = {name: array for name, array in given.items() if array is not None}
         term = replace(term, distribution=type(base).__name__, arguments=arguments)
-    if _is_known(site, base):
-        return replace(term, family=type(base).__name__, parameters=base.get_args())
-    stacked = "_control_flow_done" in site
-    if type(base) is dist.MultivariateNormal and not stacked:
-        parameters = {"loc": base.loc, "scale_tril": base.scale_tril}
-        return replace(term, family="MultivariateNormal", parameters=parameters)
-    if type(base) is dist.MixtureSameFamily and not stacked:
-        parts = base.component_distribution
-        if type(parts) is dist.Normal:
-            parameters = parts.get_args() | base.mixing_distribution.get_args()
-            return replace(term, family="NormalMixture", parameters=parameters)
-    is_index = np.dtype(jnp.result_type(value)).kind != "f" or isinstance(
-        base.support, constraints.integer_interval
-    )
-    base = _validating(base, stacked and not is_factor)
-    masked = base if mask is None else base.expand(shape).mask(mask)
-    try:
-        log_prob = masked.log_prob(_numeric(value, base_constraint(base.support), is_index))
-    except NotImplementedError as error:
-        reason = str(error) or f"{type(base).__name__}, or a part of it, has no `log_prob`"
-        raise ModelError(
-            f"Site '{name}' has no density: {reason}. Choose another distribution, or write the "
-            "log density with `numpyro.factor`."
-        ) from None
-    elements: Any = jnp.broadcast_to(log_prob, shape).astype(float)
+    if recorded := _recorded(site, base):
+        return replace(term, family=recorded[0], parameters=recorded[1])
+    elements = _traced(site, base, mask, shape)
     return replace(term, elements=elements if scale is None else scale * elements)
 
 
@@ -224,17 +262,23 @@ class _Formula:
 
     family: str
     shape: tuple[int, ...]
+    link: str | None = None  # of `probs`, in which case `parameters` has their "predictor" too
 
     def __call__(self, parameters: dict[str, Any], value: Any, mask: Any, scale: Any) -> Any:
         floats = {name: array.astype(float) for name, array in parameters.items()}
+        predictor = floats.pop("predictor", None)
         build = _normal_mixture if self.family == "NormalMixture" else getattr(dist, self.family)
         base = copied(exact(build(**floats, validate_args=False)), _without_checks)
-        formula, value = own_family(base).site_log_prob or type(base).log_prob, value.astype(float)
+        value = value.astype(float)
         if mask is not None:  # A masked row may hold anything, and must still have a gradient.
             rows = jnp.broadcast_to(value, self.shape + base.event_shape)
             kept = mask.reshape(mask.shape + (1,) * base.event_dim)
             value = jnp.where(kept, value, base.support.feasible_like(rows))
-        log_prob = jnp.broadcast_to(formula(base, value), self.shape)
+        if self.link:
+            log_prob = linked_trials(self.link, predictor, value, floats.get("total_count"))
+        else:
+            log_prob = (own_family(base).site_log_prob or type(base).log_prob)(base, value)
+        log_prob = jnp.broadcast_to(log_prob, self.shape)
         log_prob = log_prob if mask is None else jnp.where(mask, log_prob, 0.0)
         return log_prob if scale is None else scale * log_prob
 
@@ -283,8 +327,11 @@ def finish(term: Term) -> Term:
     parameters take an observation out of its support or make a distribution invalid."""
     elements, margins = term.elements, []
     if term.family is not None:
-        formula = _Formula(term.family, elements.shape)
-        elements = apply(formula, term.parameters, term.value, term.mask, term.scale)
+        formula, parameters = _Formula(term.family, elements.shape), dict(term.parameters)
+        probs = parameters.get("probs") if term.family != "NormalMixture" else None
+        if probs and probs.op in LOG_LINKS:
+            formula, parameters["predictor"] = replace(formula, link=probs.op), probs.inputs[0]
+        elements = apply(formula, parameters, term.value, term.mask, term.scale)
     for condition in term.conditions:
         walls = _walls(condition)
         if walls:

@@ -27,7 +27,9 @@ from jax.scipy import special
 SPECIAL: dict[str, Callable[..., Array]] = {"logit": special.logit, "ndtr": special.ndtr}
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+NARROW = 1e-6  # A window with this share of either tail is taken to have a flat density.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)  # within 3e-16 from 15 on
+_STIRLING_SLOPES = tuple((2 * k + 1) * c for k, c in enumerate(_STIRLING))
 _MILLS = tuple((-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11))  # likewise
 _ABSCISSAS, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 _NEGLIGIBLE = 38.0  # exp(-38) is below the precision of a sum
@@ -47,6 +49,23 @@ def _whole(function: Callable[..., Array]) -> Callable[..., Array]:
     return call
 
 
+def _with_slopes(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
+    """From a function that returns its value and then its partial derivatives, one that returns the
+    value. Its gradient is a fraction of the code that differentiating each branch would give."""
+
+    @functools.wraps(function)
+    def value(*operands: Array) -> Array:
+        return function(*operands)[0]
+
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        result, *slopes = function(*primals)
+        return result, functools.reduce(jnp.add, map(jnp.multiply, slopes, tangents))
+
+    differentiable = jax.custom_jvp(value)
+    differentiable.defjvp(rule)
+    return differentiable
+
+
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Any:
     return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
 
@@ -57,8 +76,10 @@ def side(x: Array) -> Array:
 
 
 @_whole
-def log_expit(x: Array) -> Array:
-    return jnp.where(x < 0, x, 0.0) - jnp.log1p(jnp.exp(-side(x) * x))
+@_with_slopes
+def log_expit(x: Array) -> tuple[Array, Array]:
+    odds = jnp.exp(-side(x) * x)
+    return jnp.where(x < 0, x, 0.0) - jnp.log1p(odds), jnp.where(x < 0, 1.0, odds) / (1 + odds)
 
 
 @_whole
@@ -103,23 +124,28 @@ def log_exprel(x: Array) -> Array:
 
 
 @_whole
-def log_window(gap: Array, outer: Array, midpoint: Array) -> Array:
-    """The log chance between two points whose log odds differ by `gap`, where `outer` is
-    `log(P(below the second) * P(above the first))`. Where the difference has lost six digits, the
-    midpoint rule has twelve, and takes over."""
-    wide = outer + log_complement(-jnp.where(gap >= 1e-6, gap, 1.0))
-    return jnp.where(gap < 1e-6, midpoint, wide)
+@_with_slopes
+def log_window(gap: Array, outer: Array, midpoint: Array) -> tuple[Array, ...]:
+    """`outer + log(1 - exp(-gap))`, the log chance between two points. Where their `gap` has lost
+    six digits, the midpoint rule has twelve, and takes over."""
+    is_narrow, share = gap < NARROW, -jnp.expm1(-jnp.where(gap >= NARROW, gap, jnp.inf))
+    narrow = is_narrow.astype(gap.dtype)
+    return jnp.where(is_narrow, midpoint, outer + jnp.log(share)), 1 / share - 1, 1 - narrow, narrow
 
 
 @_whole
-def log_ndtr(z: Array) -> Array:
+@_with_slopes
+def log_ndtr(z: Array) -> tuple[Array, Array]:
     """JAX's own switches to a short series at -20, and its second derivative suffers."""
     far = z < (-15 if z.dtype == np.float64 else -8)
-    low, middle = jnp.where(far, z, -15.0), jnp.where(far, 0.0, z)
+    low, middle = jnp.where(far, z, -15.0), jnp.where(far | (z > 40), 40.0, z)
     tail = 0.5 * lax.erfc(side(middle) * middle * math.sqrt(0.5))
-    factor = jnp.where(far, _polynomial(_MILLS, low**-2) / -low, jnp.where(z < 0, tail, 1.0))
-    rest = jnp.where(far, -0.5 * low**2 - LOG_ROOT_2PI, jnp.log1p(-jnp.where(z < 0, 0.0, tail)))
-    return jnp.log(factor) + rest
+    chance = jnp.where(z < 0, tail, 1 - tail)
+    factor = jnp.where(far, _polynomial(_MILLS, low**-2) / -low, chance)
+    log = jnp.log(factor) - jnp.where(far, 0.5 * low**2 + LOG_ROOT_2PI, 0.0)
+    near_one = -tail * _polynomial((1, 1 / 2, 1 / 3), tail)  # from 4.3 on, where `tail` is 1e-5
+    density = jnp.where(far, 1.0, jnp.exp(-0.5 * middle**2 - LOG_ROOT_2PI))
+    return jnp.where(z > 4.3, near_one, log), density / factor
 
 
 @_whole
@@ -134,12 +160,17 @@ def ndtri_exp(log_chance: Array) -> Array:
 
 
 @_whole
-def scaled_gammaln(x: Array) -> Array:
+@_with_slopes
+def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
     large, log = x > 15, jnp.log(x)
     inverse, small = 1 / jnp.where(large, x, 15.0), jnp.where(large, 15.0, x)
     series = LOG_ROOT_2PI - 0.5 * log + inverse * _polynomial(_STIRLING, inverse**2)
-    return jnp.where(large, series, lax.lgamma(small) + small * (1 - log))
+    slope = -inverse * (0.5 + inverse * _polynomial(_STIRLING_SLOPES, inverse**2))
+    return (
+        jnp.where(large, series, lax.lgamma(small) + small * (1 - log)),
+        jnp.where(large, slope, lax.digamma(small) - log),
+    )
 
 
 def log_rising(x: Any, steps: Any) -> Array:
@@ -155,8 +186,12 @@ def betaln(a: Array, b: Array) -> Array:
     return scaled - a * jnp.log1p(b / a) - b * jnp.log1p(a / b)
 
 
-def _deviance_slopes(a: Array, b: Array, logits: Array) -> tuple[Array, Array, Array]:
-    """`log(a / (n p))`, `log(b / (n q))` and `n p - a`, where `n = a + b` and `q = 1 - p`."""
+@_whole
+@_with_slopes
+def half_deviance(a: Array, b: Array, logits: Array) -> tuple[Array, ...]:
+    """How far `log_trials` falls short of its greatest value, without forming either (Loader 2000,
+    "Fast and accurate computation of binomial probabilities"). For `n` trials of chance `p`, the
+    slopes are `log(a / (n p))`, `log(b / (n (1 - p)))` and the surplus `n p - a`."""
     odds, negative = jnp.exp(-side(logits) * logits), logits < 0
     surplus = jnp.where(negative, b * odds - a, b - a * odds) / (1 + odds)
     normaliser = jnp.log1p(odds)
@@ -167,26 +202,8 @@ def _deviance_slopes(a: Array, b: Array, logits: Array) -> tuple[Array, Array, A
         return -jnp.log1p(ratio) - jnp.where(near, 0.0, log_chance - normaliser)
 
     first = log_ratio(a, b, surplus, jnp.where(negative, logits, 0.0))
-    return first, log_ratio(b, a, -surplus, jnp.where(negative, 0.0, -logits)), surplus
-
-
-@jax.custom_jvp
-def _half_deviance(a: Array, b: Array, logits: Array) -> Array:
-    first, second, _ = _deviance_slopes(a, b, logits)
-    return a * first + b * second
-
-
-@_half_deviance.defjvp
-def _half_deviance_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (a, b, _), slopes = primals, _deviance_slopes(*primals)
-    return a * slopes[0] + b * slopes[1], sum(s * t for s, t in zip(slopes, tangents))
-
-
-@_whole
-def half_deviance(successes: Array, failures: Array, logits: Array) -> Array:
-    """How far `log_trials` falls short of its greatest value, without forming either (Loader 2000,
-    "Fast and accurate computation of binomial probabilities")."""
-    return _half_deviance(successes, failures, logits)
+    second = log_ratio(b, a, -surplus, jnp.where(negative, 0.0, -logits))
+    return a * first + b * second, first, second, surplus
 
 
 def log_gamma_density(shape: Any, log_ratio: Any) -> Array:
