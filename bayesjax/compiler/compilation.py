@@ -113,15 +113,10 @@ class Compilation:
     @cached_property
     def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:
         """The density as it was written, with its kinks and the margins of its walls."""
-        whole = total([*(term.elements for term in self.summed.terms), *self.summed.parts])
+        roots = [*(term.elements for term in self.summed.terms), *self.summed.parts]
         margins = [margin for term in self.summed.terms for margin in term.margins]
-        # These families are smooth, although NumPyro writes them with `abs` and `max`.
-        smooth = [t for t in self.summed.terms if t.family in ("BernoulliLogits", "BinomialLogits")]
-        roots = [t.elements for t in self.summed.terms if all(t is not other for other in smooth)]
-        roots += [term.parameters["logits"] for term in smooth]
-        roots += self.summed.parts
         gaps = attempt("search for kinks", lambda: kinks.find_kinks(roots), self.notes)
-        return whole, gaps or {}, margins
+        return total(roots), gaps or {}, margins
 
     def smoothed(
         self, points: Sequence[Point]

@@ -21,14 +21,15 @@ def explanation(compilation: Compilation) -> Iterator[str]:
             yield f"    transformed by {type(latents[term.name].transform).__name__}"
         yield from (f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1])
     yield from compilation.summed.notes
-    declined = list(compilation.notes)
+    declined = [*compilation.summed.declined, *compilation.notes]
     if effects := random_effects(trace, notes=declined):
         fixed_effects(trace, effects, notes=declined)
     all_effects(trace, notes=declined)
     stepwise_sites(trace, notes=declined)
+    concave = is_log_concave(trace, notes=declined)
     yield from (f"{note[0].upper()}{note[1:]}." for note in dict.fromkeys(declined))
     if not compilation.optimize:
         yield "Rewrites are off (optimize=False)."
-    if is_log_concave(trace):
+    if concave:
         yield "The density is log-concave, so one start finds its mode."
     yield f"Gradient: {traits.first} mode. Second derivatives: {traits.second}."

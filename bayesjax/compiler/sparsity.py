@@ -18,6 +18,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesjax.compiler.kernels import ByRow, Fused
+from bayesjax.compiler.passes import attempt
 from bayesjax.graph.algebra import is_linear
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Dependence, Entangled
@@ -85,9 +86,14 @@ def labels_of(nodes: Sequence[Node], site: Node) -> list[np.ndarray] | None:
     """For each element of each node, a row of the site's elements that it depends on, padded with
     -1. None if one depends on many, or on all of several."""
     dependence = Dependence({site: numbered(site.shape)}, min(_COLOURS, max(site.size - 1, 1)))
-    try:
-        found = [dependence(node) for node in nodes]
-    except Entangled:
+
+    def follow() -> list[np.ndarray] | None:
+        try:
+            return [dependence(node) for node in nodes]
+        except Entangled:
+            return None
+
+    if (found := attempt("sparse Hessian", follow, [])) is None:
         return None
     return [labels.reshape(node.size, labels.shape[-1]) for node, labels in zip(nodes, found)]
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import batching
 
-from bayesjax.graph.operations import CALLBACKS, in_primitive, is_delicate
+from bayesjax.graph.operations import CALLBACKS, HIJAX, in_primitive, is_delicate, primal
 
 shield_p = core.create_call_primitive("shield")
 _vectorise = batching.fancy_primitive_batchers[shield_p]
@@ -36,7 +36,9 @@ def _guards(jaxpr: core.Jaxpr) -> Counter[Hashable]:
         name, params = equation.primitive.name, equation.params
         if not is_delicate(operations := in_primitive(name, params)):
             continue
-        inner = list(core.jaxprs_in_params(params))
+        inner: list[Any] = list(core.jaxprs_in_params(params))
+        if name == HIJAX:
+            inner = [primal(equation.primitive, params, [atom.aval for atom in equation.invars])]
         single = name == "while" and not params["cond_jaxpr"].out_avals[0].shape
         if name == "cond" or (single and operations & CALLBACKS):
             found[tuple(part.debug_info.func_src_info for part in inner)] += 1

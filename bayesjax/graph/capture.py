@@ -19,8 +19,16 @@ from jax.extend import core
 
 from bayesjax.graph.batching import shield_p
 from bayesjax.graph.keys import WithRules
-from bayesjax.graph.nodes import Node, ancestors, constant, variable, varying
-from bayesjax.graph.operations import CUSTOM, LEAK, OWN_RULE, in_primitive, library_name
+from bayesjax.graph.nodes import Node, constant, constants, is_inexact, variable, varying
+from bayesjax.graph.operations import (
+    CUSTOM,
+    HIJAX,
+    LEAK,
+    OWN_RULE,
+    in_primitive,
+    library_name,
+    primal,
+)
 from bayesjax.graph.precision import double_precision
 from bayesjax.graph.program import Program, Scan, Switch, While, frontier, operations, run
 from bayesjax.graph.special import SPECIAL
@@ -34,6 +42,7 @@ _call_p = core.primitives.closed_call_p
 
 _CALLS = {"jit": "jaxpr", _call_p.name: "call_jaxpr", shield_p.name: "call_jaxpr"}
 _IDENTITIES = {"copy", "device_put", "free_ref", "freeze", "new_ref", "stage"}
+_RULED = {*CUSTOM, HIJAX, "remat2"}  # Their rules matter only to derivatives.
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 # XLA turns these powers into products and roots, but only if the exponent is part of the code.
 _PLAIN_POWERS = {-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0}
@@ -177,6 +186,10 @@ def _results(
     return _picks(Node(primitive.name, inputs, None, primitive, params, source), types, source)
 
 
+def _has_derivative(inputs: Sequence[Node], results: Sequence[Any]) -> bool:
+    return any(node.varies for node in inputs) and any(is_inexact(x.dtype) for x in results)
+
+
 def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> list[Node]:
     op, params = equation.primitive.name, equation.params
     types = [var.aval for var in equation.outvars]
@@ -186,10 +199,13 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
         return inputs
     if op == "jit" and (name := library_name(params["jaxpr"]).lstrip("_")) in SPECIAL:
         return [Node(name, inputs, types[0], SPECIAL[name], None, source)]
+    if op == "regularized_incomplete_beta" and (inputs[0].varies or inputs[1].varies):
+        # JAX's has no derivative in its shapes.
+        return [Node("incomplete_beta", inputs, types[0], SPECIAL["incomplete_beta"], None, source)]
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
-    if op in CUSTOM and not any(node.varies for node in inputs):
-        return inline(params["call_jaxpr"], inputs, "literal", source)
+    if op in _RULED and not _has_derivative(inputs, types):
+        return inline(primal(equation.primitive, params, inputs), inputs, "literal", source)
     if op == "empty_ref":
         return [constant(np.zeros(types[0].shape, types[0].dtype))]
     if op == "platform_index":  # `Switch` asks again when it is compiled.
@@ -272,18 +288,13 @@ def _with_data_hoisted(node: Node, picks: list[Node], source: Any) -> list[Node]
     return picks
 
 
-def _constants(outputs: Sequence[Node]) -> list[Node]:
-    """The data of a body that may never run. Nothing may be computed from them ahead of it."""
-    return [node for node in ancestors(outputs) if node.op == "constant"]
-
-
 def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
     params, inner = equation.params, _variables(inputs)
     split = params["cond_nconsts"]
     fixed = split + params["body_nconsts"]
     test = inline(params["cond_jaxpr"], inner[:split] + inner[fixed:], numbers, source)
     outputs = inline(params["body_jaxpr"], inner[split:], numbers, source)
-    lifted = _constants([*test, *outputs])
+    lifted = constants([*test, *outputs])
     everything = [*lifted, *inner]
     function = While(Program(test, everything), Program(outputs, everything), len(lifted) + fixed)
     return function, lifted, Body([*test, *outputs], dict(zip(inner[:fixed], inputs)))
@@ -292,10 +303,11 @@ def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tupl
 def _cond(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
     inner = _variables(inputs)
     branches = [inline(b, inner[1:], numbers, source) for b in equation.params["branches"]]
-    lifted = _constants([node for outputs in branches for node in outputs])
+    # Nothing is computed ahead of a branch, even from data alone, since it may never run.
+    lifted = constants([node for outputs in branches for node in outputs])
     programs = tuple(Program(outputs, [*lifted, *inner]) for outputs in branches)
     function = Switch(programs, len(lifted), equation.params.get("branches_platforms", ()))
-    # A branch may never run, so nothing can be concluded about the data that it reads.
+    # Nor can anything be concluded about the data that it reads.
     return function, lifted, Body([], {})
 
 

@@ -7,25 +7,24 @@ large but never too small: an operation without a rule here couples everything t
 
 from __future__ import annotations
 
+import copy
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from bayesjax.graph.axes import POINTWISE, input_axes, operation
 from bayesjax.graph.capture import apply, inline
-from bayesjax.graph.evaluate import ELEMENTWISE, MOVES, compute, value_of
+from bayesjax.graph.evaluate import MOVES, compute, value_of
 from bayesjax.graph.lookups import addresses, numbered
-from bayesjax.graph.nodes import Node, ancestors, compact
-from bayesjax.graph.program import Switch
+from bayesjax.graph.nodes import Node, ancestors, compact, variable
+from bayesjax.graph.operations import is_guarded, primal
+from bayesjax.graph.program import Scan, Switch, While, held_by
 
 type Labels = np.ndarray
 
-_ELEMENTWISE = {
-    *ELEMENTWISE, "acos", "acosh", "asin", "asinh", "atan2", "atanh", "bessel_i0e", "bessel_i1e",
-    "cbrt", "clamp", "erf_inv", "exp2", "igamma", "igammac", "integer_pow", "log2", "nextafter",
-    "polygamma", "regularized_incomplete_beta", "round", "shift_left", "shift_right_arithmetic",
-    "shift_right_logical", "zeta",
-}  # fmt: skip
+_MOST_ROUNDS = 32  # of following labels round a loop, after which it couples everything
 
 
 class Entangled(Exception):
@@ -67,10 +66,6 @@ def _pooled(labels: Labels, axes: Iterable[int]) -> Labels:
     rest = moved.shape[: labels.ndim - 1 - len(axes)]
     flat = moved.reshape(*rest, int(np.prod(moved.shape[len(rest) :])))
     return np.expand_dims(_tidy(flat), axes)
-
-
-def _everything(labels: Labels) -> Labels:
-    return _pooled(labels, range(labels.ndim - 1))[(0,) * (labels.ndim - 1)]
 
 
 def _moved(move: Callable[..., np.ndarray], parts: Sequence[Labels]) -> Labels:
@@ -158,32 +153,22 @@ def _dot(node: Node, *sides: Labels) -> Labels:
 
 
 def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
-    """The labels of a node, or a list of them if it has several results. None if unknown."""
+    """The labels of a node, or a list of them for several results, if it has a rule of its own."""
     op, params, first = node.op, node.params, inputs[0]
-    if op in _ELEMENTWISE or getattr(node.function, "elementwise", False):
+    if op in POINTWISE or getattr(node.function, "elementwise", False):
         return _union(inputs, node.shape)
     if op in MOVES:
         return _moved(lambda *planes: MOVES[op](node, *planes), inputs)
     if op == "pad":
         return _moved(lambda *p: compute(_with_dtype(node), [a.astype(int) for a in p]), inputs)
+    if op == "optimization_barrier":
+        return inputs
     if op == "tile":
         return np.tile(first, (*params["reps"], 1))
     if op == "split":
         return np.split(first, np.cumsum(params["sizes"])[:-1], params["axis"])
     if op == "unstack":
         return list(np.moveaxis(first, params["axis"], 0))
-    if op in ("argmax", "argmin") or (op.startswith("reduce_") and "axes" in params):
-        return _pooled(first, params["axes"]).squeeze(tuple(params["axes"]))
-    if op in ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"):
-        return _pooled(first, [params["axis"]])
-    if op == "sort":
-        pooled = [_pooled(labels, [params["dimension"]]) for labels in inputs]
-        return [_union(pooled, node.inputs[0].shape)] * len(inputs)
-    if op == "cholesky":
-        return _pooled(first, [node.ndim - 2, node.ndim - 1])
-    if op == "triangular_solve":
-        solved = _pooled(inputs[1], [node.ndim - (2 if params["left_side"] else 1)])
-        return _union([_pooled(first, [node.ndim - 2, node.ndim - 1]), solved], node.shape)
     if op.startswith("scatter") and not node.inputs[1].varies:
         return _scatter(node, first, inputs[2], limit)
     rules: dict[str, Callable[..., Labels]] = {
@@ -192,11 +177,34 @@ def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     return rules[op](node, *inputs) if op in rules else None
 
 
+def _by_axes(node: Node, inputs: list[Labels]) -> Labels:
+    """Each input is pooled, but for its axes that line up with one of the node's."""
+    lines, parts = [input_axes(node, axis) for axis in range(node.ndim)], []
+    for index, labels in enumerate(inputs):
+        owns = [None if line is None else line[index] for line in lines]
+        kept = [own for own in owns if own is not None]
+        mixed = [axis for axis in range(labels.ndim - 1) if axis not in kept]
+        ordered = _pooled(labels, mixed).transpose(*mixed, *kept, -1)[(0,) * len(mixed)]
+        parts.append(np.expand_dims(ordered, [a for a, own in enumerate(owns) if own is None]))
+    return _union(parts, node.shape)
+
+
+def _inlined(node: Node) -> list[Node] | None:
+    """The results of an operation that calls a program once, as nodes of their own."""
+    params, inputs = node.params, node.inputs
+    if node.op == "custom_linear_solve":
+        ends = np.cumsum(params["const_lengths"])
+        given = [*inputs[ends[1] : ends[2]], *inputs[ends[3] :]]
+        return inline(params["jaxprs"].solve, given, "literal")
+    jaxpr = primal(node.function, params, inputs)
+    return None if jaxpr is None else inline(jaxpr, inputs, "literal")
+
+
 class Dependence:
     """The labels of nodes, given those of some variables. No set may be larger than `limit`."""
 
     def __init__(self, labels: Mapping[Node, np.ndarray], limit: int) -> None:
-        self._known: dict[Node, Any] = {n: a.astype(np.int32)[..., None] for n, a in labels.items()}
+        self._known: Any = {node: a.astype(np.int32)[..., None] for node, a in labels.items()}
         self._limit = limit
 
     def __call__(self, output: Node) -> Labels:
@@ -211,7 +219,7 @@ class Dependence:
 
     def _checked(self, node: Node) -> Any:
         found = self._find(node)
-        for labels in found if isinstance(found, list) else [found]:
+        for labels in found if isinstance(found, list) else [] if found is None else [found]:
             if labels.shape[-1] > self._limit:
                 raise Entangled(
                     labels[np.unravel_index(labels[..., -1].argmax(), labels.shape[:-1])]
@@ -219,16 +227,53 @@ class Dependence:
         return found if node.dtype is None else _spread(found, node.shape)
 
     def _find(self, node: Node) -> Any:
-        inputs = [self._known[child] for child in node.inputs] if node.varies else []
-        if node.op == "pick" and inputs:
-            return inputs[0][node.params["index"]] if isinstance(inputs[0], list) else inputs[0]
-        if not any(labels.size for labels in inputs) or not node.size:
+        """For an operation with several results, a list, or None to leave it to each of them."""
+        if not node.varies:
             return np.empty(0, np.int32)
-        if node.op in ("custom_jvp_call", "custom_vjp_call"):
-            return [self(n) for n in inline(node.params["call_jaxpr"], node.inputs, "literal")]
-        if isinstance(node.function, Switch):
-            results = zip(*(apply(branch, *node.inputs) for branch in node.function.branches))
-            which = inputs[node.function.lifted]
+        if node.op == "pick" and (results := self._known[node.inputs[0]]) is not None:
+            return results[node.params["index"]]
+        inputs = [self._known[child] for child in operation(node).inputs]
+        if not any(labels.size for labels in inputs) or not node.size:
+            return None if node.dtype is None else np.empty(0, np.int32)
+        if (found := _rule(node, inputs, self._limit)) is not None:
+            return found
+        return self._inside(node, inputs) if node.dtype is None else _by_axes(node, inputs)
+
+    def _inside(self, node: Node, inputs: list[Labels]) -> list[Labels] | None:
+        """The labels of the results of an operation that holds programs."""
+        function = node.function
+        if is_guarded(held_by(node)):
+            return None
+        try:
+            if isinstance(function, Scan | While):
+                return self._loop(node, inputs)
+            if not isinstance(function, Switch):
+                return None if (outputs := _inlined(node)) is None else list(map(self, outputs))
+            results = zip(*(apply(branch, *node.inputs) for branch in function.branches))
+            which = inputs[function.lifted]
             return [_union([which, *map(self, nodes)], nodes[0].shape) for nodes in results]
-        found = _rule(node, inputs, self._limit)
-        return _union(map(_everything, inputs), ()) if found is None else found
+        except Entangled as error:
+            error.node = None  # The nodes inside do not know the user's line.
+            raise
+
+    def _loop(self, node: Node, inputs: list[Labels]) -> list[Labels] | None:
+        """Labels that hold at every step: what is carried gathers them until it gains no more."""
+        loop = node.function
+        fixed, split = node.inputs[: loop.fixed], loop.fixed + getattr(loop, "carried", len(inputs))
+        state = [variable(n.shape, n.dtype) for n in node.inputs[loop.fixed : split]]
+        rows = [variable(n.shape[1:], n.dtype) for n in node.inputs[split:]]
+        outputs = apply(loop.body, *fixed, *state, *rows)
+        tests = apply(loop.test, *fixed, *state) if isinstance(loop, While) else []
+        carried = inputs[loop.fixed : split]
+        read = [_spread(_pooled(a, [0])[0], row.shape) for a, row in zip(inputs[split:], rows)]
+        for _ in range(_MOST_ROUNDS):
+            inner = copy.copy(self)
+            inner._known = ChainMap(dict(zip([*state, *rows], [*carried, *read])), self._known)
+            found, updated = list(map(inner, outputs)), []
+            for part, old, new in zip(state, carried, found):
+                tested = [np.expand_dims(inner(n), [*range(n.ndim, part.ndim)]) for n in tests]
+                updated.append(_union([old, new, *tested], part.shape))
+            if all((new >= 0).sum() == (old >= 0).sum() for new, old in zip(updated, carried)):
+                return [*carried, *found[len(state) :]]
+            carried = updated
+        return None

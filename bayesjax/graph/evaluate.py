@@ -37,6 +37,10 @@ def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return left / right
 
 
+def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
+    return functools.reduce(lambda total, lower: total * x + lower, reversed(coefficients))
+
+
 @functools.lru_cache(maxsize=256)
 def _formula(function: Callable[..., Any], types: tuple[Any, ...]) -> tuple[Node, list[Node]]:
     inner = [variable(*pair) for pair in types]
@@ -65,6 +69,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh, "xor": np.bitwise_xor, "convert_element_type": np.asarray,
     "betaln": special.betaln, "log_ndtr": special.log_ndtr, "logit": special.logit,
     "ndtr": special.ndtr, "atan2": np.arctan2, "asinh": np.arcsinh, "log_expit": special.log_expit,
+    "log2": np.log2, "polynomial": _polynomial, "incomplete_beta": special.betainc,
 }  # fmt: skip
 _REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and, "reduce_max": np.maximum, "reduce_min": np.minimum,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from bayesjax.graph.nodes import Node, is_key
+from bayesjax.graph.nodes import Node, is_inexact, is_key
 from bayesjax.graph.operations import LEAK, in_jaxpr
 from bayesjax.graph.precision import double_precision
 
@@ -19,41 +19,45 @@ from bayesjax.graph.precision import double_precision
 # function that it belongs to, and by `WithRules`.
 _RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
 
+_tracing = ContextVar("tracing a rule", default=False)
+
 
 class WithRules(dict[str, Any]):
     """The parameters of a primitive that holds custom derivatives, with a `key` to what those
-    compute and the `operations` in them. A rule keeps its own copy of any data that it closes over,
-    and a user may edit one between fits."""
+    compute and the `operations` in them, if they can be `traced`. A rule keeps its own copy of any
+    data that it closes over, and a user may edit one between fits."""
 
     def __init__(
         self, primitive: core.Primitive, params: Mapping[str, Any], inputs: Sequence[Node]
     ) -> None:
         super().__init__(params)
         self.key: Hashable = object()  # If there is no telling, it equals no other.
-        self.operations = frozenset[str]()
-        moving = [
-            index
-            for index, node in enumerate(inputs)
-            if node.varies and jnp.issubdtype(node.dtype, jnp.inexact)
-        ]
+        self.operations, self.traced = frozenset[str](), True
+        if _tracing.get():  # A rule of ours builds nodes, which may have the same rule again.
+            return
+        operands = list(enumerate(inputs))[params.get("num_consts", 0) :]
+        moving = [index for index, node in operands if node.varies and is_inexact(node.dtype)]
 
         def pulled_back(*operands: Any) -> Any:
             def function(moved: dict[int, Any]) -> list[Any]:
                 given = (moved.get(index, operand) for index, operand in enumerate(operands))
                 results = primitive.bind(*given, **primitive.get_bind_params(params))
-                return [x for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.inexact)]
+                return [x for x in jax.tree.leaves(results) if is_inexact(x.dtype)]
 
             outputs, pull = jax.vjp(function, {index: operands[index] for index in moving})
             return pull(outputs)
 
         types = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in inputs]
+        token = _tracing.set(True)
         try:
             with double_precision():
                 jaxpr = jax.make_jaxpr(pulled_back)(*types)
         except Exception as error:  # It has no reverse mode, which the model may not need.
             leaks = isinstance(error, jax.errors.UnexpectedTracerError)
-            self.operations = frozenset([LEAK] if leaks else [])
+            self.operations, self.traced = frozenset([LEAK] if leaks else []), False
             return
+        finally:
+            _tracing.reset(token)
         if any(isinstance(value, jax.core.Tracer) for value in jaxpr.consts):
             self.operations = frozenset([LEAK])
         else:

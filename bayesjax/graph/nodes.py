@@ -113,6 +113,11 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype)
 
 
+def is_inexact(dtype: Any) -> bool:
+    """Whether arrays of this type have derivatives."""
+    return bool(jax.dtypes.issubdtype(dtype, np.inexact))
+
+
 def is_frozen(array: np.ndarray) -> bool:
     """Whether an array and everything that it is a view of are read-only."""
     while isinstance(array.base, np.ndarray):
@@ -147,6 +152,11 @@ def ancestors(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = Non
 def varying(outputs: Iterable[Node]) -> list[Node]:
     """The ancestors that depend on a variable, inputs first."""
     return [node for node in ancestors(outputs, lambda node: not node.varies) if node.varies]
+
+
+def constants(outputs: Iterable[Node]) -> list[Node]:
+    """The data that the outputs read, before anything is computed from them."""
+    return [node for node in ancestors(outputs) if node.op == "constant"]
 
 
 def rewrite(outputs: Sequence[Node], rule: Callable[[Node, Node], Node | None]) -> list[Node]:

@@ -6,13 +6,15 @@ lack derivatives and a rule for `vmap` until it has been tried.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import jax
 from jax.extend import core
 
 from bayesjax.graph.nodes import is_user_file
+from bayesjax.graph.precision import double_precision
 
 FOREIGN = "a primitive that we do not know"
 OWN_RULE = "a custom derivative that is the user's, or closes over data"
@@ -20,6 +22,7 @@ LEAK = "a custom derivative that closes over a tracer"
 
 CUSTOM = frozenset({"custom_jvp_call", "custom_vjp_call"})
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print", "ffi_call"})
+HIJAX = "call_hi_primitive"  # as `custom_root` is: a function with rules of its own for everything
 LOOPS = frozenset({"scan", "while"})
 
 _EXPORTED = {p.name for p in vars(core.primitives).values() if isinstance(p, core.Primitive)}
@@ -34,6 +37,9 @@ _OPAQUE = CALLBACKS | {
     "regularized_incomplete_beta", "scatter-mul", "schur", "svd", "tridiagonal", "while", "zeta",
 }  # fmt: skip
 
+# The user's own functions have no library name, and `nested_repeats` makes its rules from theirs.
+_BUILT_AROUND = ("", "_on_distinct_rows")
+
 _cache: WeakKeyDictionary[core.Jaxpr, frozenset[str]] = WeakKeyDictionary()
 
 
@@ -43,12 +49,21 @@ def library_name(jaxpr: core.Jaxpr) -> str:
     return "" if is_user_file(where) else name
 
 
+def primal(primitive: Any, params: Mapping[str, Any], inputs: Sequence[Any]) -> core.Jaxpr | None:
+    """What a primitive computes, if it only gives a function other rules for derivatives."""
+    name = getattr(primitive, "name", None)
+    if name == HIJAX:
+        types = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in inputs]
+        with double_precision():
+            return jax.make_jaxpr(lambda *given: primitive.to_lojax(*given, **params))(*types)
+    return params["call_jaxpr"] if name in CUSTOM else params["jaxpr"] if name == "remat2" else None
+
+
 def in_primitive(name: str, params: Mapping[str, Any]) -> frozenset[str]:
     """A primitive, and all that is in its parameters. A library's special function is a leaf."""
     found = {name} if name in _KNOWN else {name, FOREIGN}
     if name in CUSTOM:
-        # The rule of `custom_root` is made of the user's functions.
-        if params["num_consts"] or library_name(params["call_jaxpr"]) in ("", "_custom_root"):
+        if params["num_consts"] or library_name(params["call_jaxpr"]) in _BUILT_AROUND:
             found.add(OWN_RULE)
         elif name == "custom_jvp_call":
             return frozenset(found)
@@ -68,5 +83,11 @@ def is_opaque(operations: frozenset[str]) -> bool:
 
 
 def is_delicate(operations: frozenset[str]) -> bool:
-    """Whether `vmap` may fail, or may run a branch that raises, has effects or never ends."""
-    return FOREIGN in operations or bool(operations & CALLBACKS) or {"cond", "while"} <= operations
+    """Whether `vmap` may fail, or run what should not run. Callbacks are among the foreign."""
+    return FOREIGN in operations or is_guarded(operations)
+
+
+def is_guarded(operations: frozenset[str]) -> bool:
+    """Whether a branch may raise, have effects or never end. An analysis that followed it would
+    compute with its data."""
+    return "cond" in operations and not operations.isdisjoint({*CALLBACKS, "while"})

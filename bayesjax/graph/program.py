@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
@@ -150,18 +151,14 @@ class While:
         return self.test.operations | self.body.operations | {"while"}
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        fixed, start = inputs[: self.fixed], list(inputs[self.fixed :])
-
-        def step(state: list[Any]) -> list[Any]:
-            (going,), updated = self.test(*fixed, *state), self.body(*fixed, *state)
-            if not going.ndim:
-                return updated
-            return [
-                lax.select(lax.broadcast_in_dim(going, new.shape, range(going.ndim)), new, old)
-                for new, old in zip(updated, state)
-            ]
-
-        return lax.while_loop(lambda state: jnp.any(self.test(*fixed, *state)[0]), step, start)
+        fixed, start = inputs[: self.fixed], inputs[self.fixed :]
+        test, body = (jax.make_jaxpr(partial(f, *fixed))(*start) for f in (self.test, self.body))
+        # `lax.while_loop` takes only a scalar test.
+        return core.primitives.while_p.bind(
+            *test.consts, *body.consts, *start,
+            cond_jaxpr=test.with_consts([]), cond_nconsts=len(test.consts),
+            body_jaxpr=body.with_consts([]), body_nconsts=len(body.consts),
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)

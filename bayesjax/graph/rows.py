@@ -10,70 +10,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 
+from bayesjax.graph.axes import RETRACED, TRAILING, Axes, input_axes, operation, resized_params
 from bayesjax.graph.capture import apply, custom_name
-from bayesjax.graph.evaluate import ELEMENTWISE, value_of
+from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, owned
 
 type Place = tuple[Node, int]  # a node, and its axis that runs over the rows
-
-_ELEMENTWISE = {*ELEMENTWISE, "integer_pow", "erf_inv", "asinh", "atanh", "atan2", "clamp"}
-# A function with a custom derivative has its shapes built in, and so must be traced again.
-_CUSTOM: dict[str, Callable[..., Any]] = {
-    "logaddexp": jnp.logaddexp, "_logaddexp": jnp.logaddexp,
-    "relu": jax.nn.relu, "xlog1py": special.xlog1py, "xlogy": special.xlogy,
-}  # fmt: skip
-_SHAPE_PARAMETERS = {"broadcast_in_dim": "shape", "reshape": "new_sizes", "slice": "limit_indices"}
 
 
 class NotRowWise(Exception):
     """An operation mixes the rows, or gives each row a parameter of its own."""
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
-    return node.inputs[0].inputs if node.op == "pick" else node.inputs
-
-
-def _without(ndim: int, axes: Sequence[int]) -> list[int]:
-    return [axis for axis in range(ndim) if axis not in axes]
-
-
-def _input_axes(node: Node, axis: int) -> list[int | None]:
-    """For each operand, its axis over the rows, or None if all rows share it."""
-    op, params, inputs, count = node.op, node.params, _operands(node), node.shape[axis]
-    if op in _ELEMENTWISE or (op == "pick" and custom_name(node.inputs[0]) in _CUSTOM):
-        return [axis if n.ndim == node.ndim and n.shape[axis] == count else None for n in inputs]
-    if op == "broadcast_in_dim":
-        kept = params["broadcast_dimensions"]
-        spread = axis not in kept or inputs[0].shape[kept.index(axis)] != count
-        return [None if spread else kept.index(axis)]
-    if op == "transpose":
-        return [params["permutation"][axis]]
-    if op == "squeeze" or (op.startswith("reduce_") and "axes" in params):
-        return [_without(inputs[0].ndim, params.get("axes", params.get("dimensions")))[axis]]
-    if op == "reshape" and params["dimensions"] is None:
-        for old, size in enumerate(inputs[0].shape):
-            if size == count and np.prod(inputs[0].shape[:old]) == np.prod(node.shape[:axis]):
-                return [old]
-    if op in ("slice", "concatenate") and all(n.shape[axis] == count for n in inputs):
-        return [axis] * len(inputs)
-    if op in ("cumsum", "cumprod") and axis != params["axis"]:
-        return [axis]
-    if op == "stack" and axis != params["axis"]:
-        return [axis - (axis > params["axis"])] * len(inputs)
-    if op == "dot_general":
-        (left_sum, right_sum), (left_batch, right_batch) = params["dimension_numbers"]
-        left = [[a, None] for a in _without(inputs[0].ndim, (*left_sum, *left_batch))]
-        right = [[None, a] for a in _without(inputs[1].ndim, (*right_sum, *right_batch))]
-        return [*map(list, zip(left_batch, right_batch)), *left, *right][axis]
-    if op == "gather" and axis not in (numbers := params["dimension_numbers"]).offset_dims:
-        index_axis = _without(node.ndim, numbers.offset_dims).index(axis)
-        paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
-        return [paired.get(index_axis), index_axis]
-    raise NotRowWise
+def _row_axes(node: Node, axis: int) -> Axes:
+    """For each operand, its axis over the rows, or None if all rows share it. Factorisations and
+    complex numbers stay as they are, since rows may be rebuilt in float32."""
+    whole = operation(node)
+    plain = whole is node or custom_name(whole) in RETRACED
+    real = getattr(node.dtype, "kind", "") != "c" and whole.op not in TRAILING
+    if not (plain and real) or (axes := input_axes(node, axis)) is None:
+        raise NotRowWise
+    return axes
 
 
 def _resized(shape: Sequence[int], axis: int, count: int) -> tuple[int, ...]:
@@ -91,7 +50,7 @@ class Rows:
         self.outputs = outputs
         self.leaves: list[Place] = []
         self.shared: dict[Node, None] = {}
-        self._steps: dict[Place, list[int | None]] = {}
+        self._steps: dict[Place, Axes] = {}
         stack: list[tuple[Place, Any]] = [((node, 0), None) for node in outputs]
         seen: set[Place] = set()
         while stack:
@@ -105,9 +64,9 @@ class Rows:
                     if value_of(node).strides[axis]:
                         self.leaves.append(place)
                     continue
-                axes = _input_axes(node, axis)
+                axes = _row_axes(node, axis)
                 stack.append((place, axes))
-                for child, child_axis in zip(_operands(node), axes):
+                for child, child_axis in zip(operation(node).inputs, axes):
                     if child_axis is None:
                         self.shared[child] = None
                     else:
@@ -145,13 +104,11 @@ class Rows:
             return new[node, axis]
 
         for (node, axis), axes in self._steps.items():
-            inputs = list(map(read, _operands(node), axes))
+            inputs = list(map(read, operation(node).inputs, axes))
             if node.op == "pick":
-                new[node, axis] = apply(_CUSTOM[custom_name(node.inputs[0])], *inputs)
+                new[node, axis] = apply(RETRACED[custom_name(node.inputs[0])], *inputs)
                 continue
-            params = dict(node.params)
-            if name := _SHAPE_PARAMETERS.get(node.op):
-                params[name] = _resized(params[name], axis, count)
+            params = resized_params(node, _resized(node.shape, axis, count))
             if single and node.op == "dot_general":
                 highest = (jax.lax.Precision.HIGHEST,) * 2  # A GPU's default keeps ten bits.
                 params.update(preferred_element_type=typed(node), precision=highest)

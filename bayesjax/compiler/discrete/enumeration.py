@@ -8,7 +8,7 @@ term as the colours have joint states: K for a mixture and K * K for a chain, wh
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ import numpy as np
 
 from bayesjax.compiler.discrete.elimination import MOST_STATES, adjacency, require_room
 from bayesjax.compiler.discrete.factors import Factors, alike
+from bayesjax.compiler.passes import attempt
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Dependence
 from bayesjax.graph.lookups import numbered, squeezed
 from bayesjax.graph.mapping import Static, downstream, vectorise
-from bayesjax.graph.nodes import Node, owned
+from bayesjax.graph.nodes import Node, owned, varying
+from bayesjax.graph.patterns import Repeated, firsts_of, pattern_of
+from bayesjax.graph.repeats import without_repeats
 
 
 class Support(NamedTuple):
@@ -93,6 +96,17 @@ def _values(setting: tuple[int, tuple[int, ...]], states: Any, low: Any) -> Any:
     return states[start : start + math.prod(shape)].reshape(shape).astype(jnp.int64) + low
 
 
+def _shared(output: Node, kinds: Mapping[Node, np.ndarray]) -> tuple[Node, dict[Node, np.ndarray]]:
+    """The output from smaller variables, which have one slice for all that take the same states;
+    and the kinds of their elements."""
+    given, smaller = {}, {}
+    for node, array in kinds.items():
+        pattern = pattern_of(np.broadcast_to(array, (*node.shape, 3)))[:-1]
+        given[node] = Repeated.variable(node.shape, node.dtype, pattern)
+        smaller[given[node].distinct] = firsts_of(np.broadcast_to(array, (*node.shape, 3)), pattern)
+    return without_repeats([output], given)[0], smaller
+
+
 class Unknowns:
     """The elements of the discrete variables, labelled in order. Each variable must be
     declared before any node that reads it is tabulated."""
@@ -101,6 +115,7 @@ class Unknowns:
         starts = np.cumsum([0, *(node.size for node in variables)]).tolist()
         self.labels = {node: start + numbered(node.shape) for node, start in zip(variables, starts)}
         self.sizes = np.ones(starts[-1], int)
+        self.notes: list[str] = []  # on the passes that declined
         self._starts = dict(zip(variables, starts))
         self._supports: dict[Node, Support] = {}
         # Every unknown worth the name has two states or more.
@@ -128,20 +143,33 @@ class Unknowns:
         labels = self._dependence(output)
         scopes = labels.reshape(output.size, labels.shape[-1])
         colours, sizes = _colouring(scopes, self.sizes)
-        moving = downstream([output], self.labels)
         widest = scopes[(scopes >= 0).sum(axis=1).argmax()]
-        require_room(widest[widest >= 0], sizes, max(node.size for node in [output, *moving]))
+        require_room(widest[widest >= 0], sizes, output.size)
         count = math.prod(sizes)
         # The last column is for colour -1: unknowns that do not matter take their first state.
         grid = np.c_[np.indices(sizes).reshape(len(sizes), count).T, np.zeros(count, int)]
+        read = [node for node in varying([output]) if node in self.labels]
+        kinds = {node: self._kinds(node, colours) for node in read}
+        found = attempt("sharing of repeated rows", lambda: _shared(output, kinds), self.notes)
+        output, kinds = found or (output, kinds)
         rows = {}
-        for node in moving.intersection(self.labels):
-            low, limit = self._supports[node]
-            values = low + np.minimum(grid[:, squeezed(colours[self.labels[node]])], limit - 1)
+        for node, array in kinds.items():
+            colour, low, limit = np.moveaxis(array, -1, 0)
+            values = low + np.minimum(grid[:, colour], limit - 1)
             rows[node] = owned(np.broadcast_to(values, (count, *node.shape)))
+        largest = max(node.size for node in [output, *downstream([output], rows)])
+        require_room(widest[widest >= 0], sizes, largest)
         (stacked,) = vectorise([output], rows, count)
         painted = np.where(scopes >= 0, colours[scopes], -1)
         return Tabulated(stacked, sizes, scopes, painted, list(rows.values()))
+
+    def _kinds(self, node: Node, colours: np.ndarray) -> np.ndarray:
+        """The colour, the least value and the number of values of each element, along a last
+        axis. The other axes have length 1 where these do not change."""
+        own = colours[self.labels[node]]
+        own = np.where(own < 0, own.max(initial=-1), own)  # Any will do for one that nothing reads.
+        parts = np.broadcast_arrays(squeezed(own), *self._supports[node])
+        return np.stack(parts, axis=-1)
 
     def values(self, states: Node) -> dict[Node, Node]:
         """The variables' values, given a state for each label."""

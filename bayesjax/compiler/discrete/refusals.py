@@ -56,9 +56,10 @@ def explaining_size(trace: Trace, site: str | None = None) -> Iterator[None]:
         place += f" at {quote_line(*line)}" if line else ""
         raise ModelError(
             f"Discrete site {_sites(trace, error.labels)} cannot be summed out: "
-            f"{_cause(error, place)}. Let each term depend on fewer discrete values, sum them out "
-            "yourself in a `factor`, or use a continuous prior, such as a horseshoe in place of "
-            "a spike and slab."
+            f"{_cause(error, place)}. Let each term depend on fewer discrete values: write "
+            "`f(theta)[z]` for `f(theta[z])` if `f` mixes its rows, as an adaptive solver does. Or "
+            "sum them out yourself in a `factor`, or use a continuous prior, such as a horseshoe "
+            "in place of a spike and slab."
         ) from None
 
 

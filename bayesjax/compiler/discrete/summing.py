@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from bayesjax.compiler.discrete.elimination import Elimination, adjacency
 from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns, factors_of
 from bayesjax.compiler.discrete.factors import Factors, accumulate, take
 from bayesjax.compiler.discrete.singularities import with_finite_slopes
+from bayesjax.compiler.passes import attempt
 from bayesjax.frontend.sites import Discrete, Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.lookups import shorten_lookups
@@ -41,13 +42,14 @@ class SummedOut:
         self.terms: Sequence[Term] = trace.terms
         self.parts: Sequence[Node] = []
         self.notes: Sequence[str] = []
+        self.declined: Sequence[str] = []
         self._factors: dict[str, list[Factors]] = {}
         self._padding: list[Factors] = []
         self._unknowns = Unknowns([site.value for site in trace.discretes])
         if trace.discretes:
             self._tabulate()
             self.parts = self._parts(list(self._factors), self._joint)
-            self.notes = self._notes()
+            self.notes, self.declined = self._notes(), self._unknowns.notes
 
     def draw(self, bits: Node | None) -> Mapping[Node, Node]:
         """For each discrete variable, a joint draw given the continuous ones, from a node of two
@@ -152,7 +154,9 @@ class SummedOut:
                     refusals.check_scales(trace, term, unknowns)
         self.terms = [term for name, term in terms.items() if name not in tables]
         shared = set(varying([term.elements for term in terms.values()]))
-        values = shorten_lookups([table.values for table in tables.values()], shared)
+        values = [table.values for table in tables.values()]
+        shorter = partial(shorten_lookups, values, shared)
+        values = attempt("merging of lookups", shorter, unknowns.notes) or values
         for (name, table), node in zip(tables.items(), with_finite_slopes(values)):
             self._factors[name] = factors_of(table._replace(values=node))
         # The sum without the likelihood must meet every unknown too.
