@@ -92,6 +92,11 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
     )
 
 
+def current_trace() -> Any:
+    """A token that differs inside each JAX transformation or loop."""
+    return core.get_opaque_trace_state()
+
+
 def _leaf(value: Any) -> Node:
     return value if isinstance(value, Node) else constant(value)
 

@@ -13,6 +13,7 @@ import numpy as np
 import numpyro
 
 _CONTAINERS = {"pandas", "polars", "scipy", "xarray"}
+_STANDARD = os.path.dirname(os.__file__) + os.sep
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep
     for path in (jax.__file__, np.__file__, numpyro.__file__, os.path.dirname(__file__))
@@ -177,8 +178,10 @@ def substitute(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> li
 
 
 def is_user_file(path: str) -> bool:
-    """Whether a file is the user's, rather than part of this package or those under it."""
-    return not path.startswith(_LIBRARIES) and not _CONTAINERS & set(path.split(os.sep))
+    """Whether a file is the user's, rather than part of Python, this package or those under it."""
+    parts = set(path.split(os.sep))
+    standard = path.startswith(_STANDARD) and parts.isdisjoint({"site-packages", "dist-packages"})
+    return not (standard or path.startswith(_LIBRARIES) or _CONTAINERS & parts)
 
 
 def user_line(node: Node) -> tuple[str, int] | None:

@@ -30,11 +30,14 @@ _KNOWN = _EXPORTED | {
     "lu_pivots_to_permutation", "optimization_barrier", "platform_index", "random_clone",
     "random_unwrap", "random_wrap", "scatter-sub", "split", "stack", "stage", "tile", "unstack",
 }  # fmt: skip
-# These may lack a derivative of some mode or order.
-_OPAQUE = CALLBACKS | {
-    FOREIGN, OWN_RULE, "custom_linear_solve", "custom_vjp_call", "eig", "hessenberg",
-    "householder_product", "igamma", "igammac", "nextafter", "qr", "reduce_window",
-    "regularized_incomplete_beta", "scatter-mul", "schur", "svd", "tridiagonal", "while", "zeta",
+# These may lack a first derivative in forward mode, and the next a derivative of some other kind.
+NO_FORWARD_MODE = frozenset({
+    FOREIGN, "custom_vjp_call", "eig", "hessenberg", "householder_product", "nextafter",
+    "reduce_window", "scatter-mul", "schur", "tridiagonal", "zeta",
+})  # fmt: skip
+_OPAQUE = NO_FORWARD_MODE | {
+    OWN_RULE, "custom_linear_solve", "igamma", "igammac", "qr", "regularized_incomplete_beta",
+    "svd", "while",
 }  # fmt: skip
 
 # The user's own functions have no library name, and `nested_repeats` makes its rules from theirs.

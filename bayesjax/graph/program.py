@@ -18,9 +18,7 @@ from jax.extend import core
 from bayesjax.graph.batching import shielded
 from bayesjax.graph.keys import WithRules, fingerprint, params_key
 from bayesjax.graph.nodes import Node, ancestors, varying
-from bayesjax.graph.operations import FOREIGN, in_primitive, is_delicate
-
-_NO_FORWARD_MODE = {"custom_vjp_call", FOREIGN}  # Callbacks are among the foreign.
+from bayesjax.graph.operations import NO_FORWARD_MODE, in_primitive, is_delicate
 
 
 class Step(NamedTuple):
@@ -80,7 +78,7 @@ class Program:
     @property
     def has_forward_mode(self) -> bool:
         """Whether that is certain."""
-        return self.operations.isdisjoint(_NO_FORWARD_MODE)
+        return self.operations.isdisjoint(NO_FORWARD_MODE)
 
     def __call__(self, *inputs: Any, only: Sequence[int] | None = None) -> list[Any]:
         """With `only`, the outputs of those indices, without tracing what they do not need."""
