@@ -140,7 +140,7 @@ def test_effects_that_the_model_reshapes_cannot_grow():
         intercepts, slopes = u.reshape(2, count)[:, hierarchies.G]
         bj.sample("y", dist.Normal(intercepts + slopes * hierarchies.X), obs=y)
 
-    with pytest.raises(bj.DataError, match="must not change"):
+    with pytest.raises(bj.DataError, match=r"'y'.*`count`.*elements of 'u'"):
         bj.laplace(packed(40, hierarchies.Y), draws=10, seed=0).predict(41)
 
 

@@ -50,14 +50,14 @@ def test_prediction_without_arguments_replicates_and_takes_options(fit):
     assert {name: value.shape for name, value in few.items()} == {"y": (4, 10, 30)}
 
 
-def test_prediction_refuses_a_latent_site_of_another_size():
+def test_groups_that_the_model_counts_need_not_all_be_among_the_new_rows():
     @bj.model
     def counted(group, y=None):
         means = bj.sample("means", dist.Normal(0, 5).expand([group.max() + 1]))
         bj.sample("y", dist.Normal(means[group], 0.7), obs=y)
 
-    with pytest.raises(bj.DataError, match=r"'means' was fitted with shape \(3,\)"):
-        bj.laplace(counted(GROUP, Y)).predict(np.array([0, 1]))
+    fit = bj.laplace(counted(GROUP, Y), seed=0)
+    assert_moments(fit.predict(np.array([1, 0]))["y"] - fit.draws["means"][..., [1, 0]], 0, 0.7)
 
 
 def test_prediction_refuses_a_column_that_multiplies_the_rows():
@@ -130,11 +130,12 @@ def test_arviz_works_as_installed(fit, tmp_path):
         )
     loo = arviz.loo(data)
     # The Monte Carlo error of the sum is about sqrt(parameters / ESS), or 0.03.
-    assert float(getattr(loo, "elpd_loo", None) or loo.elpd) == pytest.approx(exact, abs=0.2)
+    assert loo.elpd == pytest.approx(exact, abs=0.2)
     rival = bj.laplace(groups(GROUP, Y), seed=0).to_arviz()
     assert arviz.compare({"groups": rival, "line": data}).index[0] == "line"
     arviz.plot_trace(data, var_names=["a"])
     arviz.plot_energy(data)
+    pytest.importorskip("h5py")
     data.to_netcdf(tmp_path / "fit.nc")
     np.testing.assert_array_equal(
         arviz.from_netcdf(tmp_path / "fit.nc").posterior["a"], fit.draws["a"]

@@ -1,0 +1,294 @@
+"""How the arguments of a prediction differ from those of the fit.
+
+An array along the observations either starts with the training rows, and so *extends* them, or
+*replaces* them. Replaced rows can be laid out together with the training rows, in any order.
+Whatever else has changed is a setting.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesjax.prediction import tables
+from bayesjax.prediction.tables import Named
+from bayesjax.prediction.training import Training
+
+type Span = tuple[int, int]  # the length of an axis at the fit, and now
+
+
+class Rows(NamedTuple):
+    """Some of the training rows, or of the new ones."""
+
+    new: bool
+    index: Any = slice(None)
+
+
+OLD, NEW = Rows(False), Rows(True)
+
+
+def _is_integer(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Integral) or getattr(value, "shape", None) == ()
+    return is_number and np.asarray(value).dtype.kind in "iu"
+
+
+class Change:
+    """The difference between the training arguments and `arguments`.
+
+    Attributes:
+        axes: For each array whose rows are replaced, its axes over them.
+        spans: The lengths of those axes.
+        counts: The integers that equal those lengths.
+        extended: The arrays that have only gained elements.
+        tables: The other arrays that have changed, unless they are responses.
+        integers: The other integers that have changed.
+    """
+
+    def __init__(self, training: Training, arguments: Named, read: Collection[str] = ()) -> None:
+        """`read` names responses that are also inputs, as those of an autoregression are."""
+        self.responses = training.responses - set(read)
+        self.training, self.arguments = training, arguments
+        self.new = tables.leaves(arguments)
+        self.old = {
+            n: training.leaf_like(n, v) for n, v in self.new.items() if n in training.leaves
+        }
+        self._shapes = self._spans()
+        self.spans = self._replaced()
+        self.axes = {name: axes for name in self._shapes if (axes := self._row_axes(name))}
+        resized = {n for n, own in self._shapes.items() if any(a != b for a, b in own)}
+        self.extended = [
+            name
+            for name in self._shapes
+            if name in resized - self.axes.keys()
+            if name in self.responses or self._extends(name)
+        ]
+        others = self._shapes.keys() - {*self.axes, *self.extended, *self.responses}
+        self.tables = [name for name in self._shapes if name in others and not self._extends(name)]
+        integers = {
+            name: (int(old), int(self.new[name]))
+            for name, old in self.old.items()
+            if _is_integer(old) and _is_integer(self.new[name])
+        }
+        self.counts = {name: span for name, span in integers.items() if span in self.spans}
+        if self.counts and self.has_same_length():
+            self._check_counts()
+        self.integers = {
+            name: span
+            for name, span in integers.items()
+            if span[0] != span[1] and name not in self.counts
+        }
+
+    def _check_counts(self) -> None:
+        """An unchanged integer counts the rows only if the model needs it to. It may instead count
+        groups that have one row each."""
+        counts, self.counts = self.counts, {}
+        try:
+            self.training.probe(self.laid_out(OLD, NEW), latents={}, observed={})
+        except Exception:
+            self.counts = counts
+
+    def _spans(self) -> dict[str, list[Span]]:
+        """The lengths of the axes of each array. One number or one row that stands for all the new
+        rows is repeated for each, and a grid is flattened."""
+        found, reshaped = {}, []
+        for name, old in self.old.items():
+            new = self.new[name]
+            before, now = tables.shape_of(old), tables.shape_of(new)
+            if before and now and len(before) == len(now):
+                is_frame = tables.are_frames(old, new)
+                found[name] = list(zip(before, now))[: 1 if is_frame else None]
+            elif before and (now or isinstance(new, numbers.Real | np.ndarray)):
+                fits = not np.size(new) % np.prod(before[1:]) and self.training.is_rows(before[0])
+                reshaped += [(name, before)] * bool(fits)
+        for name, (length, *row) in reshaped:
+            new = np.reshape(np.asarray(self.new[name]), (-1, *row))
+            counts = [now for spans in found.values() for old, now in spans if old == length]
+            self.new[name] = np.repeat(new, counts[0], axis=0) if counts and len(new) == 1 else new
+            found[name] = list(zip((length, *row), self.new[name].shape))
+        return found
+
+    def _inputs(self, name: str, index: dict[int, slice]) -> Iterator[tuple[Any, Any]]:
+        """An array, or each column of a frame, at the fit and in part now. A frame's responses
+        are left out if it has other columns."""
+        old, new, without = self.old[name], self.new[name], self.responses
+        if tables.are_frames(old, new):
+            now = tables.columns(name, new)
+            before = tables.columns(name, old, without) or tables.columns(name, old)
+            pairs = [(column, now[label]) for label, column in before.items()]
+        else:
+            pairs = [(old, new)]
+        return ((first, tables.take(second, index)) for first, second in pairs)
+
+    def _extends(self, name: str) -> bool:
+        spans = self._shapes[name]
+        if any(old > new for old, new in spans):
+            return False
+        grown = {axis: old for axis, (old, new) in enumerate(spans) if old != new}
+
+        def holds_training(index: dict[int, slice]) -> bool:
+            return all(tables.equal(*pair) for pair in self._inputs(name, index))
+
+        return holds_training({axis: slice(old) for axis, old in grown.items()}) or (
+            holds_training({axis: slice(-old, None) for axis, old in grown.items()})
+            and self.training.has_reversed_scan  # Its later steps stand at the start.
+        )
+
+    def _replaced(self) -> set[Span]:
+        inputs = [n for n in self._shapes if tables.columns(n, self.old[n], self.responses)]
+        changed = [name for name in self._shapes if not self._extends(name)]
+        found = {span for name in changed if name in inputs for span in self._row_spans(name, ())}
+        # Responses tell which rows these are only along an axis that has no input. Nor do they if
+        # they only fill a place, or if other inputs explain the change.
+        covered = {span for name in inputs for span in self._shapes[name]}
+        for name in (name for name in changed if name not in inputs):
+            spans, values = self._shapes[name], tables.values(self.new[name])
+            is_filler = values.size > 1 and tables.equal(values[:1].flat[:1], np.unique(values))
+            if any(a != b for a, b in spans) or not (is_filler or found.intersection(spans)):
+                found.update(self._row_spans(name, covered))
+        return found
+
+    def _row_spans(self, name: str, excluded: Collection[Span]) -> list[Span]:
+        """The axes along which a changed array has other rows: those resized, or else the first."""
+        spans = self._shapes[name]
+        resized = [span for span in spans if span[0] != span[1]]
+        candidates = [span for span in resized or spans if span not in excluded]
+        observed = [span for span in candidates if span[0] in self.training.lengths]
+        rows = observed or [span for span in candidates if self.training.is_rows(span[0])]
+        return rows if resized else rows[:1]
+
+    def changed_responses(self) -> list[str]:
+        """The responses that have other values, although the rows are the training rows."""
+        leaves = [name for name in self._shapes if name not in (*self.axes, *self.extended)]
+        old, new = (
+            {c: column for name in leaves for c, column in tables.columns(name, own[name]).items()}
+            for own in (self.old, self.new)
+        )
+        shared = self.responses & old.keys() & new.keys()
+        return [name for name in shared if not tables.equal(old[name], new[name])]
+
+    def _row_axes(self, name: str) -> dict[int, Span]:
+        return {axis: span for axis, span in enumerate(self._shapes[name]) if span in self.spans}
+
+    @property
+    def names(self) -> str:
+        """The arguments that have other rows, for a message."""
+        inputs = [name for name in self.axes if name not in self.responses]
+        changed = [name for name in inputs if not self._extends(name)]
+        return ", ".join(f"`{name}`" for name in changed or self.axes)
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a matrix has gained columns as well as other rows."""
+        return any(self._is_wider(name) for name in self.axes.keys() - self.responses)
+
+    def _is_wider(self, name: str) -> bool:
+        return any(a != b for a, b in self._shapes[name] if (a, b) not in self.spans)
+
+    def row_lengths(self) -> set[int]:
+        """The training lengths of the axes that have other rows, or more."""
+        spans = [span for name in self.extended for span in self._shapes[name]]
+        return {old for old, _ in self.spans} | {old for old, new in spans if old != new}
+
+    def resized_lengths(self) -> set[int]:
+        """Those, and the training values of changed integers that may count rows."""
+        counts = {old for old, _ in self.integers.values()} & self.training.lengths
+        return self.row_lengths() | counts
+
+    def has_axis(self, lengths: Collection[int]) -> bool:
+        """Whether some array now has an axis that had one of these lengths at the fit."""
+        return any(old in lengths for spans in self._shapes.values() for old, _ in spans)
+
+    def is_by_row(self, site: str) -> bool:
+        """Whether a latent site has an axis as long as the observations."""
+        return not self.training.lengths.isdisjoint(self.training.points[0][site].shape)
+
+    def with_one_entry(self, name: str) -> Named | None:
+        """The training rows, with just one row of a table changed; None if it has another shape."""
+        old, new = self.old[name], self.new[name]
+        if any(before != now for before, now in self._shapes[name]):
+            return None
+        rows = ([tables.take(own, {0: [i]}) for own in (old, new)] for i in range(len(old)))
+        row = next((i for i, pair in enumerate(rows) if not tables.equal(*pair)), 0)
+        cuts = [(old, slice(row)), (new, slice(row, row + 1)), (old, slice(row + 1, None))]
+        table = tables.join([tables.take(own, {0: cut}) for own, cut in cuts], [0], new)
+        return self.laid_out(OLD, others={name: table})
+
+    def is_length(self, name: str) -> bool:
+        """Whether an integer has changed as the length of an extended array has."""
+        return any(self.integers[name] in self._shapes[array] for array in self.extended)
+
+    def _row_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The columns along the rows that are not responses, at the fit and now."""
+        for name, axes in self.axes.items():
+            for pair in self._inputs(name, {}) if name not in self.responses else ():
+                old, new = (np.moveaxis(tables.values(own), min(axes), 0) for own in pair)
+                yield from zip(old.reshape(len(old), -1).T, new.reshape(len(new), -1).T)
+
+    def _any_input(self, test: Callable[[np.ndarray, np.ndarray], Any]) -> bool:
+        return any(old.dtype.kind in "iufM" and test(old, new) for old, new in self._row_inputs())
+
+    def has_same_length(self) -> bool:
+        return all(old == new for old, new in self.spans)
+
+    def has_same_units(self) -> bool:
+        """Whether a column that tells all the rows apart, such as a date, is unchanged."""
+        return self.has_same_length() and any(
+            tables.equal(old, new) and len(set(old.tolist())) == len(old)
+            for old, new in self._row_inputs()
+        )
+
+    def starts_alike(self) -> bool:
+        """Whether the first new row is the first training row."""
+        pairs = list(self._row_inputs())
+        return bool(pairs) and all(tables.equal(old[:1], new[:1]) for old, new in pairs)
+
+    def continues(self) -> bool:
+        """Whether a column that rises through the training rows, as time does, goes on rising."""
+
+        def rises(old: np.ndarray, new: np.ndarray) -> bool:
+            both = np.concatenate([old, new.astype(old.dtype) if old.dtype.kind == "M" else new])
+            return bool(np.all(both[1:] > both[:-1]))
+
+        return self._any_input(rises)
+
+    def has_gaps(self) -> bool:
+        """Whether an input of the new rows is missing."""
+        return self._any_input(lambda _, new: np.any(new != new))
+
+    def has_other_flags(self) -> bool:
+        """Whether the new rows have gaps elsewhere, or other integers, flags or labels."""
+        return not all(
+            tables.equal(old != old, new != new)
+            if old.dtype.kind == "f"
+            else tables.equal(old, new)
+            for old, new in self._row_inputs()
+        )
+
+    def _laid_out(self, name: str, layout: Sequence[Rows]) -> Any:
+        old, new, axes = self.old[name], self.new[name], self.axes[name]
+        if len(layout) == 1 and layout[0] is OLD and not self._is_wider(name):
+            return old
+        if tables.are_frames(old, new):
+            new = tables.select(new, tables.column_names(old))
+        parts = [tables.take(new if r.new else old, dict.fromkeys(axes, r.index)) for r in layout]
+        return tables.join(parts, axes, new)
+
+    def laid_out(
+        self, *layout: Rows, reverted: Collection[str] = (), others: Named | None = None
+    ) -> Named:
+        """The arguments with these rows, with the training values of the `reverted` leaves, and
+        with any `others` in place of the given leaves."""
+        settings = {name: self.old[name] for name in reverted} | (others or {})
+
+        def leaf(name: str, value: Any) -> Any:
+            if name in self.axes:
+                return self._laid_out(name, layout)
+            if name in self.counts:
+                lengths = ((self.counts[name][rows.new], rows.index) for rows in layout)
+                return sum(len(range(n)[i] if isinstance(i, slice) else i) for n, i in lengths)
+            return settings.get(name, value)
+
+        return tables.map_leaves(leaf, self.arguments)

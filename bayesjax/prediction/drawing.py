@@ -1,0 +1,116 @@
+"""Draw from a posterior's model: from its prior, or at the draws of a fit."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesjax.conjugacy.solution import Solution, distribution
+from bayesjax.draws import at_draws, random_bits
+from bayesjax.errors import DataError, Error, ModelError, suggestion
+from bayesjax.execution import require_memory
+from bayesjax.frontend.simulation import Known, Simulation, simulate
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.evaluate import value_of
+from bayesjax.options import require_names
+from bayesjax.posterior import Posterior
+from bayesjax.prediction.planning import Call, plan
+
+type Draws = dict[str, np.ndarray]
+
+
+def select[T](values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
+    """The entries that the user's `sites` option names."""
+    names = values if sites is None else require_names("sites", sites)
+    for name in names:
+        if name not in values:
+            raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
+    return {name: values[name] for name in names}
+
+
+def _run(
+    simulation: Simulation,
+    sites: Collection[str] | None,
+    draws: Mapping[str, np.ndarray],
+    seed: np.random.SeedSequence,
+    shape: tuple[int, ...],
+    remedy: str,
+) -> Draws:
+    """The sites at each of the draws, whose chains and length are `shape`."""
+    outputs = select(simulation.outputs, sites)
+    given = {node: draws[name] for name, node in simulation.given.items()}
+    given[simulation.bits] = random_bits(seed, shape)
+    leaves = {name: leaf for name, leaf in simulation.leaves().items() if name in outputs}
+    nodes = {name: node for name, node in outputs.items() if name not in leaves}
+    for name, leaf in leaves.items():
+        numbers = 4 * np.prod(shape) * outputs[name].size
+        require_memory(numbers, f"Storing {np.prod(shape):,} draws of '{name}'", remedy)
+        nodes |= {f"{name}\0{i}": node for i, node in enumerate(leaf.parameters) if node.varies}
+    found = at_draws(nodes, given, remedy)
+    for name, leaf in leaves.items():
+        output = outputs[name]
+        parameters = [
+            found.pop(f"{name}\0{i}").reshape(shape + (1,) * (output.ndim - node.ndim) + node.shape)
+            if node.varies
+            else value_of(node)
+            for i, node in enumerate(leaf.parameters)
+        ]
+        rng = np.random.default_rng([*seed.generate_state(4), *name.encode()])
+        values = leaf.draw(name, rng, shape + output.shape, parameters)
+        found[name] = values.astype(output.dtype, copy=False)
+    return {name: found[name] for name in outputs}
+
+
+def from_prior(
+    posterior: Posterior,
+    count: int,
+    seed: np.random.SeedSequence,
+    sites: Collection[str] | None = None,
+) -> Draws:
+    """The sites, by default all, drawn from the prior for the posterior's own arguments."""
+    posterior._require_roles("The prior")
+    for _, names in posterior._definition.priors:
+        raise ModelError(f"Site '{names[0]}' has an improper prior, which cannot be drawn from.")
+    for term in posterior._trace.terms:
+        if term.is_factor and term.role is Role.PRIOR:
+            raise ModelError(
+                f"The factor '{term.name}' is part of the prior, which therefore cannot be drawn "
+                "from directly. Write it as the distribution of a `sample` site."
+            )
+    simulation = simulate(posterior._definition.function, posterior._arguments, Known())
+    simulation.check({})
+    return _run(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
+
+
+def from_draws(
+    posterior: Posterior,
+    draws: Mapping[str, np.ndarray],
+    call: Call,
+    seed: np.random.SeedSequence,
+    sites: Collection[str] | None,
+) -> Draws:
+    """The observed and deterministic sites, for the arguments in `call` or the training data."""
+    sites = None if sites is None else require_names("sites", sites)
+    simulation = plan(posterior, draws, call, sites).simulation
+    remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
+    shape = draws[posterior._trace.unknowns[0]].shape[:2]
+    return _run(simulation, sites, draws, seed, shape, remedy)
+
+
+def in_closed_form(
+    posterior: Posterior, call: Call, draws: Mapping[str, np.ndarray] | None = None
+) -> dict[str, Any]:
+    """The predictive distribution of each observed site of a conjugate model."""
+    trace, observed = posterior._trace, list(posterior._observed)
+    if not trace.latents:
+        raise Error("A discrete model has no predictive family. `predict` draws from it.")
+    if any(call):
+        draws = draws or from_prior(posterior, 2, np.random.SeedSequence(0), trace.unknowns)
+        simulation, reason = plan(posterior, draws, call, observed)
+        if reason:
+            raise DataError(f"{reason}, which `predict` allows for and `predictive` cannot.")
+        trace = Posterior(posterior._definition, simulation.arguments)._trace
+    laws = Solution(posterior._trace).predictive(trace, observed)
+    return {name: distribution(law) for name, law in laws.items()}

@@ -1,0 +1,195 @@
+"""Choose the simulation that answers a call of `predict`, or refuse the call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesjax.errors import DataError
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.checks import has_gaps
+from bayesjax.frontend.gaps import Outputs, check_gaps
+from bayesjax.frontend.simulation import Known, Simulation, simulate
+from bayesjax.graph.capture import apply
+from bayesjax.posterior import Posterior
+from bayesjax.prediction import tables
+from bayesjax.prediction.changes import OLD, Change
+from bayesjax.prediction.growth import Comparison, Plan
+from bayesjax.prediction.layouts import Layouts
+from bayesjax.prediction.new_rows import plan_new_rows
+from bayesjax.prediction.omissions import completed
+from bayesjax.prediction.probes import Probe, broadcast, differing
+from bayesjax.prediction.training import Training, named
+
+type Call = tuple[tuple[Any, ...], Mapping[str, Any]]
+
+
+def _sizes(change: Change) -> list[str]:
+    """The changed arguments that give a site another shape."""
+    training, settings = change.training, [*change.extended, *change.integers]
+
+    def shapes(reverted: Collection[str]) -> Any:
+        try:
+            return training.reference(change.laid_out(OLD, reverted=reverted)).shapes
+        except Exception:  # This size must change together with another.
+            return None
+
+    return change.extended + [
+        name
+        for name in change.integers
+        if change.is_length(name) or shapes(set(settings) - {name}) != shapes(settings)
+    ]
+
+
+def _anonymous(change: Change) -> list[str]:
+    """The discrete sites of rows that cannot be the training rows, since there are fewer of them;
+    or that have a value for each observation, where no array says which rows those are."""
+    training = change.training
+    fewer = {old for old, new in change.integers.values() if new < old} & training.lengths
+    unnamed = {
+        y.shape for y in training.observed.values() if y.shape and not change.has_axis(y.shape)
+    }
+    sites = [
+        site.name
+        for site in training.trace.discretes
+        if fewer & set(site.value.shape) or site.value.shape in unnamed
+    ]
+    shapes = training.reference(training.arguments).sites if sites else {}
+    return [name for name in sites if fewer or not shapes[name].in_loop]
+
+
+def _with_read_responses(change: Change) -> Change:
+    """The change, with any response that the model also reads as an input taken for one."""
+    training, names = change.training, change.changed_responses()
+    if not names:
+        return change
+    old = {n: leaf for n, leaf in change.old.items() if set(names) & {*tables.columns(n, leaf)}}
+    # A model that centres its input sees no change in a shift, but does in another order.
+    rolled = {
+        n: tables.take(old[n], {0: np.roll(range(len(old[n])), 1)}) for n in old.keys() & names
+    }
+    before, *others = (
+        training.reference(change.laid_out(OLD, others=own)).values(training.observed)
+        for own in (old, {}, old | rolled)
+    )
+    is_read = any(differing(before, other, broadcast) for other in others)
+    return Change(training, change.arguments, names) if is_read else change
+
+
+def _check_tables(change: Change, comparison: Comparison) -> None:
+    """Refuse another table of groups if one group's entry moves every row, as through a mean; and
+    any other table, such as the numbers of the rows with gaps, if some site belongs to rows."""
+    training = change.training
+    if change.tables and not (change.spans and change.has_same_units()):
+        read = training.reference(change.laid_out(OLD, reverted=change.tables))
+        given = training.reference(change.laid_out(OLD))
+        if differing(*(p.values(training.observed) for p in (read, given)), broadcast):
+            fixed = [name for name in training.by_single_rows if not change.is_by_row(name)]
+            kept = set(training.by_single_rows) - set(fixed)
+            comparison.check_inherited(f"`{change.tables[0]}`", kept)
+    groups = {size for value in training.points[0].values() for size in value.shape}
+    for name in change.tables:
+        if (one := change.with_one_entry(name)) and len(change.old[name]) in groups:
+            before = training.reference(change.laid_out(OLD, reverted=[name]))
+            for site, values in training.probe(one).values(training.observed).items():
+                shape = before.shapes[site]
+                if shape and before.moved_rows({site: values}) == shape[0] > 1:
+                    raise comparison.refusal(site, f"`{name}`", before)
+
+
+def _with_settings(change: Change, comparison: Comparison) -> Plan:
+    """The plan for the training rows, under the settings and sizes of the prediction."""
+    training, arguments = change.training, change.laid_out(OLD)
+    trace = training.reference if change.spans else training.probe
+    sizes = _sizes(change)
+    anchor = change.laid_out(OLD, reverted=sizes)
+    before = training.reference(anchor) if sizes else trace(arguments)
+    if not change.is_padded:
+        for name in comparison.grown(before):
+            raise DataError(
+                f"Latent site '{name}' was fitted with shape {training.points[0][name].shape}, and "
+                f"these arguments give it {before.shapes[name]}. Its size must not change, except "
+                "for new groups. An array with an entry for each group must then start with the "
+                "fitted groups' entries."
+            )
+    _check_tables(change, comparison)
+    if not change.spans and (redrawn := _anonymous(change)):
+        return Plan(training.probe(arguments, redrawn=redrawn).simulation, "The rows are new")
+    if not sizes:
+        return Plan(before.simulation)
+    after = trace(arguments)
+    if after.simulation.forecast - before.simulation.forecast:
+        before = training.reference(anchor, kept=after.simulation.forecast)
+    cause = ", ".join(f"`{name}`" for name in sizes if name not in training.responses)
+    return comparison.extension(before, after, cause or f"`{sizes[0]}`", bool(change.extended))
+
+
+def _check_padding(posterior: Posterior, change: Change, settled: Probe) -> None:
+    """New columns of a matrix may be the indicators of new groups, but not new predictors."""
+    for name in Comparison(change.training, None).grown(settled):
+        if name not in posterior._whole._effects and not any(change.training.trace.plates[name]):
+            raise DataError(
+                f"Latent site '{name}' was fitted with shape "
+                f"{change.training.points[0][name].shape}, and {change.names} gives it "
+                f"{settled.shapes[name]}. Its size must not change: pass the fitted columns."
+            )
+
+
+def _plan_change(posterior: Posterior, change: Change, comparison: Comparison) -> Plan:
+    found = _with_settings(change, comparison)
+    if not change.spans:
+        return found
+    settled = change.training.reference(change.laid_out(OLD))
+    if found.simulation is not settled.simulation:
+        settled = Probe(found.simulation, settled.points)
+    if change.is_padded:
+        _check_padding(posterior, change, settled)
+    return plan_new_rows(Layouts(change, comparison, settled))
+
+
+def _total(arrays: list[Any]) -> Any:
+    return sum((array.sum() for array in arrays), 0.0)
+
+
+def _check_gaps(training: Training, found: Simulation) -> None:
+    """Refuse a missing value that the model's own code turns into a number."""
+    redrawn = training.points[0].keys() - found.given.keys()
+
+    def outputs(simulation: Simulation) -> Outputs:
+        totals = {
+            name: apply(_total, simulation.sites[name].parameters) for name in simulation.outputs
+        }
+        return Outputs(totals, Probe(simulation, training.points).inputs(0))
+
+    def run(arguments: Arguments) -> Outputs:
+        return outputs(training.probe(named(arguments), redrawn=redrawn).simulation)
+
+    if any(array.dtype.kind == "f" and has_gaps(array) for _, array in found.arguments.arrays()):
+        check_gaps(run, run(found.arguments), found.arguments)
+
+
+def plan(
+    posterior: Posterior,
+    draws: Mapping[str, np.ndarray],
+    call: Call,
+    wanted: Collection[str] | None,
+) -> Plan:
+    """How to predict the `wanted` sites, by default all, for the arguments in `call`."""
+    function = posterior._definition.function
+    example = {name: draws[name][0, 0] for name in posterior._trace.unknowns}
+    if not any(call):
+        simulation = simulate(function, posterior._arguments, Known(example))
+        simulation.check(example)
+        return Plan(simulation)
+    training = Training.of(posterior, draws)
+    given = Arguments.snapshot(function, *call).coded_like(posterior._arguments)
+    comparison = Comparison(training, wanted)
+    with np.errstate(all="ignore"):  # One row may have no standard deviation, say.
+        change = _with_read_responses(Change(training, completed(training, named(given))))
+        found = _plan_change(posterior, change, comparison)
+    comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
+    found.simulation.check(example)
+    _check_gaps(training, found.simulation)
+    return found

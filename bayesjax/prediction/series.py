@@ -1,0 +1,107 @@
+"""Predict new rows where a row depends on its place, or on the rows before it.
+
+The new rows may be the training rows under other inputs, their continuation, or a series of their
+own. The arguments must show which.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from bayesjax.errors import DataError
+from bayesjax.prediction.changes import NEW, OLD
+from bayesjax.prediction.growth import Plan
+from bayesjax.prediction.layouts import Layouts
+from bayesjax.prediction.probes import Probe, differing, leading, trailing
+
+_JITTER = 0.1  # the share by which a kernel's jitter may part a process's values at equal inputs
+
+
+def _ambiguity(layouts: Layouts, name: str) -> DataError:
+    return DataError(
+        f"Site '{name}' depends on the place of each row among the others, as in a series, a lag "
+        f"or a rank, and {layouts.change.names} does not say where the new rows stand. Append "
+        "them to the training rows, and take the later predictions. For the training rows under "
+        "other inputs, also pass a column that tells them apart, such as a date."
+    )
+
+
+def _appended(layouts: Layouts) -> Plan:
+    """The new rows as they come out after the training rows, given all that was fitted."""
+    change, before = layouts.change, layouts.settled
+    after = layouts.training.probe(change.laid_out(OLD, NEW))
+    simulation = layouts.comparison.extension(before, after, change.names, True).simulation
+    shapes = {
+        name: tuple(a - b or a for a, b in zip(node.shape, before.shapes[name]))
+        for name, node in simulation.outputs.items()
+        if name in before.shapes
+    }
+    reason = "The new rows depend on the training rows"
+    return layouts.later_rows(Probe(simulation, after.points), shapes, reason)
+
+
+def _restarted(layouts: Layouts, redrawn: list[str]) -> Plan:
+    """The new rows as a series of their own. It has the training rows' statistics if neither
+    series changes when the other follows it."""
+    alone = layouts.require_alone(redrawn)
+    is_reversed = alone.simulation.has_reversed_scan
+    order = -1 if is_reversed else 1
+    training_first = layouts.probe(*(OLD, NEW)[::order], observed={})
+    new_first = layouts.probe(*(NEW, OLD)[::order], redrawn=redrawn, observed={})
+    if training_first is None or new_first is None:
+        raise layouts.comparison.unchecked(layouts.change.names, layouts.error)
+    names = layouts.comparison.sites(alone, new_first)
+    own = alone.before_forecast(alone.values(names), min(n for _, n in layouts.change.spans))
+    moved = differing(own, new_first.values(names), leading, *[trailing] * is_reversed)
+    for name in moved or layouts.moved(training_first, leading, ()):
+        raise layouts.comparison.refusal(name, layouts.change.names, alone)
+    return layouts.as_given(redrawn)
+
+
+def _is_process(layouts: Layouts, names: Collection[str]) -> bool:
+    """Whether the local sites move a repeated row as they move the original, as those of a
+    Gaussian process do and the steps of a series do not."""
+    if layouts.has_local_series or not (twice := layouts.probe(OLD, OLD)):
+        return False
+    names = [name for name in names if name not in layouts.local]
+    first, second = (twice.at(names, 0, twice.stand_ins(layouts.local, i)) for i in (0, 1))
+    gaps = []
+    for name, originals in layouts.settled.values(names).items():
+        for original, one, other in zip(originals, first[name], second[name]):
+            effect = np.subtract(one, other, dtype=float)
+            if effect.ndim == original.ndim and effect.any():
+                early, late = leading(original, effect)[1], np.flip(trailing(original, effect)[1])
+                gaps.append(np.abs(early - late).max() / np.abs(effect).max())
+    return bool(gaps) and bool(np.max(gaps) <= _JITTER)
+
+
+def plan_joint(layouts: Layouts) -> Plan:
+    """For rows that are the elements of one multivariate site."""
+    if layouts.is_same_units:
+        return _restarted(layouts, [])
+    for term in layouts.training.trace.terms:
+        if term.distribution == "GaussianRandomWalk" and not layouts.change.continues():
+            raise _ambiguity(layouts, term.name)
+    return _appended(layouts)
+
+
+def plan_series(layouts: Layouts, joined: Probe) -> Plan:
+    """For rows that come out otherwise in `joined`, after the training rows, than elsewhere."""
+    change, names = layouts.change, layouts.comparison.sites(layouts.settled, joined)
+    if layouts.is_same_units:
+        return _restarted(layouts, [])
+    if change.continues() or (layouts.local and _is_process(layouts, names)):
+        return _appended(layouts)
+    states = {site.name for site in layouts.training.trace.discretes}
+    for name in layouts.local:
+        if name not in states or not joined.sites[name].in_loop:
+            raise _ambiguity(layouts, name)
+    # A scan of sites states its own start, and so describes a new series as well as the old.
+    is_scan = any(joined.sites[name].in_loop for name in names)
+    if is_scan or change.has_same_length() or change.starts_alike():
+        return _restarted(layouts, layouts.local)
+    if layouts.ignores_earlier_rows():
+        return _restarted(layouts, [])
+    raise _ambiguity(layouts, max(names, key=lambda name: layouts.has_grown(name, joined)))

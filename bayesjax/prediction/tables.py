@@ -1,0 +1,151 @@
+"""Compare, cut and join a model's arguments, each in the container that the model expects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from bayesjax.frontend import containers
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.containers import as_frame, as_series, is_labels, is_numbers
+
+type Named = dict[str, Any]  # arguments, by the names of their parameters
+
+
+def map_leaves(function: Callable[[str, Any], Any], named: Named) -> Named:
+    return dict(Arguments((), named, ()).mapped(function).kwargs)
+
+
+def leaves(named: Named) -> Named:
+    """The arrays and settings inside some arguments, by the names that messages give them."""
+    return dict(Arguments((), named, ()).leaves())
+
+
+def column_names(leaf: Any) -> list[Any]:
+    """Those of a frame. Anything else has none."""
+    return [] if (frame := as_frame(leaf)) is None else frame.columns
+
+
+def are_frames(*leaves: Any) -> bool:
+    return all(map(column_names, leaves))
+
+
+def select(leaf: Any, names: Sequence[Any]) -> Any:
+    """Some columns of a frame."""
+    frame = nw.from_native(leaf)
+    return frame[:, [frame.columns.index(name) for name in names]].to_native()
+
+
+def columns(name: str, leaf: Any, without: Collection[str] = ()) -> Named:
+    """A frame's columns, or else the leaf itself, by name."""
+    found = Arguments((), {name: leaf}, ()).columns()
+    return {name: column for name, column in found if name not in without}
+
+
+def shape_of(leaf: Any) -> tuple[int, ...] | None:
+    """The shape of an array, a frame, a column, or a list of numbers or labels; otherwise None."""
+    if is_numbers(leaf) or is_labels(leaf) or isinstance(leaf, range):
+        return (len(leaf), *(shape_of(leaf[0]) or () if leaf else ()))
+    shape = getattr(leaf, "shape", None)
+    if shape is None and as_series(leaf) is not None:
+        return (len(leaf),)
+    return shape if isinstance(shape, tuple) and shape else None
+
+
+def values(leaf: Any) -> np.ndarray:
+    """The numbers or the labels in an array or a column."""
+    if is_numbers(leaf):
+        return containers.from_list(leaf)
+    return leaf.toarray() if containers.is_sparse(leaf) else np.asarray(leaf)
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether two leaves hold the same values, counting missing values as equal."""
+    if first is second:
+        return True
+    if shape_of(first) != shape_of(second):
+        return False
+    if are_frames(first, second):
+        left, right = columns("", first), columns("", second)
+        return left.keys() == right.keys() and all(equal(left[c], right[c]) for c in left)
+    try:
+        old, new = values(first), values(second)
+        return bool(np.all((old == new) | ((old != old) & (new != new))))
+    except (TypeError, ValueError):  # such as random keys, or pandas' NA
+        return hasattr(first, "equals") and first.equals(second)
+
+
+def _table(leaf: Any) -> Any:
+    frame = as_frame(leaf)
+    return as_series(leaf) if frame is None else frame
+
+
+def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
+    """The elements at these positions or slices of some axes."""
+    for axis, index in axes.items():
+        table = None if axis else _table(leaf)
+        if table is not None:
+            part = table[index]
+            leaf = part.to_native() if column_names(leaf) else containers.in_container(leaf, part)
+        elif type(leaf) in (list, tuple, range) and not axis:
+            leaf = list(leaf[index]) if isinstance(index, slice) else [leaf[i] for i in index]
+        elif containers.is_sparse(leaf) or containers.is_xarray(leaf):
+            leaf = (leaf.tocsr() if hasattr(leaf, "tocsr") else leaf)[
+                (slice(None),) * axis + (index,)
+            ]
+        else:
+            leaf = values(leaf)[(slice(None),) * axis + (index,)]
+    return leaf
+
+
+def _stacked(parts: Sequence[Any]) -> Any:
+    """The rows of frames or columns one after another; None if their types do not mix."""
+    tables = [_table(part) for part in parts]
+    if any(t is None for t in tables) or len({(type(t), t.implementation) for t in tables}) > 1:
+        return None
+    is_frame = isinstance(tables[0], nw.DataFrame)
+    frames = [table if is_frame else table.alias("column").to_frame() for table in tables]
+    types = [frame.schema.dtypes() for frame in frames]
+    for place, own in enumerate(zip(*types)):
+        if len(set(map(type, own))) > 1:
+            if not all(dtype.is_numeric() or dtype == nw.Boolean for dtype in own):
+                return None
+            frames = [frame.with_columns(nw.nth(place).cast(nw.Float64)) for frame in frames]
+    joined = nw.concat(frames)
+    # Repeated row numbers would upset pandas' alignment. Any other index may be data.
+    index = nw.maybe_get_index(joined)
+    if index is not None and index.dtype.kind == "i" and index.has_duplicates:
+        joined = nw.maybe_reset_index(joined)
+    if is_frame:
+        return joined.to_native()
+    return containers.in_container(parts[0], joined["column"].alias(tables[0].name))
+
+
+def join(parts: Sequence[Any], axes: Collection[int], like: Any) -> Any:
+    """The parts one after another along these axes, in a container like `like`. Where there are
+    several axes, or the parts differ along others, zeros fill the rest."""
+    shapes = np.array([shape_of(part) or (0,) for part in parts])
+    if set(axes) == {0} and (shapes[:, 1:] == shape_of(like)[1:]).all():  # type: ignore[index]
+        if (stacked := _stacked(parts)) is not None:
+            return stacked
+        if all(type(part) is list for part in parts):
+            return [item for part in parts for item in part]
+        if all(map(containers.is_xarray, parts)):
+            import xarray
+
+            return xarray.concat(parts, parts[0].dims[0])
+    arrays = [values(containers.to_array("", part)) for part in parts]
+    along = np.isin(np.arange(shapes.shape[1]), list(axes))
+    shape = np.where(along, shapes.sum(axis=0), np.maximum(shapes.max(axis=0), shape_of(like) or 0))
+    joined, corner = np.zeros(shape, np.result_type(*arrays)), np.zeros_like(shape)
+    for array in arrays:
+        joined[tuple(map(slice, corner, corner + array.shape))] = array
+        corner += along * array.shape
+    if isinstance(like, jax.Array):
+        with jax.enable_x64():
+            return jax.device_put(joined)
+    return joined

@@ -1,0 +1,201 @@
+"""What predictions need to know of a fit's training data, worked out once."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.containers import is_sparse
+from bayesjax.frontend.simulation import Known, simulate
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.program import frontier
+from bayesjax.posterior import Posterior
+from bayesjax.prediction import tables
+from bayesjax.prediction.probes import Probe
+from bayesjax.prediction.tables import Named
+
+_SAMPLE = 200  # rows, whose mean is far from that of all rows by the standard of `probes.TOLERANCE`
+_NARROW = 16  # columns, up to which each is searched for its extremes
+_KEPT = 4  # traces of all the training rows: the most that one prediction needs
+
+_trainings: WeakKeyDictionary[Posterior, Training] = WeakKeyDictionary()
+
+
+def named(arguments: Arguments) -> Named:
+    return {**dict(zip(arguments.names, arguments.args)), **arguments.kwargs}
+
+
+def _equal(first: Named, second: Named) -> bool:
+    left, right = tables.leaves(first), tables.leaves(second)
+    return left.keys() == right.keys() and all(
+        type(left[name]) is type(right[name]) and tables.equal(left[name], right[name])
+        for name in left
+    )
+
+
+class Training:
+    """A model, the arguments that it was fitted to, and two draws of its posterior."""
+
+    def __init__(self, posterior: Posterior, draws: Mapping[str, np.ndarray]) -> None:
+        self.function, self.trace = posterior._definition.function, posterior._trace
+        self.arguments, self.observed = named(posterior._arguments), posterior._observed
+        self._given = posterior._arguments
+        self.points = [
+            {name: draws[name][end, end].copy() for name in self.trace.unknowns} for end in (0, -1)
+        ]
+        self.parameters = inspect.signature(self.function).parameters
+        defaults = {n: p.default for n, p in self.parameters.items() if p.default is not p.empty}
+        self.leaves = tables.leaves(defaults | self.arguments)
+        likelihoods = [t for t in self.trace.terms if t.role in (Role.LIKELIHOOD, Role.UNLABELLED)]
+        nodes = [node for t in likelihoods for node in (t.elements, t.value) if node is not None]
+        self.lengths = {size for node in nodes for size in node.shape}  # of the observed axes
+        self.harmless: dict[frozenset[str], bool] = {}  # whether omitting these changes nothing
+        self._references: deque[tuple[Named, Collection[str], Probe]] = deque(maxlen=_KEPT)
+        self._is_rows: dict[int, bool] = {}
+        self._frames: dict[Any, Any] = {}
+        self._samples: dict[tuple[int, bool], np.ndarray] = {}
+
+    @classmethod
+    def of(cls, posterior: Posterior, draws: Mapping[str, np.ndarray]) -> Training:
+        if posterior not in _trainings:
+            _trainings[posterior] = cls(posterior, draws)
+        return _trainings[posterior]
+
+    @cached_property
+    def responses(self) -> set[str]:
+        """The arguments and columns that are the observations of a site."""
+        observed = list(self.observed.values())
+        found = set()
+        for leaf in self.leaves.items():
+            for name, column in tables.columns(*leaf).items():
+                for y in (y for y in observed if y.shape == tables.shape_of(column)):
+                    x = tables.values(column)
+                    if x.dtype.kind in "biuf" and np.all((x == y) | np.isnan(x)):
+                        found.add(name)
+        return found
+
+    @cached_property
+    def has_reversed_scan(self) -> bool:
+        return self.reference(self.arguments).simulation.has_reversed_scan
+
+    @cached_property
+    def by_single_rows(self) -> list[str]:
+        """The latent sites whose first and last elements each move just one observed row."""
+        probe = self.reference(self.arguments)
+        names = [name for name in self.observed if probe.shapes.get(name)]
+
+        def moves_one_row(site: str, end: int) -> bool:
+            node = probe.simulation.given[site]
+            value = self.points[0][site].reshape(node.shape).copy()
+            old = value.flat[end]
+            value.flat[end] = 0.9 * old + 0.01 if node.dtype.kind == "f" else abs(old - 1)
+            return probe.moved_rows(probe.at(names, 0, {node: value})) == 1
+
+        sites = [name for name, node in probe.simulation.given.items() if node.shape and node.size]
+        return [name for name in sites if moves_one_row(name, 0) and moves_one_row(name, -1)]
+
+    def is_rows(self, length: int) -> bool:
+        """Whether axes of this length run over the observations, if only after the model has
+        lagged, filtered or reshaped them. Others, as of a table of groups, do not."""
+        if length not in self._is_rows:
+            self._is_rows[length] = length in self.lengths or self._gives_more_rows(length)
+        return self._is_rows[length]
+
+    def _gives_more_rows(self, length: int) -> bool:
+        def doubled(name: str, leaf: Any) -> Any:
+            shape = tables.shape_of(leaf) or ()
+            return tables.join([leaf] * 2, [shape.index(length)], leaf) if length in shape else leaf
+
+        is_longest = length > max(self.lengths, default=0)
+        terms = [t for t in self.trace.terms if t.role in (Role.LIKELIHOOD, Role.UNLABELLED)]
+        if is_longest and any(term.is_factor and not term.elements.shape for term in terms):
+            return True  # A likelihood that the model sums itself does not show its rows.
+        try:
+            arguments = tables.map_leaves(doubled, self.arguments)
+            after = self.probe(arguments, latents={}, observed={}).shapes
+        except Exception:  # The length is written into the model, or into another argument.
+            return is_longest
+        before = self.reference(self.arguments).shapes
+        return any(before.get(term.name) != after.get(term.name) for term in terms)
+
+    def frame(self, name: str, columns: Sequence[Any]) -> Any:
+        """Some columns of a training frame; the same object at every call, so that it compares
+        equal at no cost."""
+        whole, key = self.leaves[name], (name, *columns)
+        if columns == tables.column_names(whole):
+            return whole
+        if key not in self._frames:
+            self._frames[key] = tables.select(whole, columns)
+        return self._frames[key]
+
+    def leaf_like(self, name: str, new: Any) -> Any:
+        """A training leaf, without the columns that a new frame lacks."""
+        old, present = self.leaves[name], tables.column_names(new)
+        kept = [column for column in tables.column_names(old) if column in present]
+        return self.frame(name, kept) if kept else old
+
+    def call(self, arguments: Named) -> Arguments:
+        """Arguments by position as far as they can be, and then by keyword."""
+        rest, positional = dict(arguments), []
+        for name, parameter in self.parameters.items():
+            if parameter.kind > parameter.POSITIONAL_OR_KEYWORD or name not in rest:
+                break
+            positional.append(name)
+        positional += [name for name in rest if name.startswith("argument ")]  # as in `*args`
+        return Arguments(tuple(map(rest.pop, positional)), rest, tuple(positional), self._given)
+
+    def probe(self, arguments: Named, **known: Any) -> Probe:
+        """The model on these arguments. The options are the fields of `Known`."""
+        fitted = replace(Known(self.points[0], self.observed), **known)
+        return Probe(simulate(self.function, self.call(arguments), fitted), self.points)
+
+    def reference(self, arguments: Named, kept: Collection[str] = ()) -> Probe:
+        """As `probe`, for arguments that hold the training rows, and so are worth remembering."""
+        for other, other_kept, probe in list(self._references):
+            if set(kept) == set(other_kept) and _equal(arguments, other):
+                return probe
+        probe = self.probe(arguments, kept=kept)
+        self._references.append((arguments, kept, probe))
+        return probe
+
+    def sample(self, count: int, levels: bool) -> np.ndarray:
+        """A few of the `count` rows, evenly spaced and at the extremes of each column and index.
+        With `levels`, also the first row with each value of an index."""
+        if (count, levels) not in self._samples:
+            data = frontier([term.elements for term in self.trace.terms])
+            rows = [np.linspace(0, count - 1, _SAMPLE).astype(int)]
+            indices = [value_of(n) for n in data if count in n.shape and n.dtype.kind in "iu"]
+            columns = (c for leaf in self.leaves.items() for c in tables.columns(*leaf).values())
+            arrays = (tables.values(c) for c in columns if _is_numeric(c, count))
+            for array in [*indices, *arrays]:
+                rows += _extremes(np.moveaxis(array, array.shape.index(count), 0))
+            for index in (index for index in indices if levels and index.size == count):
+                rows.append(np.unique(index, return_index=True)[1])
+            self._samples[count, levels] = np.unique(np.hstack(rows))
+        return self._samples[count, levels]
+
+
+def _is_numeric(column: Any, count: int) -> bool:
+    """Whether a column has `count` rows of numbers, judging by the first."""
+    shape = tables.shape_of(column) or ()
+    if count not in shape or is_sparse(column):
+        return False
+    return tables.values(tables.take(column, {shape.index(count): slice(1)})).dtype.kind in "biuf"
+
+
+@np.errstate(all="ignore")
+def _extremes(array: np.ndarray) -> list[Any]:
+    """The rows of the least and greatest value of each column, or of its first missing value."""
+    matrix = array.reshape(len(array), -1)
+    if matrix.shape[1] > _NARROW:
+        matrix = matrix @ np.sqrt(np.arange(2.0, matrix.shape[1] + 2))[:, None]
+    return [find(column) for column in matrix.T for find in (np.argmin, np.argmax)]
