@@ -98,7 +98,7 @@ class Fit(Stored, Displayed):
         """For an exact fit, the predictive distribution of each element of each observed site, as
         NumPyro distributions. It takes arguments as `predict` does."""
         self._exact_laws("`predictive`")
-        return prediction.in_closed_form(self._source.get(), (args, kwargs))
+        return prediction.in_closed_form(self._source.get(), (args, kwargs), self.draws)
 
     def _typical_positions(self) -> np.ndarray:
         chains, length, _ = self._positions.shape
@@ -189,9 +189,10 @@ class Fit(Stored, Displayed):
     def predict(self, /, *args: Any, **kwargs: Any) -> Draws:
         """Call the model with these arguments at each draw, drawing observed sites afresh.
 
-        An omitted argument has the function's default. With no arguments at all, this replicates
-        the training data. Returns the observed and deterministic sites as (chain, draw, ...).
-        `predictor` takes options.
+        An omitted setting keeps its training value, and what the model computes from all its rows,
+        such as a mean, keeps its fitted value. Where that cannot be done, this raises `DataError`.
+        With no arguments at all, it replicates the training data. Returns the observed and
+        deterministic sites as (chain, draw, ...). `predictor` takes options.
         """
         return self.predictor()(*args, **kwargs)
 
