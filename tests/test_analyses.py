@@ -183,7 +183,7 @@ def test_observations_and_masks_stay_data_through_a_scan(reverse):
     assert_moments(data.posterior_predictive["y"].values, 1.0, (4 / 3) ** 0.5)
 
 
-def test_a_gaussian_process_predicts_at_appended_inputs_and_warns_at_replaced_ones():
+def test_a_gaussian_process_predicts_at_appended_inputs_and_at_new_ones():
     def kernel(x):
         return np.exp(-0.5 * (x[:, None] - x) ** 2) + 1e-6 * np.eye(len(x))
 
@@ -199,8 +199,7 @@ def test_a_gaussian_process_predicts_at_appended_inputs_and_warns_at_replaced_on
     spread = np.sqrt(covariance[5, 5] - weights @ covariance[5, :5])
     assert_moments(fit.predict(both)["f"][..., 5], weights @ np.sin(x), spread)
     fit.predict(x, np.zeros(5))
-    with pytest.warns(bj.InferenceWarning, match="'z' has a value for each row.*`x` has changed"):
-        fit.predict(x + 0.5)
+    assert_moments(fit.predict(np.array([2.5]))["f"][..., 0], weights @ np.sin(x), spread)
 
 
 M = np.array([0.2, 0.7])

@@ -67,6 +67,18 @@ def test_equinox():
     np.testing.assert_allclose(mode.params["weight"][0], expected, rtol=1e-5)
 
 
+def test_optimistix():
+    optimistix = pytest.importorskip("optimistix")
+
+    @bj.model
+    def implicit():
+        target, newton = sample("target", dist.LogNormal()), optimistix.Newton(1e-12, 1e-12)
+        root = optimistix.root_find(lambda x, target: x**3 - target, newton, jnp.ones(2), target)
+        sample("y", dist.Normal(root.value[0]), obs=0.0)
+
+    assert implicit().gradient([0.6]) == pytest.approx(-0.6 - np.exp(0.4) / 3)
+
+
 @pytest.mark.parametrize("kind", ["dense", "quasiseparable"])
 def test_tinygp(kind):
     tinygp = pytest.importorskip("tinygp")

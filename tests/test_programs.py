@@ -84,23 +84,27 @@ def test_a_branch_that_is_taken_does_run():
 
 
 def lowered(program, mapped=False):
-    density = regression(program)(X, Y)._density
+    def value(density, position):
+        return jax.vmap(density)(position) if mapped else density(position)
+
     with jax.enable_x64():
-        function = jax.vmap(density) if mapped else density.__call__
-        return jax.jit(function).lower(np.zeros((3, 1) if mapped else 1)).as_text()
+        position = np.zeros((3, 1) if mapped else 1)
+        return jax.jit(value).lower(regression(program)(X, Y)._density, position)
 
 
 def test_the_platform_is_chosen_when_compiling():
-    assert "stablehlo.case" in lowered(PROGRAMS["untaken_for_the_parameter"])
-    assert "stablehlo.case" not in lowered(PROGRAMS["by_platform"])
+    assert " conditional(" in lowered(PROGRAMS["untaken_for_the_parameter"]).compile().as_text()
+    assert " conditional(" not in lowered(PROGRAMS["by_platform"]).compile().as_text()
 
 
 def test_vmap_becomes_a_loop_only_where_it_must():
     def one_test_for_all(k, x):
         return lax.cond(jnp.any(x < 0), lambda: never(x), lambda: k * x)
 
-    assert "stablehlo.while" in lowered(PROGRAMS["untaken_for_the_parameter"], mapped=True)
-    assert "stablehlo.while" not in lowered(one_test_for_all, mapped=True)
+    assert (
+        "stablehlo.while" in lowered(PROGRAMS["untaken_for_the_parameter"], mapped=True).as_text()
+    )
+    assert "stablehlo.while" not in lowered(one_test_for_all, mapped=True).as_text()
 
 
 def test_rules_that_differ_only_in_their_data_do_not_share_code():
@@ -113,6 +117,13 @@ def test_rules_that_differ_only_in_their_data_do_not_share_code():
         return regression(program)(X, Y).gradient([0.0])
 
     assert with_slope(2.0) == pytest.approx(2 * with_slope(1.0))
+
+
+def test_a_rule_that_closes_over_the_data_of_a_batch():
+    model = regression(PROGRAMS["rule_that_closes_over_computed_data"])
+    modes = bj.find_map(model.batch(np.stack([X, 2 * X]), np.stack([Y, Y])))
+    for x, k in zip([X, 2 * X], modes.params["k"]):
+        assert model(x, Y).gradient([np.log(k)], jacobian=False) == pytest.approx(0, abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, substitute
+from bayesjax.graph.operations import LEAK
+from bayesjax.graph.program import operations
 
 type Point = Mapping[Node, Any]
 
@@ -77,6 +79,12 @@ class Compilation:
     @cached_property
     def _totals(self) -> tuple[Node, Node]:
         """The rewritten log density, and the log Jacobian."""
+        for term in self.trace.terms:
+            if LEAK in operations([term.elements]):
+                raise ModelError(
+                    f"Site '{term.name}' uses a function whose custom derivative closes over a "
+                    "traced value, such as a parameter. Pass that to the function as an argument."
+                )
         whole = total([*(node for node, _ in self.rewritten.values()), *self.summed.parts])
         log_det = total([latent.log_det for latent in self.summed.trace.latents])
         return self._with_small_loops([whole])[0] if self.optimize else whole, log_det

@@ -55,6 +55,7 @@ class Body(NamedTuple):
     outputs: list[Node]
     operands: dict[Node, Node]
     inputs: Sequence[Node] = ()  # of a scan, all its variables
+    branches: Sequence[Body] = ()  # of a conditional, which has no outputs or operands besides
 
 
 def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
@@ -266,7 +267,7 @@ def _scan(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple
 def _with_data_hoisted(node: Node, picks: list[Node], source: Any) -> list[Node]:
     """Take the stacked results that depend on data alone from a scan of their own, so that
     observations and masks which pass through a loop are still known to be data."""
-    scan, (outputs, _, inner) = node.function, node.source.body
+    scan, (outputs, _, inner, _) = node.function, node.source.body
     outer = dict(zip(inner, node.inputs[len(node.inputs) - len(inner) :]))
     first = scan.fixed - len(node.inputs) + len(inner)
     carries = dict(zip(inner[first : first + scan.carried], outputs))
@@ -312,8 +313,8 @@ def _cond(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple
     lifted = constants([node for outputs in branches for node in outputs])
     programs = tuple(Program(outputs, [*lifted, *inner]) for outputs in branches)
     function = Switch(programs, len(lifted), equation.params.get("branches_platforms", ()))
-    # Nor can anything be concluded about the data that it reads.
-    return function, lifted, Body([], {})
+    bodies = [Body(outputs, dict(zip(inner, inputs))) for outputs in branches]
+    return function, lifted, Body([], {}, branches=bodies)
 
 
 def _common_branch(params: Any) -> core.Jaxpr | None:

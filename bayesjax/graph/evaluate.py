@@ -15,11 +15,11 @@ import numpy as np
 from scipy import special
 
 from bayesjax.execution import Compiled
-from bayesjax.graph.capture import apply, inline
+from bayesjax.graph.capture import Body, apply, body_of, inline
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
 from bayesjax.graph.operations import LOOPS
 from bayesjax.graph.precision import double_precision
-from bayesjax.graph.program import Program, held_by, run
+from bayesjax.graph.program import Program, Switch, held_by, run
 from bayesjax.graph.special import SPECIAL
 
 _CACHED_SIZE = 100_000  # larger intermediate results are recomputed rather than kept
@@ -257,3 +257,13 @@ def value_of(node: Node) -> np.ndarray:
     if node.value is None:
         node.value = evaluate([node])[0]
     return node.value
+
+
+def running_body(node: Node) -> Body | None:
+    """The inside of a loop, or of the branch that the data choose. Nothing can be concluded about
+    what any other branch reads, since it may never run."""
+    switch, body = node.function, body_of(node)
+    if body is None or not isinstance(switch, Switch):
+        return body
+    which = node.inputs[switch.lifted]
+    return None if which.varies or switch.platforms else body.branches[int(value_of(which))]

@@ -76,6 +76,8 @@ def fingerprint(value: Any) -> Hashable:
         return tuple(map(fingerprint, value))
     if isinstance(value, core.Jaxpr):
         return _jaxpr_key(value)
+    if isinstance(value, jax.core.Tracer):  # Equinox leaves these in the jaxprs that it stores.
+        return object()
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.ascontiguousarray(jax.random.key_data(value) if is_key(value.dtype) else value)
         return value.shape, value.dtype, hashlib.blake2b(array.tobytes()).digest()
