@@ -103,6 +103,8 @@ PANDAS = {
     "frame's std": lambda df: df[["x", "z"]] / df[["x", "z"]].std(),
     "loop": lambda df: sum(df[name] for name in df[["x", "z"]]),
     "loc": lambda df: df.x * df.loc[3, "z"] + df.x.iloc[3],
+    "concat": lambda df: df.x * pd.concat([df.x, df.z], axis=1).sum(axis=1).to_numpy(),
+    "isinstance": lambda df: df.x * isinstance(df.z, pd.Series),
     "shift": lambda df: df.x.diff().fillna(0).cumsum(),
 }
 POLARS = {
@@ -197,8 +199,19 @@ def test_categories_are_codes_wherever_numbers_are_needed(column):
     assert_computes(EFFECTS[CODES], lambda b, g: jax.nn.one_hot(g, 3) @ (b * EFFECTS), column)
 
 
+def test_edited_columns_and_indices_go_together():
+    def feature(b, df):
+        for name in ("x", "z"):
+            df[name] -= df[name].mean()
+        df["n"] %= 3
+        return (b * EFFECTS)[df.g] * df.x + (b * EFFECTS)[df.n] * jnp.exp(df.z)
+
+    expected = EFFECTS[CODES] * (X - X.mean()) + EFFECTS[N % 3] * np.exp(Z - Z.mean())
+    assert_computes(expected, feature, pandas_frame())
+
+
 def test_rows_in_two_orders_are_ambiguous():
-    with pytest.raises(bj.DataError, match=r"`args\w*|argument 0.*another order"):
+    with pytest.raises(bj.DataError, match=r"`argument 0`.*another order"):
         computed(lambda b, x: b * (x - x[::-1]), pd.Series(X))
 
 
@@ -276,6 +289,11 @@ def test_a_column_that_shares_the_user_s_memory_is_copied(wrap):
     np.testing.assert_array_equal(mean_of(copy.deepcopy(posterior)), X)
 
 
+@pytest.mark.parametrize("container", [np.array, pd.Series, list])
+def test_an_edit_does_not_change_an_earlier_use(container):
+    assert_computes(1.5 * X, lambda b, x: b * x + b * halved_whole(x), container(X))
+
+
 def test_clean_arrays_are_traced_once_and_copied_once():
     seen = []
 
@@ -317,6 +335,7 @@ def test_a_list_that_is_used_as_a_list_stays_one(use):
 
 
 def test_a_list_may_be_used_both_ways():
+    assert_computes([1, 2, 3, 4], lambda b, k: b * jnp.array(sum(k, [])), [[1.0, 2.0], [3.0, 4.0]])  # noqa: RUF017
     assert_computes(X / 2, lambda b, x: b * halved_whole(x), X.tolist())
     assert_computes([0, 1, 2], lambda b, k: b * ([0.0] + k) / k.min(), [1.5, 3.0])  # noqa: RUF005
     assert_computes([1, 2, 1, 2], lambda b, k: b * np.ones(4) * (k * 2), [1.0, 2.0])
@@ -328,7 +347,15 @@ def test_a_list_may_be_used_both_ways():
     assert_computes(3, lambda b, k: sum(jax.tree.map(lambda v, w: v * w, k, [b, b])), [1.0, 2.0])
 
 
-@pytest.mark.parametrize("use", [lambda x, z: 2 * x, lambda x, z: x + z, lambda x, z: x == z])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, z: 2 * x,
+        lambda x, z: np.array(x * 2) / np.max(x),
+        lambda x, z: x + z,
+        lambda x, z: x == z,
+    ],
+)
 def test_an_operator_with_two_meanings_is_refused(use):
     @bj.model
     def level(x, z):

@@ -153,6 +153,42 @@ def test_overflow_after_the_model_s_own_cast_is_refused(container):
                 computed(lambda b, x, f=function, c=convert: b * c(f(x)), container(BIG))
 
 
+def test_numbers_and_records_do_not_overflow():
+    assert_computes(CUBES[0], lambda b, n: b * np.power(n, 3), BIG[0])
+    rows = np.array(BIG, [("n", np.int32)])
+    assert_computes([v**2 for v in BIG], lambda b, rows: b * rows["n"] ** 2, rows)
+
+
+def test_counts_and_indices_cost_no_further_trace():
+    calls = []
+
+    @bj.model
+    def rates(group, x, trials, y):
+        calls.append(1)
+        logits = bj.sample("u", bj.dist.Normal().expand([2]))[group - 1] * (x - x.mean())
+        bj.sample("y", bj.dist.Binomial(trials, logits=logits), obs=y)
+
+    rates(np.array([1, 2, 2]), np.array([0.5, 1.0, 3.0]), np.array([9, 8, 9]), np.array([4, 0, 7]))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("data", "function"),
+    [
+        (pd.Series(list("abc"), dtype="category"), lambda g: (g.cat.codes * 100).to_numpy()),
+        (
+            pl.Series(list("ab"), dtype=pl.Enum(["a", "b"])),
+            lambda g: (g.to_physical() - 1).to_numpy(),
+        ),
+        (pd.Series(pd.to_datetime(["2020", "2021"])), lambda d: d.dt.year.to_numpy() ** 3),
+        (np.array(["2020", "2021"], "M8[ns]"), lambda d: (d - d[0]).astype(int) ** 2),
+    ],
+)
+def test_overflow_in_codes_and_dates_is_refused(data, function):
+    with pytest.raises(bj.DataError, match=r"Integers overflow.*`argument 0`"):
+        computed(lambda b, x: b * function(x), data)
+
+
 def test_random_polynomials_agree_with_python_s_integers():
     rng = np.random.default_rng(0)
     for library in [np, jnp] * 6:

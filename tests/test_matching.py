@@ -98,6 +98,7 @@ def test_keys_and_coordinates_match_by_name():
     old = xr.DataArray(np.ones((3, 2)), {"name": ["u", "v"]}, ("row", "name"))
     new = xr.DataArray([[2.0], [1.0]], {"name": ["v", "u"]}, ("name", "row"))
     assert on_new(weighted, old, new) == [201]
+    assert on_new(weighted, pd.DataFrame({"u": one, "v": one}), pd.Series({"v": 2, "u": 1})) == 201
 
 
 @pytest.mark.parametrize("container", [np.array, pd.Series, pl.Series])

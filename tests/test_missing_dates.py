@@ -29,6 +29,7 @@ def days(dates):
 REACHING = {
     "cast": (DATES, lambda d: (d - d[0]).astype(float)),
     "duration": (DATES - START, lambda d: d.astype(int)),
+    "NaN": (np.where(GAP, np.nan, DAYS), lambda d: d.astype(int) % 7),
     "divided": (DATES, lambda d: (d - d[0]) / DAY),
     "weekday": (DATES, lambda d: d.astype(int) % 7),
     "season": (DATES, lambda d: np.sin(d.astype(float) / 58)),
@@ -37,7 +38,7 @@ REACHING = {
     "masked": (np.ma.array(START + DAYS * DAY, mask=GAP), lambda d: (d - d[0]).astype(float)),
     "nanoseconds": (pd.Series(DATES.astype("M8[ns]")), lambda d: d.astype("int64") / 1e18),
     "standardised": (pd.Series(DATES), lambda d: standardised(1.0 * days(d))),
-    "weekday of a series": (pd.Series(DATES), lambda d: d.dt.dayofweek),
+    "weekday of a series": (pd.Series(DATES), lambda d: d.dt.day_of_week),
     "days": (pd.Series(DATES), lambda d: (d - d.min()).dt.days),
     "zoned": (pd.Series(DATES).dt.tz_localize("Asia/Tokyo"), lambda d: d.dt.year > 2019),
     "index": (pd.DatetimeIndex(DATES), lambda d: d.values.astype(float)),
@@ -49,6 +50,7 @@ REACHING = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize("name", REACHING)
 def test_a_missing_date_that_reaches_the_density_is_refused(name):
     dates, feature = REACHING[name]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
@@ -14,15 +15,29 @@ import jax
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.frontend import containers, matching
+from bayesjax.frontend import containers, copies, matching
 from bayesjax.frontend.containers import as_frame, is_labels, is_numbers, is_pandas, to_array
-from bayesjax.graph.nodes import Node
+from bayesjax.graph.nodes import Node, is_key
 
 __all__ = ["Arguments", "to_array"]
 
 
+class _Remembering:
+    """Keeps what has been read from the data out of `vars`, which is what gets stored."""
+
+    __slots__ = ("_columns", "_leaves", "_numbers")
+
+    def _once[T](self, slot: str, read: Callable[[], list[T]]) -> list[T]:
+        if not hasattr(self, slot):
+            object.__setattr__(self, slot, read())
+        return list(getattr(self, slot))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True)
-class Arguments:
+class Arguments(_Remembering):
     """A snapshot of the arguments of one call, which later changes to the originals leave alone.
 
     Its leaves are arrays, frames, columns, flat lists and other values. They are named as the model
@@ -44,7 +59,7 @@ class Arguments:
         return cls(args, kwargs, tuple(names[: len(args)])).checked().copied()
 
     def copied(self) -> Arguments:
-        return self.mapped(lambda _, leaf: containers.snapshot(leaf))
+        return self.mapped(lambda _, leaf: copies.snapshot(leaf))
 
     def checked(self) -> Arguments:
         _check_indexes(self)
@@ -92,25 +107,29 @@ class Arguments:
         return self.mapped(cut)
 
     def leaves(self) -> list[tuple[str, Any]]:
-        found: list[tuple[str, Any]] = []
-        self.mapped(lambda name, leaf: found.append((name, leaf)))
-        return found
+        def find() -> list[tuple[str, Any]]:
+            found: list[tuple[str, Any]] = []
+            self.mapped(lambda name, leaf: found.append((name, leaf)))
+            return found
 
-    def columns(self) -> Iterator[tuple[str, Any]]:
+        return self._once("_leaves", find)
+
+    def columns(self) -> list[tuple[str, Any]]:
         """The leaves, with each data frame taken apart."""
-        for name, leaf in self.leaves():
-            if (frame := as_frame(leaf)) is None:
-                yield name, leaf
-                continue
-            for column in frame.columns:
-                yield f"{name}[{column!r}]", frame.get_column(column).to_native()
+        return self._once(
+            "_columns", lambda: [c for leaf in self.leaves() for c in _columns(*leaf)]
+        )
+
+    def numbers(self) -> list[tuple[str, np.ndarray]]:
+        """The columns of numbers and of dates. Categories are their codes, and whatever is missing
+        is NaN or NaT."""
+        read = ((name, _numbers(name, column)) for name, column in self.columns())
+        return self._once("_numbers", lambda: [pair for pair in read if pair[1] is not None])
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The columns of numbers, for messages that name where a value came from. Categories are
-        their codes, dates are floats, and whatever is missing is NaN."""
-        for name, leaf in self.columns():
-            if (array := numbers_in(name, leaf)) is not None:
-                yield name, containers.dates_as_floats(array) if array.dtype.kind in "mM" else array
+        """The `numbers`, with dates as floats, for messages that name where a value came from."""
+        for name, array in self.numbers():
+            yield name, containers.dates_as_floats(array) if array.dtype.kind in "mM" else array
 
     def mapped(self, function: Callable[[str, Any], Any]) -> Arguments:
         """These arguments, in new containers, with `function(name, leaf)` for each leaf."""
@@ -120,19 +139,21 @@ class Arguments:
 
     def with_columns(self, changed: Mapping[str, np.ndarray]) -> Arguments:
         """These arguments with other values in some of their `columns`, in the same containers."""
-        return self.mapped(lambda name, leaf: containers.with_values(name, leaf, changed))
+        return self.mapped(lambda name, leaf: copies.with_values(name, leaf, changed))
 
 
-def numbers_in(name: str, column: Any) -> np.ndarray | None:
-    """The numbers or dates in one of the `columns`, if it has any that can be read cheaply."""
+def _columns(name: str, leaf: Any) -> list[tuple[str, Any]]:
+    if (frame := as_frame(leaf)) is None:
+        return [(name, leaf)]
+    return [(f"{name}[{key!r}]", frame.get_column(key).to_native()) for key in frame.columns]
+
+
+def _numbers(name: str, column: Any) -> np.ndarray | None:
     if containers.is_sparse(column) or isinstance(column, jax.core.Tracer):
         return None
-    if isinstance(column, jax.Array | np.generic | int | float):
-        column = (
-            np.asarray(column)
-            if isinstance(getattr(column, "dtype", np.dtype(int)), np.dtype)
-            else None
-        )
+    is_jax = isinstance(column, jax.Array) and not is_key(column.dtype)
+    if is_jax or isinstance(column, np.generic | int | float):
+        column = np.asarray(column)
     try:
         array = containers.values(name, column)
     except DataError:
@@ -147,7 +168,7 @@ def _map_leaves(
     if id(value) in parents:  # An object that refers to itself.
         return value
     inner = partial(_map_leaves, function, parents=(*parents, id(value)))
-    if isinstance(value, dict) and hasattr(value, "__setitem__") and _is_editable(value):
+    if isinstance(value, dict) and _is_editable(value):
         own = copy.copy(value)
         for key, item in value.items():
             own[key] = inner(f"{name}[{key!r}]", item)
@@ -173,9 +194,10 @@ def _is_editable(mapping: dict[Any, Any]) -> bool:
 
 def _attributes(value: Any) -> list[str]:
     """Those of a record: a dataclass, a namespace, or a plain object that holds data."""
-    if is_dataclass(value) and not isinstance(value, type):
-        return [field.name for field in fields(value) if hasattr(value, field.name)]
     kind, own = type(value), getattr(value, "__dict__", {})
+    if is_dataclass(value) and not isinstance(value, type):
+        declared = [field.name for field in fields(value) if hasattr(value, field.name)]
+        return declared + [key for key in own if key not in declared and _is_data(own[key])]
     if isinstance(value, SimpleNamespace):
         return list(own)
     is_plain = (
@@ -183,10 +205,16 @@ def _attributes(value: Any) -> list[str]:
         and kind.__new__ is object.__new__
         and kind.__reduce_ex__ is object.__reduce_ex__
         and not any(hasattr(kind, name) for name in ("__copy__", "__array__", "shape"))
-        and kind.__module__.partition(".")[0] not in ("bayesjax", "xarray")
+        and not _is_from_a_library(kind)
         and not callable(value)
     )
     return list(own) if is_plain and any(map(_is_data, own.values())) else []
+
+
+def _is_from_a_library(kind: type) -> bool:
+    """Its compiled code may rely on the types of its arrays, so those must not be widened."""
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__.startswith("bayesjax.") or "-packages" in path
 
 
 def _is_data(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Copy and read the containers that users hold data in.
+"""Recognise and read the containers that users hold data in.
 
 Data frames and their columns are read through narwhals. Numbers are widened to 64 bits when they
 are copied, before any arithmetic can lose digits.
@@ -7,12 +7,11 @@ are copied, before any arithmetic can lose digits.
 from __future__ import annotations
 
 import array as stdlib_array
-import copy
 import datetime
 import numbers
 import sys
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -23,7 +22,7 @@ from narwhals.exceptions import DuplicateError
 
 from bayesjax.errors import DataError
 from bayesjax.execution import in_parallel, require_memory
-from bayesjax.graph.nodes import is_frozen, is_key
+from bayesjax.graph.nodes import is_frozen
 
 _LARGE = 2**20  # elements, past which a copy takes milliseconds
 _DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
@@ -42,7 +41,7 @@ class StandIn:
         raise NotImplementedError
 
 
-def _is_instance(value: Any, module: str, *classes: str) -> bool:
+def is_instance(value: Any, module: str, *classes: str) -> bool:
     """`isinstance`, without importing a library that the user has not."""
     owner = sys.modules.get(module)
     return owner is not None and isinstance(value, tuple(getattr(owner, c) for c in classes))
@@ -50,15 +49,15 @@ def _is_instance(value: Any, module: str, *classes: str) -> bool:
 
 def is_pandas(value: Any) -> bool:
     """Whether this is a pandas frame or series, and so has an index."""
-    return _is_instance(value, "pandas", "DataFrame", "Series")
+    return is_instance(value, "pandas", "DataFrame", "Series")
 
 
 def is_xarray(value: Any) -> bool:
-    return _is_instance(value, "xarray", "DataArray")
+    return is_instance(value, "xarray", "DataArray")
 
 
 def is_sparse(value: Any) -> bool:
-    return _is_instance(value, "scipy.sparse", "sparray", "spmatrix")
+    return is_instance(value, "scipy.sparse", "sparray", "spmatrix")
 
 
 def as_frame(value: Any) -> nw.DataFrame[Any] | None:
@@ -71,21 +70,41 @@ def as_frame(value: Any) -> nw.DataFrame[Any] | None:
 
 def as_series(value: Any) -> nw.Series[Any] | None:
     """A column of any library, with or without a series around it; otherwise None."""
-    if dependencies.is_pandas_index(value) or _is_instance(
+    if dependencies.is_pandas_index(value) or is_instance(
         value, "pandas.api.extensions", "ExtensionArray"
     ):
         value = dependencies.get_pandas().Series(value)
-    elif _is_instance(value, "pyarrow", "Array"):
+    elif is_instance(value, "pyarrow", "Array"):
         value = dependencies.get_pyarrow().chunked_array([value])
     return nw.from_native(value, series_only=True) if dependencies.is_into_series(value) else None
 
 
+def in_container(value: Any, column: nw.Series[Any]) -> Any:
+    """The column in the kind of container that `as_series` took `value` from."""
+    native = column.to_native()
+    if dependencies.is_into_series(value):
+        return native
+    if not is_pandas(native):
+        return native.combine_chunks()
+    return (
+        dependencies.get_pandas().Index(native)
+        if dependencies.is_pandas_index(value)
+        else native.array
+    )
+
+
 def is_labelled(value: Any) -> bool:
     """Whether this is a frame, a column or an xarray array, none of which JAX accepts."""
-    return dependencies.is_into_dataframe(value) or is_xarray(value) or as_series(value) is not None
+    return (
+        dependencies.is_into_dataframe(value)
+        or is_instance(value, "xarray", "DataArray", "Dataset")
+        or is_instance(value, "pyarrow", "RecordBatch")
+        or as_series(value) is not None
+    )
 
 
-def _holds(value: Any, kinds: Any) -> bool:
+def holds(value: Any, kinds: Any) -> bool:
+    """Whether the items of a list, None aside, are all of these kinds."""
     found = set(map(type, value)) - {type(None)}
     return bool(found) and all(issubclass(kind, kinds) for kind in found)
 
@@ -96,15 +115,18 @@ def is_numbers(value: Any) -> bool:
         return False
     if type(value[0]) in (list, tuple):
         return all(is_numbers(row) and len(row) == len(value[0]) for row in value)
-    return _holds(value, numbers.Real | np.bool_) and not isinstance(value[0], np.timedelta64)
+    return holds(value, numbers.Real | np.bool_) and not isinstance(value[0], np.timedelta64)
 
 
 def is_labels(value: Any) -> bool:
     """Whether this is a list or tuple of strings, or of dates."""
-    return type(value) in (list, tuple) and (_holds(value, str) or _holds(value, _DATES))
+    return type(value) in (list, tuple) and (holds(value, str) or holds(value, _DATES))
 
 
-def _widest(array: np.ndarray) -> Any:
+def widest(array: np.ndarray) -> Any:
+    """The 64-bit type for these numbers, signed if they allow it."""
+    if array.dtype.names:
+        return [(key, widest(array[key]), array.dtype[key].shape) for key in array.dtype.names]
     if array.dtype.kind in "iu":
         return np.uint64 if array.dtype == np.uint64 and array.max(initial=0) >= 2**63 else np.int64
     return np.float64 if jax.numpy.issubdtype(array.dtype, np.floating) else array.dtype
@@ -114,9 +136,9 @@ def private(array: np.ndarray) -> np.ndarray:
     """A widened, read-only copy, aligned so that JAX can share it rather than copy it again."""
     if array.dtype == object and is_numbers(array.ravel().tolist()):
         array = from_list(array.tolist())
-    dtype = np.dtype(_widest(array))
+    dtype = np.dtype(widest(array))
     if dtype.kind not in "biuf":
-        return array.copy()
+        return array.astype(dtype)
     if dtype == array.dtype and isinstance(array, np.memmap) and is_frozen(array):
         return np.asarray(array)
     if array.size > _LARGE:
@@ -137,109 +159,16 @@ def private(array: np.ndarray) -> np.ndarray:
 def from_list(value: Sequence[Any]) -> np.ndarray:
     """The numbers in a list, with NaN for None."""
     array = np.array(value)
-    return array.astype(float if array.dtype == object else _widest(array), copy=False)
+    return array.astype(float if array.dtype == object else widest(array), copy=False)
 
 
-def _unmasked(array: np.ma.MaskedArray) -> np.ndarray:
+def unmasked(array: np.ma.MaskedArray) -> np.ndarray:
+    """With NaN or NaT in the masked places."""
     if not np.ma.is_masked(array):
         return array.data
     if array.dtype.kind in "mM":
         return array.filled(np.array("NaT", array.dtype))
     return array.astype(float).filled(np.nan)
-
-
-def _widened(column: nw.Series[Any]) -> nw.Series[Any]:
-    if column.dtype.is_float() or column.dtype.is_decimal():
-        return column.cast(nw.Float64)
-    if not column.dtype.is_integer():
-        return column
-    fits = column.dtype not in (nw.UInt64, nw.Int128, nw.UInt128) or (
-        not ((column > 2**63 - 1) | (column < 1 - 2**63)).any()
-    )
-    return column.cast(nw.Int64) if fits else column
-
-
-def _copied_table(table: Any) -> Any:
-    """A widened copy of a narwhals frame or series."""
-    if isinstance(table, nw.Series):
-        table = _widened(table)
-    else:
-        narrow = [
-            name
-            for name, dtype in table.schema.items()
-            if dtype.is_numeric() and dtype not in (nw.Float64, nw.Int64)
-        ]
-        if narrow:
-            table = table.with_columns(_widened(table.get_column(name)) for name in narrow)
-    if is_pandas(table.to_native()):
-        return nw.from_native(table.to_native().copy(), allow_series=True)
-    # Polars and Arrow may share memory with a NumPy array, and only a gather is sure to copy it.
-    return table[np.arange(len(table))]
-
-
-def in_container(value: Any, column: nw.Series[Any]) -> Any:
-    """The column in the kind of container that `as_series` took `value` from."""
-    native = column.to_native()
-    if dependencies.is_into_series(value):
-        return native
-    if not is_pandas(native):
-        return native.combine_chunks()
-    return (
-        dependencies.get_pandas().Index(native)
-        if dependencies.is_pandas_index(value)
-        else native.array
-    )
-
-
-def snapshot(value: Any) -> Any:
-    """A widened copy, in the same container, which later changes to the original leave alone."""
-    if isinstance(value, np.ndarray):
-        return private(_unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
-    if isinstance(value, np.floating | np.integer):
-        return private(np.asarray(value))[()]
-    if isinstance(value, jax.Array):
-        if is_key(value.dtype) or (value.dtype == np.uint32 and value.shape == (2,)):
-            return value  # A random key, of the new kind or the old.
-        with jax.enable_x64():
-            return jax.device_put(private(np.asarray(value)))
-    if is_numbers(value):
-        if type(value[0]) in (list, tuple) or not _holds(value, (int, float)):
-            return type(value)(
-                x.item() if isinstance(x, np.generic) else snapshot(x) for x in value
-            )
-        return value[:]
-    if (frame := as_frame(value)) is not None:
-        return _copied_table(frame).to_native()
-    if (column := as_series(value)) is not None and getattr(value, "nlevels", 1) == 1:
-        return in_container(value, _copied_table(column))
-    if is_xarray(value):
-        return value.copy(data=private(value.values))
-    if is_sparse(value):
-        return value.astype(_widest(np.zeros(0, value.dtype)))
-    return fresh(value)
-
-
-def fresh(value: Any, writable: bool = False) -> Any:
-    """A snapshot's value for one run of a model, which cannot change the snapshot through it.
-    Arrays of numbers are read-only views, unless they must be `writable`."""
-    if isinstance(value, np.ndarray):
-        return value.view() if is_frozen(value) and not writable else value.copy()
-    if type(value) in (list, tuple):
-        is_nested = bool(value) and type(value[0]) in (list, tuple)
-        return type(value)(map(fresh, value)) if is_nested else value[:]
-    if is_xarray(value):
-        return value.copy(data=fresh(value.values, writable))
-    if _is_instance(value, "polars", "DataFrame", "Series"):
-        return value.clone()
-    if _is_instance(value, "pandas.api.extensions", "ExtensionArray") or is_pandas(value):
-        return value.copy()
-    if isinstance(value, set | deque | bytearray | stdlib_array.array) or (
-        is_sparse(value)
-        or dependencies.is_pandas_index(value)
-        or _is_instance(value, "xarray", "Dataset")
-    ):
-        return copy.deepcopy(value) if not isinstance(value, set | deque) else copy.copy(value)
-    return value
 
 
 def is_categorical(column: nw.Series[Any] | None) -> bool:
@@ -265,13 +194,6 @@ def categories(column: nw.Series[Any]) -> list[Any]:
     return sorted(column.drop_nulls().unique().to_list()) if declared is None else declared
 
 
-def codes_of(values: Any, labels: Sequence[Any]) -> np.ndarray:
-    """The position of each value among the labels, or -1."""
-    import pandas as pd
-
-    return pd.Index(labels, tupleize_cols=False).get_indexer(values)
-
-
 def are_numeric(labels: Sequence[Any]) -> bool:
     return is_numbers(list(labels)) and not isinstance(labels[0], bool)
 
@@ -290,10 +212,11 @@ def _codes(name: str, column: nw.Series[Any], labels: Sequence[Any] | None) -> n
             "mean those numbers or their codes. Pass its `.cat.codes` or its `.astype(float)`."
         )
     native = column.to_native()
-    if hasattr(getattr(native, "array", None), "codes"):
-        return native.array.codes
-    codes = codes_of(column.to_list(), labels)
-    return codes if codes.min(initial=0) >= 0 else None
+    if not column.implementation.is_polars():
+        is_arrow = not hasattr(getattr(native, "array", None), "codes")
+        return column.to_arrow().indices.to_numpy() if is_arrow else native.array.codes
+    coded = native.cast(dependencies.get_polars().Enum(labels), strict=False)
+    return None if coded.null_count() else coded.to_physical().to_numpy()
 
 
 def _column_values(name: str, column: nw.Series[Any], labels: Any = None) -> np.ndarray | None:
@@ -310,15 +233,15 @@ def _column_values(name: str, column: nw.Series[Any], labels: Any = None) -> np.
     if array.dtype != object:
         return array
     items = np.where(column.is_null().to_numpy(), None, array).tolist()
-    return from_list(items) if is_numbers(items) else _dates(items)
+    return from_list(items) if is_numbers(items) or holds(items, Decimal) else _dates(items)
 
 
 def _dates(items: Sequence[Any]) -> np.ndarray | None:
     """Python's or NumPy's dates or durations as one array, with NaT for None."""
-    if not _holds(items, _DATES) or any(getattr(item, "tzinfo", None) for item in items):
+    if not holds(items, _DATES) or any(getattr(item, "tzinfo", None) for item in items):
         return None
     items = [item if item == item else None for item in items]  # pandas has a NaT of its own.
-    is_duration = _holds(items, (datetime.timedelta, np.timedelta64))
+    is_duration = holds(items, (datetime.timedelta, np.timedelta64))
     return np.array(items, "m8" if is_duration else "M8")
 
 
@@ -340,7 +263,7 @@ def values(name: str, value: Any, labels: Sequence[Any] | None = None) -> np.nda
     if isinstance(value, StandIn):
         return value._as_array()
     if isinstance(value, np.ndarray) and value.dtype != object:
-        array = _unmasked(value) if isinstance(value, np.ma.MaskedArray) else value
+        array = unmasked(value) if isinstance(value, np.ma.MaskedArray) else value
     elif isinstance(value, np.ndarray):
         array = _dates(value.tolist()) if value.ndim == 1 else None
         array = private(value) if array is None else array
@@ -366,47 +289,10 @@ def to_array(name: str, value: Any, labels: Sequence[Any] | None = None) -> Any:
     array = values(name, value, labels)
     if array is None or array.dtype.kind in "mM":
         return value
-    is_private = is_frozen(array) and array.dtype == _widest(array)
+    is_private = is_frozen(array) and array.dtype == widest(array)
     return np.asarray(array) if is_private else private(array)
 
 
 def dates_as_floats(dates: np.ndarray) -> np.ndarray:
     """Dates or durations as counts of their unit, with NaN for NaT."""
     return np.where(np.isnat(dates), np.nan, dates.astype(np.int64))
-
-
-def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:
-    """A column with the library and the index of a narwhals frame or series."""
-    column = nw.new_series(name, np.asarray(array), backend=table.implementation).to_native()
-    if is_pandas(column):
-        column.index = table.to_native().index
-    return nw.from_native(column, series_only=True).alias(name)
-
-
-def _column_like(old: nw.Series[Any], array: np.ndarray) -> nw.Series[Any]:
-    new, zone = column_for(old, old.name, array), getattr(old.dtype, "time_zone", None)
-    return new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else new
-
-
-def with_values(name: str, value: Any, changed: Mapping[str, np.ndarray]) -> Any:
-    """The container with other numbers or dates in it, if `changed` names it or its columns."""
-    if (frame := as_frame(value)) is not None:
-        columns = [
-            _column_like(frame.get_column(column), changed[key])
-            for column in frame.columns
-            if (key := f"{name}[{column!r}]") in changed
-        ]
-        return frame.with_columns(columns).to_native() if columns else value
-    if name not in changed:
-        return value
-    array = changed[name]
-    if (column := as_series(value)) is not None:
-        return in_container(value, _column_like(column, array))
-    if type(value) in (list, tuple):
-        return type(value)(array.tolist())
-    if is_xarray(value):
-        return value.copy(data=array)
-    if isinstance(value, jax.Array):
-        with jax.enable_x64():
-            return jax.device_put(array)
-    return array if isinstance(value, np.ndarray) else array[()]

@@ -5,8 +5,8 @@ and no NaN ever reaches JAX. Such a model treats the gap exactly as it treats on
 the other, whereas a model that masks the row treats it like both, and one that imputes it like
 neither.
 
-A cast turns NaT into the least 64-bit integer. That shows when the cast is made to give another
-number, or as a row that lies centuries from the rest.
+A cast turns NaT or NaN into the least 64-bit integer. That shows when the cast is made to give
+another number, or as a row that lies centuries from the rest.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.frontend.arguments import Arguments, numbers_in
+from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import first, has_gaps, row_name
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Trace
@@ -41,16 +41,15 @@ class Outputs(NamedTuple):
         return {name: float(np.sum(value)) for name, value in zip(self.nodes, values)}
 
 
-class _Dates(np.ndarray):
-    """Dates in which a cast turns NaT into another number than NumPy's."""
+class _Marked(np.ndarray):
+    """An array in which a cast that has no NaN or NaT to give gives another number than NumPy's."""
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._marked(super().astype(dtype, *args, **kwargs))
-
-    def _marked(self, cast: np.ndarray) -> np.ndarray:
-        if self.dtype.kind in "mM" and cast.dtype.kind in "iuf":
-            return np.where(np.isnat(self), _FAR + 1, cast).astype(cast.dtype)
-        return cast
+        cast = super().astype(dtype, *args, **kwargs)
+        lossy = {"f": "iu", "m": "iuf", "M": "iuf"}.get(self.dtype.kind, "")
+        if cast.dtype.kind not in lossy:
+            return cast
+        return np.where(np.isnan(self), _FAR + 1, cast).astype(cast.dtype)
 
 
 def _filled(array: np.ndarray, sign: int) -> np.ndarray:
@@ -77,13 +76,8 @@ def _error(site: str, how: str, gaps: Mapping[str, np.ndarray]) -> DataError:
 def check_gaps(run: Callable[[Arguments], Outputs], given: Outputs, arguments: Arguments) -> None:
     """Stop if a missing value in the arguments acts as a number in the `given` outputs. `run`
     traces the model on other data."""
-    columns = ((name, numbers_in(name, column)) for name, column in arguments.columns())
-    gaps = {
-        name: array
-        for name, array in columns
-        if array is not None and (array.dtype.kind in "mM" or has_gaps(array))
-        if np.isnan(array).any()
-    }
+    suspects = ((n, a) for n, a in arguments.numbers() if a.dtype.kind in "mM" or has_gaps(a))
+    gaps = {name: array for name, array in suspects if np.isnan(array).any()}
     if not gaps:
         return
 
@@ -94,15 +88,16 @@ def check_gaps(run: Callable[[Arguments], Outputs], given: Outputs, arguments: A
 
     dates = {name: array for name, array in gaps.items() if array.dtype.kind in "mM"}
     numbers = {name: array for name, array in gaps.items() if name not in dates}
+    plain = {name for name, leaf in arguments.leaves() if isinstance(leaf, np.ndarray)}
     as_is = given.totals()
     for own in filter(None, (dates, numbers)):
         low, high = (altered({n: _filled(a, sign) for n, a in own.items()}) for sign in (-1, 1))
-        if own is dates:
-            marked = altered({name: array.view(_Dates) for name, array in dates.items()})
-            for other in filter(None, (marked, low and _without_far_rows(given, low, dates))):
-                for site, value in other.totals().items():
-                    if not np.array_equal(value, as_is.get(site, value), equal_nan=True):
-                        raise _error(site, "a cast", dates)
+        casts = [_without_far_rows(given, low, dates)] if low and own is dates else []
+        if arrays := {name: a.view(_Marked) for name, a in own.items() if name in plain}:
+            casts += filter(None, [altered(arrays)])
+        for site, value in (item for other in casts for item in other.totals().items()):
+            if not np.array_equal(value, as_is.get(site, value), equal_nan=True):
+                raise _error(site, "a cast", own)
         below, above = (low.totals(), high.totals()) if low and high else ({}, {})
         for site, value in as_is.items():
             if (below.get(site) == value) != (above.get(site) == value):

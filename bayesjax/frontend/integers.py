@@ -25,7 +25,7 @@ class Overflow(DataError):
         subject = " and ".join(f"`{name}`" for name in self.names[:3]) or "data"
         super().__init__(
             f"Integers overflow in the model's {operation}, on {subject}. Convert them to floats "
-            "before that step, as with `.astype(float)`, or rescale them."
+            "before that step with `.astype(float)`, or to 64 bits if they are narrower."
         )
 
 
@@ -36,16 +36,16 @@ def out_of_range(exact: np.ndarray, dtype: Any) -> bool:
 
 
 def watched(name: str, value: Any, floats: bool = False) -> Any:
-    """An array of integers that notices overflow; anything else, unchanged. `floats` are watched
-    for the integers that they may be cast to."""
-    is_wanted = type(value) is np.ndarray and (floats or value.dtype.kind in "iu")
+    """An array of integers, dates or records that notices overflow; anything else, unchanged.
+    `floats` are watched too, for the integers that they may be cast to."""
+    is_wanted = type(value) is np.ndarray and (floats or value.dtype.kind != "f")
     return _watched(frozenset([name]), value) if is_wanted else value
 
 
 def _watched(names: frozenset[str], value: Any) -> Any:
     if type(value) in (list, tuple) and all(type(item) is np.ndarray for item in value):
         return type(value)(_watched(names, item) for item in value)
-    if type(value) is not np.ndarray or value.dtype.kind not in "iuf":
+    if type(value) is not np.ndarray or value.dtype.kind not in "iufmMV":
         return value
     value = value.view(Watched)
     value._names = names
@@ -113,12 +113,17 @@ class Watched(np.ndarray):
         foreign = any(not issubclass(kind, np.ndarray) for kind in types)
         return NotImplemented if foreign else _checked(implementation, function, args, kwargs)
 
+    def __jax_array__(self) -> np.ndarray:
+        """JAX reads an array only when the trace ends, so it gets a copy of one that may change."""
+        return np.array(self, copy=self.flags.writeable or None)
+
     def dot(self, other: Any, out: Any = None) -> Any:
         return np.dot(self, other, out)
 
     def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
         array = self.view(np.ndarray)
-        narrows = np.dtype(dtype).kind in "iu" and not np.can_cast(array.dtype, dtype)
+        is_numeric = array.dtype.kind in "iuf" and np.dtype(dtype).kind in "iu"
+        narrows = is_numeric and not np.can_cast(array.dtype, dtype)
         if narrows and out_of_range(np.trunc(np.nan_to_num(array.astype(float))), dtype):
             raise Overflow(self._names, f"conversion to {np.dtype(dtype)}")
         return _watched(self._names, array.astype(dtype, *args, **kwargs))

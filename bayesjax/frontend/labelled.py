@@ -13,9 +13,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import Any
 
 import jax
@@ -34,6 +34,7 @@ from bayesjax.frontend.containers import (
     is_pandas,
 )
 from bayesjax.frontend.integers import ARITHMETIC, check_result, watched
+from bayesjax.graph.nodes import is_user_file
 
 _OPERATORS: dict[np.ufunc, Any] = {
     np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,
@@ -61,16 +62,12 @@ _ACCESSORS = (
 )  # fmt: skip
 
 
-class Editable(IntEnum):
-    """Which stand-ins are proxies, so that the model may edit them."""
-
-    NOTHING = 0
-    FRAMES_AND_ARGUMENTS = 1
-    EVERYTHING = 2
-
-
 class Edited(Exception):
-    """The model edits a stand-in that cannot follow the edit."""
+    """The model edits a `Labelled`. The next run must make a `Proxy` at the same `place`."""
+
+    def __init__(self, place: Hashable) -> None:
+        super().__init__()
+        self.place = place
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,8 @@ class Origin:
     """The argument that a stand-in comes from, and how the model is to see it."""
 
     name: str
-    editable: Editable
+    editable: frozenset[Hashable]  # the places where it makes something that it goes on to edit
+    writable: bool  # whether the arrays that a column gives are copies
     coded: bool  # whether a categorical column is an array of its codes, and can be an index
     categories: Mapping[Any, Sequence[Any]]  # by column, where a column declares none
     rows: Any = None  # a pandas index that came with the data, so that integers mean positions
@@ -93,13 +91,10 @@ def stand_in(value: Any, origin: Origin, is_argument: bool = False) -> Any:
     if inspect.ismethod(value) or type(value).__name__.endswith(_ACCESSORS):
         return Proxy(value, origin)
     if not containers.is_labelled(value):
-        return watched(origin.name, value, floats=True)
-    column = as_series(value)
-    if origin.editable is Editable.EVERYTHING or (
-        origin.editable and (is_argument or column is None)
-    ):
-        return Proxy(value, origin)
-    if is_categorical(column) and not origin.coded:
+        is_locked = origin.writable and type(value) is np.ndarray and not value.flags.writeable
+        return watched(origin.name, value.copy() if is_locked else value, floats=True)
+    place = origin.name if is_argument else _instruction()
+    if place in origin.editable or (not origin.coded and is_categorical(as_series(value))):
         return Proxy(value, origin)
     try:
         array = _numbers(value, origin)
@@ -108,8 +103,15 @@ def stand_in(value: Any, origin: Origin, is_argument: bool = False) -> Any:
     if array is None:  # Names of columns and groups must stay what pandas takes for keys.
         return value if type(value).__name__.endswith("Index") else Proxy(value, origin)
     labelled = array.view(Labelled)
-    vars(labelled).update(_source=value, _origin=origin)
+    vars(labelled).update(_source=value, _origin=origin, _place=place)
     return labelled
+
+
+def _instruction() -> Hashable:
+    """Where the user's code is now."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = (frame for frame in frames if is_user_file(frame.f_code.co_filename))
+    return next(((frame.f_code, frame.f_lasti) for frame in own), None)
 
 
 def _numbers(value: Any, origin: Origin) -> np.ndarray | None:
@@ -153,7 +155,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
 
     @property
     def _is_coded(self) -> bool:
-        return self._origin.coded and is_categorical(as_series(self._source))
+        return isinstance(self, Labelled) and is_categorical(as_series(self._source))
 
     @property
     def _has_own_rows(self) -> bool:
@@ -209,7 +211,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
         if any(isinstance(item, jax.Array) for item in natives):
             return True
         others = [item for item in natives if not containers.is_labelled(item)]
-        if is_categorical(column := as_series(self._source)):
+        if (column := as_series(self._source)) is not None and is_categorical(column):
             named = not containers.are_numeric(containers.categories(column))
             return named and any(np.asarray(item).dtype.kind in "iuf" for item in others)
         # Only pandas and xarray broadcast arrays of several dimensions.
@@ -240,9 +242,18 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             return stand_in(self._source, self._origin)
         raise ValueError("The output array is read-only.")
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`, so that models and pandas' functions take this for the original."""
+        # pandas would store an index or a bare array as it is, and then make views of it.
+        is_whole = type(self._source).__name__ in ("DataArray", "DataFrame", "Series")
+        return type(self._source if is_whole or type(self) is Proxy else self)
+
     def __getattr__(self, attribute: str) -> Any:
-        if self._source is None or attribute.startswith("_"):
+        if self._source is None or attribute.startswith("__"):
             raise AttributeError(f"A NumPy array has no attribute '{attribute}'")
+        if attribute.startswith("_"):
+            return getattr(self._source, attribute)
         if attribute in ("values", "to_numpy") and self._is_coded:
             return self if attribute == "values" else lambda *_, **__: self
         if not hasattr(self._source, attribute) and hasattr(np.ndarray, attribute):
@@ -259,7 +270,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             origin = replace(origin, name=f"{origin.name}[{key!r}]")
         part = stand_in(value, origin)
         if type(part) is Proxy and not containers.is_labelled(value):
-            vars(part)["_owner"] = self  # An edit through an accessor is an edit of its owner.
+            object.__setattr__(part, "_owner", self)  # An edit through it is an edit of this.
         return part
 
     def __getitem__(self, key: Any) -> Any:
@@ -317,7 +328,9 @@ class Labelled(_Forwarding, np.ndarray):
         return array if self._source is None else watched(self._origin.name, array, floats=True)
 
     def _require_editable(self) -> None:
-        raise Edited if self._source is not None else ValueError("This array is read-only.")
+        if self._source is None:
+            raise ValueError("This array is read-only.")
+        raise Edited(self._place)
 
 
 def _shared_method(name: str) -> Callable[..., Any]:
@@ -345,16 +358,7 @@ class Proxy(_Forwarding):
     _owner: _Forwarding | None = None
 
     def __init__(self, source: Any, origin: Origin) -> None:
-        vars(self).update(_source=source, _origin=origin)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance`, so that the functions of pandas take this for the original."""
-        return type(self._source)
-
-    def __getattr__(self, attribute: str) -> Any:
-        is_private = attribute.startswith("_") and not attribute.startswith("__")
-        return getattr(self._source, attribute) if is_private else super().__getattr__(attribute)
+        self.__dict__.update(_source=source, _origin=origin)
 
     def _as_array(self) -> np.ndarray:
         if (array := _numbers(self._source, self._origin)) is None:

@@ -32,7 +32,7 @@ class Usage:
     elementwise: bool = False  # the meaning to give an operator that has two
     ambiguous: dict[str, str] = field(default_factory=dict)  # by argument, such an operator
     as_arrays: set[str] = field(default_factory=set)  # the arguments used as no list could be
-    inspected: str | None = None  # the last that a library asked whether it is an array
+    inspected: frozenset[str] = frozenset()  # the last that a library tried to take for an array
 
 
 def list_stand_in(name: str, value: Any, usage: Usage, array: bool) -> Any:
@@ -62,13 +62,16 @@ def _operand(value: Any) -> Any:
 class _Numbers(StandIn):
     _name = ""
     _usage: Any = None  # None in a view that NumPy has made, which is just an array.
+    _is_joined = False  # Only a list would have been joined with another.
 
-    def _like(self, items: list[Any]) -> Any:
+    def _like(self, items: list[Any], is_joined: bool = False) -> Any:
         """The result of an operation on lists, which holds anything that a list may."""
         kind = tuple if isinstance(self, tuple) else list
         if not all(isinstance(item, numbers.Real | _Numbers | list | None) for item in items):
             return kind(items)
-        return list_stand_in(self._name, kind(items), self._usage, False)
+        result = list_stand_in(self._name, kind(items), self._usage, False)
+        result._is_joined = is_joined or self._is_joined
+        return result
 
     def _elementwise(self, function: Any, other: Any, reflected: bool = False) -> Any:
         if self._usage is not None:
@@ -86,7 +89,7 @@ class _Numbers(StandIn):
     def _pairs_as_list(self, other: Any, symbol: str) -> bool:
         if self._usage is None or not isinstance(other, list | tuple | _Numbers):
             return False
-        if not isinstance(other, _Numbers):
+        if not isinstance(other, _Numbers) or self._is_joined or other._is_joined:
             return True
         if other._usage is None:
             return False
@@ -97,16 +100,16 @@ class _Numbers(StandIn):
 
     def __add__(self, other: Any) -> Any:
         if self._pairs_as_list(other, "+"):
-            return self._like([*self, *other])
+            return self._like([*self, *other], True)
         return self._elementwise(operator.add, other)
 
     def __radd__(self, other: Any) -> Any:
         if self._pairs_as_list(other, "+"):
-            return self._like([*other, *self])
+            return self._like([*other, *self], True)
         return self._elementwise(operator.add, other, True)
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, numbers.Integral) and other >= 0 and self._means_list("*"):
+        if isinstance(other, numbers.Integral) and int(other) >= 0 and self._means_list("*"):
             return self._like([*self] * int(other))
         return self._elementwise(operator.mul, other)
 
@@ -161,7 +164,7 @@ class _Sequence(_Numbers):
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in ("__jax_array__", "dtype") and self._usage is not None:
-            self._usage.inspected = self._name
+            self._usage.inspected = frozenset([self._name])
         if (
             attribute.startswith("_")
             or attribute in _ONLY_ARRAYS

@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.frontend import containers
+from bayesjax.frontend import containers, copies
 from bayesjax.frontend.containers import as_frame, as_series, is_categorical, is_pandas
 
 
@@ -18,11 +18,12 @@ def keys_like(new: Any, old: Any) -> Any:
     if type(new) in (list, tuple) and type(old) is type(new) and len(new) == len(old):
         nested = any(isinstance(item, dict) for item in new[:1] + new[-1:])
         return type(new)(map(keys_like, new, old)) if nested else new
-    order = frame.columns if (frame := as_frame(old)) is not None else old
+    order: Any = frame.columns if (frame := as_frame(old)) is not None else old
     if type(new) is not dict or not isinstance(order, dict | list):
         return new
     keys = [*(key for key in order if key in new), *(key for key in new if key not in order)]
-    return {key: keys_like(new[key], old.get(key) if order is old else None) for key in keys}
+    inner = old if isinstance(old, dict) else {}
+    return {key: keys_like(new[key], inner.get(key)) for key in keys}
 
 
 def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
@@ -30,6 +31,8 @@ def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
     if (frame := as_frame(new)) is not None:
         return _matched_frame(known, name, frame)
     old = known.get(name)
+    if (table := as_frame(old)) is not None and is_pandas(new):  # one row, as `df.iloc[0]` is
+        return new[table.columns] if set(table.columns) <= set(new.index) else new
     if containers.is_xarray(new) and containers.is_xarray(old):
         return _matched_xarray(name, new, old)
     return new if old is None or new is None else _matched_column(name, new, old, old)
@@ -71,7 +74,7 @@ def completed(known: Mapping[str, Any], name: str, new: Any) -> Any:
         # A zero could pass for no column at all.
         row = np.argmax(np.abs(column.to_numpy())) if column.dtype.is_numeric() else 0
         rows = column[np.full(len(frame), row)].to_numpy()
-        frame = frame.with_columns(containers.column_for(frame, key, rows))
+        frame = frame.with_columns(copies.column_for(frame, key, rows))
     return frame[:, [frame.columns.index(column) for column in old.columns]].to_native()
 
 
@@ -158,7 +161,10 @@ def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
 
     labels, column = containers.categories(old), as_series(new)
     given = np.array(new if column is None else column.to_list(), object)
-    missing, codes = pd.isna(given), containers.codes_of(given.ravel(), labels)
+    missing, codes = (
+        pd.isna(given),
+        pd.Index(labels, tupleize_cols=False).get_indexer(given.ravel()),
+    )
     unseen = given[(codes.reshape(given.shape) < 0) & ~missing]
     if (
         not is_categorical(column)

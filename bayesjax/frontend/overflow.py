@@ -93,7 +93,7 @@ def _bounds(order: Sequence[Node], given: Mapping[Node, float]) -> dict[Node, fl
         is_rounded = node.op == "convert_element_type" and not _is_integer(node.inputs[0])
         if not _is_integer(node):
             bounds[node] = (
-                1.0 if node.dtype is not None else max(map(bounds.get, node.inputs), default=0)
+                1.0 if node.dtype is not None else max((bounds[c] for c in node.inputs), default=0)
             )
         elif not node.varies and (node.op in ("constant", "literal", "pick") or is_rounded):
             bounds[node] = largest(evaluate([node])[0])

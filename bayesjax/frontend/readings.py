@@ -7,19 +7,23 @@ them, and lists, by stand-ins that JAX accepts.
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+import narwhals as nw
+
 from bayesjax.errors import DataError, Error
-from bayesjax.frontend import containers
+from bayesjax.frontend import containers, copies
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import AmbiguousData, as_frame, as_series, is_categorical
 from bayesjax.frontend.integers import Overflow, watched
-from bayesjax.frontend.labelled import Editable, Edited, Origin, stand_in
+from bayesjax.frontend.labelled import Edited, Origin, stand_in
 from bayesjax.frontend.lists import Usage, list_stand_in
 
 type Fresh = Callable[[], Arguments]
@@ -48,7 +52,7 @@ class Lists(Enum):
 class Reading:
     columns: Columns = Columns.NATIVE
     lists: Lists = Lists.BOTH
-    editable: Editable = Editable.NOTHING
+    editable: frozenset[Hashable] = frozenset()  # where the model gets a stand-in that it edits
     arrays: frozenset[str] = frozenset()  # the lists that are arrays, if others are not
     writable: bool = False  # whether arrays are copies, rather than read-only views
     elementwise: bool = False  # whether `2 * x` doubles the numbers in a list, or repeats them
@@ -56,26 +60,29 @@ class Reading:
     def given(self, arguments: Arguments, usage: Usage | None = None) -> Arguments:
         """Fresh arguments for one run."""
         usage = usage or Usage(self.elementwise)
-        training = dict((arguments.training or arguments).leaves())
+        source = arguments.training or arguments
+        training = dict(source.columns() + source.leaves())
 
         def give(name: str, leaf: Any) -> Any:
             if containers.is_numbers(leaf) and self.lists is not Lists.NATIVE:
                 is_array = self.lists is Lists.ARRAYS or name in self.arrays
                 return list_stand_in(name, leaf, usage, is_array)
             if self.columns is Columns.NATIVE or not _is_foreign(leaf):
-                return watched(name, containers.fresh(leaf, self.writable))
+                return watched(name, copies.fresh(leaf, self.writable), floats=self.writable)
             if self.columns is Columns.ARRAYS or not containers.is_labelled(leaf):
-                return watched(
-                    name, containers.fresh(containers.to_array(name, leaf), self.writable)
-                )
+                return watched(name, copies.fresh(containers.to_array(name, leaf), self.writable))
             origin = Origin(
                 name,
                 self.editable,
+                self.writable,
                 self.columns is Columns.CODED,
                 _undeclared_categories(training.get(name), leaf),
                 leaf.index if containers.is_pandas(leaf) else None,
             )
-            return stand_in(containers.fresh(leaf, self.writable), origin, is_argument=True)
+            # A stand-in that refuses edits protects the numbers itself.
+            is_safe = containers.is_pandas(leaf) and name not in self.editable
+            own = leaf.copy(deep=False) if is_safe else copies.fresh(leaf, self.writable)
+            return stand_in(own, origin, is_argument=True)
 
         return arguments.mapped(give)
 
@@ -88,7 +95,8 @@ def _is_foreign(leaf: Any) -> bool:
 def _undeclared_categories(training: Any, leaf: Any) -> dict[Any, list[Any]]:
     """By the name of a column of `leaf`, the training categories of those that declare none."""
     if (frame := as_frame(training)) is not None:
-        columns = {name: frame.get_column(name) for name in frame.columns}
+        names = [name for name, dtype in frame.schema.items() if dtype == nw.Categorical]
+        columns: dict[Any, Any] = {name: frame.get_column(name) for name in names}
     else:
         columns = {getattr(leaf, "name", None): as_series(training)}
     return {
@@ -127,8 +135,12 @@ def first_that_runs[T](
             if not errors and isinstance(error, Error) and error.__cause__ is None:
                 raise
             errors.append(error)
+            for own in filter(None, (error, error.__cause__)):  # They hold that run's data.
+                traceback.clear_frames(own.__traceback__)
     about_data = [error for error in errors if isinstance(error, DataError)]
-    raise about_data[0] if about_data else errors[len(faithful) - 1]
+    # A complaint about a stand-in would mean nothing to the user.
+    plain = [error for error in errors[: len(faithful)] if "__jax_array__" not in str(error)]
+    raise about_data[0] if about_data else (plain or errors)[-1]
 
 
 def _with_one_meaning[T](
@@ -138,31 +150,39 @@ def _with_one_meaning[T](
     agree: Callable[[T, T], bool],
 ) -> tuple[Reading, T]:
     """Where the model applies to a list an operator that arrays have too, try both meanings."""
-    usage, other = Usage(), replace(reading, elementwise=True)
+    usage = Usage()
+
+    def attempt(**changes: Any) -> tuple[Reading, T] | None:
+        other = replace(reading, **changes)
+        with contextlib.suppress(Exception):
+            return _adapting(run, arguments, other, Usage(other.elementwise))
+        return None
+
     try:
         as_lists = _adapting(run, arguments, reading, usage)
     except Exception:
         if not usage.ambiguous:
             raise
-        return _adapting(run, arguments, other, Usage(True))
-    if not usage.ambiguous:
+        return _adapting(run, arguments, replace(reading, elementwise=True), Usage(True))
+    as_arrays = attempt(elementwise=True) if usage.ambiguous else None
+    if as_arrays is None or agree(as_lists[1], as_arrays[1]):
         return as_lists
-    try:
-        as_arrays = _adapting(run, arguments, other, Usage(True))
-    except Exception:
-        return as_lists
-    leaves = dict(arguments.leaves())
-    doubtful = {name: sign for name, sign in usage.ambiguous.items() if name not in usage.as_arrays}
-    if not doubtful:
+    doubtful = [name for name in usage.ambiguous if name not in usage.as_arrays]
+    # NumPy's functions, such as `np.max`, use a list as an array without the model meaning to.
+    if not doubtful and not attempt(lists=Lists.NATIVE):
         return as_arrays
-    if agree(as_lists[1], as_arrays[1]) or all(type(leaves[name]) is tuple for name in doubtful):
-        return as_lists
-    name, sign = next(iter(doubtful.items()))
-    meaning = {"+": "joins lists but adds", "*": "repeats a list but multiplies"}.get(
-        sign, "compares whole lists but the elements of"
-    )
-    raise AmbiguousData(
-        f"`{name}` is a list, and the model applies `{sign}` to it, which {meaning} arrays. The "
+    leaves = dict(arguments.leaves())
+    for name in doubtful or usage.ambiguous:
+        if type(leaves[name]) is list:
+            raise _two_meanings(name, usage.ambiguous[name])
+    return as_lists
+
+
+def _two_meanings(name: str, symbol: str) -> AmbiguousData:
+    meanings = {"+": "joins lists but adds", "*": "repeats a list but multiplies"}
+    meaning = meanings.get(symbol, "compares whole lists but the elements of")
+    return AmbiguousData(
+        f"`{name}` is a list, and the model applies `{symbol}` to it, which {meaning} arrays. The "
         f"model runs either way, with different results. Pass `np.array({name})` for arithmetic, "
         f"or `tuple({name})` to keep Python's meaning."
     )
@@ -178,14 +198,15 @@ def _adapting[T](
             return reading, run(partial(reading.given, arguments, usage))
         except Exception as error:
             cause = error.__cause__ or error
-            if isinstance(cause, Edited) and reading.editable < Editable.EVERYTHING:
-                reading = replace(reading, editable=Editable(reading.editable + 1))
+            if isinstance(cause, Edited) and cause.place not in reading.editable:
+                reading = replace(reading, editable=reading.editable | {cause.place})
             elif re.search("read-?only|write?able", str(cause)) and not reading.writable:
                 reading = replace(reading, writable=True)
             elif (
-                usage.inspected not in (None, *reading.arrays)
-                and len(reading.arrays) < _MOST_ARRAYS
+                len(reading.arrays)
+                < len(arrays := reading.arrays | usage.inspected)
+                <= _MOST_ARRAYS
             ):
-                reading = replace(reading, arrays=reading.arrays | {usage.inspected})
+                reading = replace(reading, arrays=arrays)
             else:
                 raise

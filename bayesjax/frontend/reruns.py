@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.frontend.arguments import Arguments, numbers_in
-from bayesjax.frontend.containers import as_series, is_categorical, is_labelled
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.containers import as_series, is_categorical
 from bayesjax.frontend.integers import Overflow, watched
 from bayesjax.frontend.matching import completed
 from bayesjax.frontend.overflow import find_overflow, largest
@@ -26,6 +26,7 @@ from bayesjax.frontend.readings import Columns, Fresh, Reading, first_that_runs
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, user_line
 
 type Arrays = Mapping[str, np.ndarray]
+type Marks = set[tuple[int, bytes]]
 
 _SAMPLE = 64  # rows by which a column is recognised among the constants
 _TOLERANCE = 1e-6  # relative; rounding stays far below it, and wrapping around goes far above
@@ -55,9 +56,13 @@ type Runner = Callable[[Arguments], Run]
 def _close(left: np.ndarray, right: np.ndarray) -> bool:
     if (left.ctypes.data, left.strides) == (right.ctypes.data, right.strides):
         return True
-    left, right = compact(left), compact(right)
-    if np.array_equal(left, right):
-        return True
+    left, right = (np.atleast_1d(compact(array)) for array in (left, right))
+    if not _within_rounding(left[:_SAMPLE], right[:_SAMPLE]):
+        return False
+    return np.array_equal(left, right) or _within_rounding(left, right)
+
+
+def _within_rounding(left: np.ndarray, right: np.ndarray) -> bool:
     floor = 1e-12 * largest(np.where(np.isfinite(right), right, 0))
     return np.allclose(left, right, _TOLERANCE, floor, equal_nan=True)
 
@@ -104,16 +109,14 @@ def checked_run(run: Callable[[Fresh], Run], arguments: Arguments) -> Run:
 
 
 def _integers(arguments: Arguments) -> dict[str, np.ndarray]:
-    """The columns of integers that could overflow. Python's own integers never do."""
-    found = {}
-    for name, column in arguments.columns():
-        if isinstance(column, int | tuple | range) or is_categorical(as_series(column)):
-            continue
-        if getattr(getattr(column, "dtype", None), "kind", "i") in "iuO":
-            array = numbers_in(name, column)
-            if array is not None and array.dtype.kind in "iu" and largest(array) > 1:
-                found[name] = array
-    return found
+    """The columns of integers that could overflow. A tuple of them is a shape or a setting."""
+    columns = dict(arguments.columns())
+    return {
+        name: array
+        for name, array in arguments.numbers()
+        if array.dtype.kind in "iu" and not isinstance(columns[name], tuple | range)
+        if not is_categorical(as_series(columns[name])) and largest(array) > 1
+    }
 
 
 def _floats(integers: Arrays) -> dict[str, np.ndarray]:
@@ -145,11 +148,16 @@ def _marks(array: np.ndarray) -> Iterator[tuple[int, bytes]]:
     """What identifies each column of an array, whatever its type and offset."""
     head = np.atleast_1d(array)[:_SAMPLE].astype(float)
     if head.size:
-        columns = (head - head[0]).reshape(len(head), -1)[:, : _SAMPLE**2].T
+        with np.errstate(invalid="ignore"):
+            columns = (head - head[0]).reshape(len(head), -1)[:, : _SAMPLE**2].T
         yield from ((len(head), column.tobytes()) for column in columns)
 
 
-def _index_marks(run: Run) -> set[tuple[int, bytes]]:
+def _constant_marks(run: Run) -> Marks:
+    return {mark for array in run.constants if array.ndim for mark in _marks(array)}
+
+
+def _index_marks(run: Run) -> Marks:
     """Of the constants that the graph uses as indices."""
     lookups = (n for n in ancestors(run.nodes) if n.op == "gather" or n.op.startswith("scatter"))
     indices = ancestors(node.inputs[1] for node in lookups)
@@ -157,23 +165,44 @@ def _index_marks(run: Run) -> set[tuple[int, bytes]]:
     return {mark for array in given for mark in _marks(array)}
 
 
-@np.errstate(all="ignore")
-def _computed_with(integers: Arrays, arguments: Arguments, run: Run) -> list[str]:
-    """The integer columns that the model's own code may have done arithmetic on. There are none if
-    every array in the graph is a column of the arguments, every integer column is among those, and
-    none is so large that a summary of it, such as its sum of cubes, could overflow unseen."""
-    found = {mark for array in run.constants if array.ndim for mark in _marks(array)}
+def _count_marks(run: Run) -> Marks:
+    """Of the observations and the numbers of trials."""
+    sites = [site for site in run.recorder.sites.values() if site.get("is_observed")]
+    given = [x for s in sites for x in (s["value"], getattr(s["fn"], "total_count", None))]
+    return {mark for x in given if isinstance(x, np.ndarray) and x.ndim for mark in _marks(x)}
+
+
+def _unexplained(arguments: Arguments, found: Marks) -> Marks:
+    """The columns of the graph's arrays that are neither constant nor among the arguments."""
     given = {mark for _, array in arguments.arrays() for mark in _marks(array)}
-    indices = _index_marks(run)
-    derived = any(any(mark[1]) for mark in found - given - indices)
-    names = []
+    return {mark for mark in found - given if any(mark[1])}
+
+
+def _computed_with(integers: Arrays, arguments: Arguments, run: Run) -> dict[str, np.ndarray]:
+    """The integer columns that the model's own code may have done arithmetic on. That excludes one
+    which is observed, or which reaches a graph whose arrays are all columns of the arguments,
+    unless it is so large that a summary of it, such as its sum of cubes, could overflow unseen."""
+    found, indices = _constant_marks(run), _index_marks(run)
+    derived, counts, chosen = _unexplained(arguments, found) - indices, _count_marks(run), {}
     for name, array in integers.items():
         marks, is_large = set(_marks(array)), array.size * largest(array) ** 3 >= 2**63
         if array.ndim == 1 and marks <= indices:
             continue  # An index cannot be a float.
-        if is_large or (array.ndim and (derived or not marks <= found)):
-            names.append(name)
-    return names
+        if is_large or (array.ndim and not marks <= (counts if derived else found)):
+            chosen[name] = array
+    return chosen
+
+
+def _may_hide_overflow(arguments: Arguments, integers: Arrays, run: Run) -> bool:
+    """Whether a data frame library may have computed in integers that no float would replace: those
+    that the model casts to, the 8-bit codes of categories, or the fields of dates."""
+    columns = {
+        name: own for name, leaf in arguments.columns() if (own := as_series(leaf)) is not None
+    }
+    if any(largest(integers[name]) >= _NARROW_ROOT for name in columns.keys() & integers.keys()):
+        return True
+    is_narrow = any(is_categorical(own) or own.dtype.is_temporal() for own in columns.values())
+    return is_narrow and bool(_unexplained(arguments, _constant_marks(run)))
 
 
 def _with_most_floats(
@@ -198,7 +227,7 @@ def _without_overflow(
     rerun = partial(_rerun, run, reading)
     wrapped, integers = find_overflow(first.nodes), _integers(arguments)
     if integers and not wrapped:
-        integers = {name: integers[name] for name in _computed_with(integers, arguments, first)}
+        integers = _computed_with(integers, arguments, first)
     accepted, floats = _with_most_floats(rerun, arguments, integers)
     if wrapped:
         if floats and wrapped.reader != "rem" and not find_overflow(floats.nodes):
@@ -213,10 +242,7 @@ def _without_overflow(
         if nudged is None or _unmatched(changed, nudged.constants) or find_overflow(floats.nodes):
             raise Overflow(accepted)
         return floats
-    # Floats show nothing if the model casts them back. Stand-ins watch each step of a column.
-    columns = dict(arguments.columns())
-    large = (name for name, array in integers.items() if largest(array) >= _NARROW_ROOT)
-    if reading.columns is Columns.NATIVE and any(is_labelled(columns[name]) for name in large):
+    if reading.columns is Columns.NATIVE and _may_hide_overflow(arguments, integers, first):
         watching = partial(_rerun, run, replace(reading, columns=Columns.LABELLED))
         try:
             _attempt(watching, arguments, raising=Overflow)

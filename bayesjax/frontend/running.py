@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 import threading
 import traceback
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from numpyro.primitives import _PYRO_STACK
 
 from bayesjax.errors import DataError, Error, ModelError
 from bayesjax.families import exact_distributions
-from bayesjax.frontend.arguments import Arguments, numbers_in
+from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import as_series, is_categorical, is_labels
 from bayesjax.frontend.recorder import Recorder
 from bayesjax.frontend.reruns import Run, checked_run
@@ -149,8 +150,11 @@ def _explained(error: Exception, arguments: Arguments) -> Exception:
         return DataError(f"There are no data: a plate has no rows{_where(error)}.")
     hint = ""
     if isinstance(error, TypeError | IndexError):
-        for name, column in arguments.columns():
-            if _holds_no_numbers(name, column):
+        code = _where(error).partition("(`")[2]
+        for name in _without_numbers(arguments):
+            # Of a frame's many columns, only one that the line names is likely to be at fault.
+            key = re.search(r"\['(.*)'\]$", name)
+            if not key or not code or key[1] in code:
                 hint = f" `{name}` does not hold numbers: make it categorical, or pass its codes."
         for name, array in arguments.arrays() if "ndexer must" in summary else ():
             if array.dtype.kind == "f" and np.all((array == np.round(array)) | np.isnan(array)):
@@ -163,10 +167,12 @@ def _explained(error: Exception, arguments: Arguments) -> Exception:
     return ModelError(f"The model failed{_where(error)}. {summary}{hint}")
 
 
-def _holds_no_numbers(name: str, column: Any) -> bool:
-    if is_labels(column):
-        return True
-    if not (isinstance(column, np.ndarray) or as_series(column) is not None):
-        return False
-    array = numbers_in(name, column)
-    return not is_categorical(as_series(column)) and (array is None or array.dtype.kind == "M")
+def _without_numbers(arguments: Arguments) -> list[str]:
+    """The columns of strings, dates or other objects."""
+    numeric = {name for name, array in arguments.numbers() if array.dtype.kind != "M"}
+    return [
+        name
+        for name, column in arguments.columns()
+        if name not in numeric and not is_categorical(series := as_series(column))
+        if series is not None or isinstance(column, np.ndarray) or is_labels(column)
+    ]

@@ -1,0 +1,147 @@
+"""Copies of data, in the containers that they came in."""
+
+from __future__ import annotations
+
+import array as stdlib_array
+import copy
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import narwhals as nw
+import numpy as np
+from narwhals import dependencies
+
+from bayesjax.frontend.containers import (
+    as_frame,
+    as_series,
+    holds,
+    in_container,
+    is_instance,
+    is_numbers,
+    is_pandas,
+    is_sparse,
+    is_xarray,
+    private,
+    unmasked,
+    widest,
+)
+from bayesjax.graph.nodes import is_frozen, is_key
+
+
+def _widened(column: nw.Series[Any]) -> nw.Series[Any]:
+    if column.dtype.is_float() or column.dtype.is_decimal():
+        return column.cast(nw.Float64)
+    if not column.dtype.is_integer():
+        return column
+    ends = [column.min(), column.max()] if column.null_count() < len(column) else []
+    fits = all(abs(int(end)) < 2**63 for end in ends)
+    return column.cast(nw.Int64) if fits else column
+
+
+def _copied_table(table: Any) -> Any:
+    """A widened copy of a narwhals frame or series."""
+    if isinstance(table, nw.Series):
+        table = _widened(table)
+    else:
+        narrow = [
+            name
+            for name, dtype in table.schema.items()
+            if dtype.is_numeric() and dtype not in (nw.Float64, nw.Int64)
+        ]
+        if narrow:
+            table = table.with_columns(_widened(table.get_column(name)) for name in narrow)
+    if is_pandas(table.to_native()):
+        return nw.from_native(table.to_native().copy(), allow_series=True)
+    # Polars and Arrow may share memory with a NumPy array, and only a gather is sure to copy it.
+    return table[np.arange(len(table))]
+
+
+def snapshot(value: Any) -> Any:
+    """A widened copy, in the same container, which later changes to the original leave alone."""
+    if isinstance(value, np.ndarray):
+        return private(unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
+    if isinstance(value, np.floating | np.integer):
+        return private(np.asarray(value))[()]
+    if isinstance(value, jax.Array):
+        if is_key(value.dtype) or (value.dtype == np.uint32 and value.shape == (2,)):
+            return value  # A random key, of the new kind or the old.
+        with jax.enable_x64():
+            return jax.device_put(private(np.asarray(value)))
+    if is_numbers(value):
+        if type(value[0]) in (list, tuple) or not holds(value, (int, float)):
+            return type(value)(
+                x.item() if isinstance(x, np.generic) else snapshot(x) for x in value
+            )
+        return value[:]
+    if (frame := as_frame(value)) is not None:
+        return _copied_table(frame).to_native()
+    if (column := as_series(value)) is not None and getattr(value, "nlevels", 1) == 1:
+        return in_container(value, _copied_table(column))
+    if is_xarray(value):
+        return value.copy(data=private(value.values))
+    if is_sparse(value):
+        return value.astype(widest(np.zeros(0, value.dtype)))
+    return fresh(value)
+
+
+def fresh(value: Any, writable: bool = False) -> Any:
+    """A snapshot's value for one run of a model, which cannot change the snapshot through it.
+    Arrays of numbers are read-only views, unless they must be `writable`."""
+    if isinstance(value, np.ndarray):
+        return value.view() if is_frozen(value) and not writable else value.copy()
+    if type(value) in (list, tuple):
+        is_nested = bool(value) and type(value[0]) in (list, tuple)
+        return type(value)(map(fresh, value)) if is_nested else value[:]
+    if is_xarray(value):
+        return value.copy(data=fresh(value.values, writable))
+    if is_instance(value, "polars", "DataFrame", "Series"):
+        return value.clone()
+    if is_instance(value, "pandas.api.extensions", "ExtensionArray") or is_pandas(value):
+        return value.copy()
+    if is_sparse(value) or dependencies.is_pandas_index(value):
+        return value.copy()
+    if is_instance(value, "xarray", "Dataset"):
+        return value.copy(deep=True)
+    if isinstance(value, np.random.Generator | np.random.RandomState):
+        return copy.deepcopy(value)
+    is_mutable = isinstance(value, set | deque | bytearray | stdlib_array.array)
+    return copy.copy(value) if is_mutable else value
+
+
+def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:
+    """A column with the library and the index of a narwhals frame or series."""
+    column = nw.new_series(name, np.asarray(array), backend=table.implementation).to_native()
+    if is_pandas(column):
+        column.index = table.to_native().index
+    return nw.from_native(column, series_only=True).alias(name)
+
+
+def _column_like(old: nw.Series[Any], array: np.ndarray) -> nw.Series[Any]:
+    new, zone = column_for(old, old.name, array), getattr(old.dtype, "time_zone", None)
+    return new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else new
+
+
+def with_values(name: str, value: Any, changed: Mapping[str, np.ndarray]) -> Any:
+    """The container with other numbers or dates in it, if `changed` names it or its columns."""
+    if (frame := as_frame(value)) is not None:
+        columns = [
+            _column_like(frame.get_column(column), changed[key])
+            for column in frame.columns
+            if (key := f"{name}[{column!r}]") in changed
+        ]
+        return frame.with_columns(columns).to_native() if columns else value
+    if name not in changed:
+        return value
+    array = changed[name]
+    if (column := as_series(value)) is not None:
+        return in_container(value, _column_like(column, array))
+    if type(value) in (list, tuple):
+        return type(value)(array.tolist())
+    if is_xarray(value):
+        return value.copy(data=array)
+    if isinstance(value, jax.Array):
+        with jax.enable_x64():
+            return jax.device_put(array)
+    return array if isinstance(value, np.ndarray) else array[()]
