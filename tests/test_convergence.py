@@ -45,20 +45,12 @@ def test_agrees_with_arviz(chains, length):
     draws = awkward_columns(chains, length)
     result, mean = convergence(draws), ess_mean(draws)
     for i, x in enumerate(np.moveaxis(draws, -1, 0)):
-        tails = [az.ess(1.0 * (x <= q), method="mean") for q in np.quantile(x, [0.05, 0.95])]
-        assert_allclose(result.ess_tail[i], min(tails), rtol=1e-8)
+        assert_allclose(result.ess_tail[i], az.ess(x, method="tail", prob=(0.05, 0.95)), rtol=1e-8)
         assert_allclose(result.ess_bulk[i], az.ess(x, method="bulk"), rtol=1e-8)
         assert_allclose(mean[i], az.ess(x / np.ptp(x), method="mean"), rtol=1e-8)
         if chains > 1:
             with np.errstate(all="ignore"):
                 assert_allclose(result.rhat[i], az.rhat(x), rtol=1e-8)
-
-
-def test_tail_ess_agrees_with_arviz_tail_method():
-    az = pytest.importorskip("arviz")
-    draws = autoregression([0.6])
-    expected = az.ess(draws[..., 0], method="tail", prob=(0.05, 0.95))
-    assert_allclose(convergence(draws).ess_tail, expected, rtol=1e-8)
 
 
 def test_ess_matches_the_autoregressive_formula():
