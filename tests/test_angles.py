@@ -218,6 +218,25 @@ def test_an_angle_among_the_hyperparameters_of_a_hierarchy():
     assert_von_mises(fit.draws["mu"], resultant(y, 0.3), fit.diagnostics.min_ess)
 
 
+def test_effects_do_not_make_up_for_an_angle_that_starts_opposite_its_data():
+    groups = np.arange(120) % 8
+    y = turned(0.3 * np.linspace(-1.5, 1.5, 8)[groups] + np.tile(SYMMETRIC, 6), np.pi)
+
+    @bj.model
+    def model():
+        mean, scale = (
+            sample("mean", dist.Uniform(-np.pi, np.pi)),
+            sample("scale", dist.HalfNormal(0.5)),
+        )
+        with plate("groups", 8):
+            effects = sample("effects", dist.Normal(0, scale))
+        sample("y", dist.VonMises(mean + effects[groups], 4.0), obs=y)
+
+    draws = bj.nuts(model(), seed=0).draws
+    assert np.cos(draws["mean"]).mean() < -0.95
+    assert draws["scale"].mean() < 0.6
+
+
 def test_the_density_holds_on_the_seam_and_vanishes_off_the_circle():
     posterior = bj.model(direction)(SPREAD)
     exact = stats.vonmises(0.1).logpdf(np.pi) + stats.vonmises(4, np.pi).logpdf(SPREAD).sum()

@@ -266,6 +266,12 @@ def test_what_a_scan_cannot_hold_is_refused(step, message):
         bj.model(lambda: scan(step, 0.0, np.stack([Y, Y])))()
 
 
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap, lambda f: lambda y: jax.lax.map(f, y)])
+def test_a_site_inside_a_jax_transformation_is_named(transform):
+    with pytest.raises(bj.ModelError, match="Site 'x' is inside a JAX transformation"):
+        bj.model(lambda: transform(lambda y: sample("x", N(y)))(Y))()
+
+
 def test_a_random_key_is_numpyros_and_draws_a_warning_if_it_matters():
     def model(weight):
         noise = jax.random.normal(numpyro.prng_key(), (12,))

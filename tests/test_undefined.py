@@ -145,6 +145,11 @@ def noiseless_process():
     sample("y", dist.MultivariateNormal(0, kernel()), obs=np.sin(2 * X))
 
 
+def centred_process():
+    values = sample("values", dist.MultivariateNormal(0, kernel()))
+    sample("y", N(values, 0.2), obs=np.ones(15))
+
+
 def rank_one():
     sample(
         "y", dist.MultivariateNormal(0, sample("v", dist.LogNormal()) * np.ones((15, 15))), obs=X
@@ -154,7 +159,7 @@ def rank_one():
 @pytest.mark.parametrize(
     ("model", "method"),
     [
-        (latent_process, bj.nuts),
+        (centred_process, bj.laplace),
         (latent_process, bj.laplace),
         (noiseless_process, bj.find_map),
         (noiseless_process, bj.nuts),
@@ -163,7 +168,9 @@ def rank_one():
 )
 def test_a_kernel_without_jitter_is_named(model, method):
     """The suite makes warnings errors."""
-    with pytest.raises((bj.Error, bj.InferenceWarning), match=r"site 'y', `cholesky` at .*jitter"):
+    with pytest.raises(
+        (bj.Error, bj.InferenceWarning), match=r"site '\w+', `cholesky` at .*jitter"
+    ):
         method(bj.model(model)(), seed=0)
 
 
@@ -217,7 +224,7 @@ def both_kinds(a):
     ("function", "message"),
     [
         (doubled_outside, "`pure_callback` at line .* has no derivative"),
-        (lambda a: jax.scipy.special.betainc(a**2, 2.0, 0.5), "`betainc` at line"),
+        (lambda a: jax.scipy.linalg.schur(a * np.eye(2))[0].sum(), "`schur` at line"),
         (both_kinds, "the loop .* has no reverse mode, .*custom_vjp.* has no forward mode"),
     ],
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.api.find_map import Init
+from bayesjax.api.find_map import Init, facing_the_data
 from bayesjax.compiler.centring import Change, Guesses
 from bayesjax.compiler.effects import all_effects
 from bayesjax.compiler.guessing import Centring
@@ -45,7 +45,9 @@ class Coordinates:
             change = Change(posterior._trace, effects, dense=posterior._layout.size <= LARGEST)
             self.centring = Centring(change, change.no_guesses)
             density = posterior._compilation.recentred(change, change.no_guesses)
-        self._own: Landscape = replace(posterior._landscape(True, density), thorough=False)
+        self._own: Landscape = replace(
+            facing_the_data(posterior, posterior._landscape(True, density)), thorough=False
+        )
         if posterior._layout.circular.any():  # Searches go unconfined, but share the chains' code.
             free = replace(self._own.density, centres=np.full(posterior._layout.size, np.nan))
             self._own = replace(self._own, density=free)
@@ -110,7 +112,7 @@ class Coordinates:
     @np.errstate(all="ignore")
     def fit(self, marginal: Marginal) -> Outcome | None:
         """Fit the coordinates to the marginal mode, if there is one, and return it in them."""
-        landscape, effects = marginal._landscape(jacobian=True), self._rescaled
+        landscape, effects = facing_the_data(marginal, marginal._landscape(True)), self._rescaled
         end = make_solver(landscape, "auto", _MARGINAL_STEPS).run(landscape.centre)
         if end.verdict is not Verdict.MODE or self.centring is None:
             return None

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.api.undefined import Origin, first_origin, has_density, of_value
+from bayesjax.api.undefined import Origin, first_origin, has_density, of_value, singular_factor
 from bayesjax.density import Kind
 from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.frontend.checks import check_condition, first, row_name
@@ -163,29 +163,48 @@ def _undefined_ahead(posterior: Posterior, outcome: Outcome) -> Origin | None:
     return first_origin(posterior, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead))
 
 
+def _numerical_stall(posterior: Posterior, outcome: Outcome) -> str | None:
+    """Why a search stalled, if it is for a NaN or for a matrix that is all but singular."""
+    if origin := _undefined_ahead(posterior, outcome):
+        values = values_of(posterior._layout, outcome.position, _involved(outcome))
+        return (
+            f"The search stalled ({values}), since the density rises towards values at which it "
+            f"is NaN: {origin.explanation()}"
+        )
+    if origin := singular_factor(posterior, outcome.position):
+        return f"The search stalled amid rounding error: {origin.explanation()}"
+    return None
+
+
+def _inner_failure(marginal: Posterior, outcome: Outcome) -> Error | None:
+    """A search stalls just short of where the inner one fails."""
+    if not isinstance(marginal, Marginal) or outcome.verdict in (Verdict.SINGULAR, *FOUND):
+        return None
+    ahead = np.nan_to_num(outcome.gradient * outcome.spread**2)
+    for length in (0, 1e-3, 0.03, 1)[: 4 if outcome.verdict is Verdict.UNFINISHED else 1]:
+        position = outcome.position + length * ahead
+        if error := marginal._inner_failure(position):
+            if origin := first_origin(marginal, [position]):
+                message = f"The density is NaN where the search went: {origin.explanation()}"
+                return ConvergenceError(message, marginal._layout.constrain(position))
+            return error
+    return None
+
+
 def failure(posterior: Posterior, outcome: Outcome) -> Error:
     """The error for a search that found no mode."""
     layout, whole = posterior._layout, posterior._whole
-    if outcome.verdict is Verdict.UNFINISHED and (origin := _undefined_ahead(posterior, outcome)):
-        return ConvergenceError(
-            f"The search stalled ({values_of(layout, outcome.position, _involved(outcome))}), "
-            f"since the density rises towards values at which it is NaN: {origin.explanation()}",
-            layout.constrain(outcome.position),
-        )
-    if isinstance(posterior, Marginal) and outcome.verdict not in (Verdict.SINGULAR, *FOUND):
-        # A search stalls just short of where the inner one fails.
-        ahead = np.nan_to_num(outcome.gradient * outcome.spread**2)
-        for length in (0, 1e-3, 0.03, 1)[: 4 if outcome.verdict is Verdict.UNFINISHED else 1]:
-            if error := posterior._inner_failure(outcome.position + length * ahead):
-                return error
+    if outcome.verdict is Verdict.UNFINISHED and (message := _numerical_stall(posterior, outcome)):
+        return ConvergenceError(message, layout.constrain(outcome.position))
+    if error := _inner_failure(posterior, outcome):
+        return error
     if outcome.verdict not in UNUSABLE:
         rounding = " Rounding to float32 can cause this too: try precision='float64'."
         message = no_mode(layout, outcome) + rounding * posterior._placement.single
         return ConvergenceError(message, layout.constrain(outcome.position))
-    # Some solvers call a value bad when only its gradient is.
     position = posterior._whole_position(outcome.position)
-    if outcome.verdict is Verdict.BAD_DERIVATIVE or has_density(
-        whole, whole._layout.point(position)
-    ):
+    point = whole._layout.point(position)
+    # Some solvers call a value bad when only its gradient is.
+    if outcome.verdict is Verdict.BAD_DERIVATIVE or has_density(whole, point):
         return _bad_derivative(posterior, outcome)
     return _bad_value(whole, position)

@@ -19,6 +19,7 @@ from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.compiler.minibatches import minibatches
 from bayesjax.errors import ConvergenceError, Error, ModelError, warn
 from bayesjax.execution import serial_blas
+from bayesjax.frontend.angles import oriented
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.mapping import downstream
 from bayesjax.optimize import stochastic
@@ -60,11 +61,19 @@ def _require_gradients(posterior: Posterior) -> None:
         )
 
 
+def facing_the_data(posterior: Posterior, landscape: Landscape) -> Landscape:
+    """With any angles of its centre `oriented`, unless processes that share rows would disagree."""
+    if not posterior._layout.circular.any() or posterior._placement.spans_hosts:
+        return landscape
+    return replace(landscape, centre=oriented(posterior._layout, landscape.centre))
+
+
 def search(
     posterior: Posterior, landscape: Landscape, solver: Solver, init: Init, seed: int
 ) -> Survey:
     _require_gradients(posterior)
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
+    landscape = facing_the_data(posterior, landscape)
     return survey(rng, landscape, solver, *posterior._placed(init, landscape.centre))
 
 

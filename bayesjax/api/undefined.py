@@ -17,7 +17,7 @@ from bayesjax.graph.capture import apply
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, rewrite, user_line, variable, varying
-from bayesjax.graph.program import held_by
+from bayesjax.graph.program import held_by, operations
 from bayesjax.posterior import Posterior
 
 type Point = Mapping[Node, Any]
@@ -39,9 +39,9 @@ class Origin(NamedTuple):
         start = f"on the way to site '{self.site}', {operation_name(self.node)}"
         if self.by_rounding:
             return (
-                f"{start} fails, since the matrix for the Cholesky factor is singular to within "
-                "rounding, and so not positive definite. Add jitter to its diagonal, as in "
-                "`K + 1e-6 * jnp.eye(len(K))`."
+                f"{start} is given a matrix that is singular to within rounding, so that it has "
+                "no reliable Cholesky factor. Keep it positive definite with jitter on its "
+                "diagonal, as in `K + 1e-6 * jnp.eye(len(K))`."
             )
         if "cholesky" in held_by(self.node) and not self.in_gradient:
             return (
@@ -69,11 +69,32 @@ def _gaps(value: Any) -> np.ndarray:
     return np.isnan(value) if getattr(value.dtype, "kind", "") in ("f", "c") else np.False_
 
 
-def _is_semidefinite(matrices: np.ndarray) -> bool:
-    if not np.isfinite(matrices).all():
+@np.errstate(all="ignore")
+def _is_barely_singular(node: Node, values: Point) -> bool:
+    """Whether a node factors matrices whose least eigenvalue, in any units, is lost in rounding."""
+    if node.op != "cholesky":
         return False
-    values = np.linalg.eigvalsh(matrices)
-    return bool(np.all(values[..., 0] >= -_ROUNDING * values[..., -1]))
+    matrices = values[node.inputs[0]]
+    scales = np.sqrt(np.diagonal(matrices, axis1=-2, axis2=-1))
+    correlations = matrices / scales[..., None] / scales[..., None, :]
+    if not np.isfinite(correlations).all():
+        return False
+    spectra = np.linalg.eigvalsh(correlations)
+    return bool(abs(np.min(spectra[..., 0] / spectra[..., -1])) < _ROUNDING)
+
+
+def singular_factor(posterior: Posterior, position: np.ndarray) -> Origin | None:
+    """A Cholesky factor that is mostly rounding error at this position, if there is one."""
+    terms = [t for t in posterior._trace.terms if "cholesky" in operations([t.elements])]
+    if not terms:
+        return None
+    point = posterior._whole._layout.point(posterior._whole_position(position))
+    values = evaluate_all([term.elements for term in terms], point)
+    for term in terms:
+        for node in varying([term.elements]):
+            if _is_barely_singular(node, values):
+                return Origin(term.name, node, by_rounding=True)
+    return None
 
 
 def of_value(terms: Sequence[Term], point: Point) -> Origin | None:
@@ -93,8 +114,7 @@ def of_value(terms: Sequence[Term], point: Point) -> Origin | None:
         while spoilt := [c for c in node.inputs if c.varies and _gaps(values[c]).any()]:
             node = spoilt[int(np.argmax([shared_gaps(node, child) for child in spoilt]))]
         if _gaps(values[node]).any() and (user_line(node) or node.op == "cholesky"):
-            rounded = node.op == "cholesky" and _is_semidefinite(values[node.inputs[0]])
-            return Origin(term.name, node, by_rounding=rounded)
+            return Origin(term.name, node, by_rounding=_is_barely_singular(node, values))
     return None
 
 

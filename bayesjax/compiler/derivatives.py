@@ -20,7 +20,6 @@ from bayesjax.graph.nodes import Node, user_line, varying
 from bayesjax.graph.operations import is_opaque
 from bayesjax.graph.program import Program, held_by, operations, run
 
-_NAMES = {"regularized_incomplete_beta": "betainc", "igamma": "gammainc", "igammac": "gammaincc"}
 _MODES = [
     ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
     ("reverse", "differences"), ("forward", "differences"),
@@ -33,7 +32,7 @@ def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
 
 def operation_name(node: Node) -> str:
     """What a node does and on which line of the model, for a message."""
-    name = "the loop or conditional" if body_of(node) else f"`{_NAMES.get(node.op, node.op)}`"
+    name = "the loop or conditional" if body_of(node) else f"`{node.op}`"
     if node.op in ("custom_jvp_call", "custom_vjp_call"):
         name = f"the function with a `{node.op.removesuffix('_call')}`"
     line = user_line(node)

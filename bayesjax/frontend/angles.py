@@ -28,6 +28,7 @@ _PERIODIC = {"sin", "cos", "tan", "rem"}
 # Across the seam, in steps of a millionth of the circle, the second differences of a smooth term
 # are about 1e-10 of its size, and those at a kink 1e-5.
 _STEP, _SMOOTH = 1e-6, 1e-7
+_DIRECTIONS = np.array([0, 1, -1, 2, -2, 3, -3]) * 2 * np.pi / 7
 
 
 class Circle(constraints.interval):
@@ -95,10 +96,11 @@ def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> 
     for step in (-3, -1, 1, 3):
         share = (step - lag) * _STEP % 1
         rows.append(evaluate(terms, {**point, site.position: np.log(share / (1 - share))}))
+    sizes = [np.abs(np.nan_to_num(far, neginf=0)).max(initial=1) for far in evaluate(terms, point)]
     with np.errstate(all="ignore"):
         return all(
-            np.all(np.abs(np.diff(values, 2, axis=0)) < _SMOOTH * np.abs(values).max(initial=1))
-            for values in zip(*rows)
+            np.all(np.abs(np.diff(near, 2, axis=0)) < _SMOOTH * np.abs(near).max(initial=size))
+            for near, size in zip(zip(*rows), sizes)
         )
 
 
@@ -142,6 +144,24 @@ def find_angles(trace: Trace) -> set[str]:
                 if all(_joins_its_ends(site, own, point) for point in _trial_points(trace, own)):
                     found.add(site.name)
     return found
+
+
+def oriented(layout: Layout, position: np.ndarray) -> np.ndarray:
+    """The position with each site's angles turned to the best of a few directions.
+
+    Zero may be the very worst place for an angle, and a search from there can end in a false mode,
+    where other sites make up for it. Sites that the layout leaves out are held at zero.
+    """
+    terms = [term.elements for term in layout.trace.terms]
+    others = {n: np.zeros(n.shape, n.dtype) for n in varying(terms) if n.op == "variable"}
+
+    def height(trial: np.ndarray) -> float:
+        return np.fmax(sum(map(np.sum, evaluate(terms, others | layout.point(trial)))), -np.inf)
+
+    for site in reversed(layout.trace.latents):  # Those nearest the data come first.
+        if (turning := layout.circular & layout.coordinates_of([site.name])).any():
+            position = max((position + turn * turning for turn in _DIRECTIONS), key=height)
+    return position
 
 
 def periods(trace: Trace) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -129,7 +129,8 @@ def _scan(original: Any, step: Any, function: Any, init: Any, *args: Any, **kwar
 
     def body(promotes: bool, carry: Any, row: Any) -> Any:
         result, output = step(function, carry, row)
-        if not promotes or jax.tree.structure(result) != jax.tree.structure(carry):
+        structures: Any = [jax.tree.structure(tree) for tree in (carry, result)]
+        if not promotes or structures[0] != structures[1]:
             return result, output  # JAX explains any mismatch.
         needed = jax.tree.map(_holding_both, carry, result)
         if jax.tree.leaves(needed) != [*map(_type, jax.tree.leaves(carry))]:

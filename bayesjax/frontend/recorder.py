@@ -13,7 +13,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 from bayesjax.errors import ModelError, warn
 from bayesjax.frontend import control_flow
 from bayesjax.frontend.arguments import to_array
-from bayesjax.graph.capture import Declare
+from bayesjax.graph.capture import Declare, current_trace
 from bayesjax.graph.nodes import Node, ancestors, constant
 
 type Message = dict[str, Any]
@@ -39,6 +39,7 @@ class Recorder(Messenger):
         self.sites: dict[str, Message] = {}
         self.variables: dict[str, Node] = {}
         self._scan, self.in_control_flow = (0, False), False
+        self._trace = current_trace()
         self._seed, self._drew_key = constant(0), False
         self._arrays: set[str] = set()  # the `param` sites that are one array
         self._weights: dict[str, list[str]] = {}  # and the leaves of those that are pytrees
@@ -158,6 +159,12 @@ class Recorder(Messenger):
                 name = f"{msg['name']}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
                 self.postprocess_message({**msg, "name": name, "value": leaf})
         elif msg["type"] in ("sample", "deterministic"):
+            if current_trace() != self._trace:
+                raise ModelError(
+                    f"Site '{msg['name']}' is inside a JAX transformation, such as `jit`, `vmap` "
+                    "or `lax.scan`, out of which no site can be read. Use `plate`, or the `scan` "
+                    "and `cond` of `numpyro.contrib.control_flow`, and do not `jit` the model."
+                )
             if msg["name"] in self.sites:
                 raise ModelError(
                     f"Two sites are called '{msg['name']}'. Give each its own name; to use a "

@@ -93,8 +93,8 @@ def scattered(
     one way, since what overflows for one large scale does so for each."""
     effort = landscape.density.size * landscape.density.traits.work
     prior = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
-    for index in range(0 if fixed.all() else 8 if effort < 1e7 else 2):
-        for radius in (1.0, 2.0, 4.0):
+    for index in range(0 if fixed.all() else 6 if effort < 1e7 else 2):
+        for radius in (1.0, 2.0, 4.0, 8.0):
             width = radius * (prior / 2 if index % 2 else np.minimum(prior, 1.0))
             noise = np.where(fixed, 0.0, width * rng.uniform(0.5, 1.5, start.size))
             signs = rng.choice([-1.0, 1.0], start.size)
