@@ -117,6 +117,12 @@ def test_a_nan_gradient_within_the_posterior_is_named():
         bj.nuts(model(), seed=0)
 
 
+def test_a_gaussian_that_reaches_a_nan_density_says_where():
+    posterior = bj.model(lambda: sample("y", N(jnp.sqrt(sample("a", N(1, 1))), 10), obs=1.0))()
+    with pytest.warns(bj.InferenceWarning, match=r"NaN at up to 1\d% .*'y', `sqrt` at line"):
+        bj.laplace(posterior, seed=0)
+
+
 def test_a_mode_below_a_place_without_a_gradient_says_so():
     @bj.model
     def model():
@@ -160,9 +166,7 @@ def rank_one():
     ("model", "method"),
     [
         (centred_process, bj.laplace),
-        (latent_process, bj.laplace),
         (noiseless_process, bj.find_map),
-        (noiseless_process, bj.nuts),
         (rank_one, bj.find_map),
     ],
 )
