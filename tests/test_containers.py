@@ -199,6 +199,22 @@ def test_categories_are_codes_wherever_numbers_are_needed(column):
     assert_computes(EFFECTS[CODES], lambda b, g: jax.nn.one_hot(g, 3) @ (b * EFFECTS), column)
 
 
+def test_a_categorical_column_may_be_an_index_and_keep_its_labels():
+    def feature(b, df):
+        return (b * EFFECTS)[df.g] * (np.asarray(df.g) == "a")
+
+    expected = EFFECTS[CODES] * (CODES == 0)
+    assert_computes(expected, feature, pandas_frame())
+    for is_first in (
+        lambda g: np.isin(g, ["a"]),
+        lambda g: g.astype(str) == "a",
+        lambda g: g == "a",
+    ):
+        assert_computes(
+            expected, lambda b, g, f=is_first: (b * EFFECTS)[g] * f(g), pandas_frame().g
+        )
+
+
 def test_edited_columns_and_indices_go_together():
     def feature(b, df):
         for name in ("x", "z"):

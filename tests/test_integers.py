@@ -189,6 +189,19 @@ def test_overflow_in_codes_and_dates_is_refused(data, function):
         computed(lambda b, x: b * function(x), data)
 
 
+def test_only_the_branch_that_the_data_choose_is_checked():
+    def branching(chosen):
+        return lambda b, x, flag: lax.cond(
+            jnp.asarray(flag), lambda v: chosen(b, v), lambda v: b * v, x
+        )
+
+    cube, lookup = branching(lambda b, v: b * v**3), branching(lambda b, v: (b * jnp.ones(3))[v])
+    assert_computes(CUBES, cube, np.array(BIG), True)
+    assert_computes([1, 2, 3], lookup, np.array([1, 2, 3]), False)
+    with pytest.raises(bj.DataError, match="one-based"):
+        computed(lookup, np.array([1, 2, 3]), True)
+
+
 def test_random_polynomials_agree_with_python_s_integers():
     rng = np.random.default_rng(0)
     for library in [np, jnp] * 6:

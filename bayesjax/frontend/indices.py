@@ -15,8 +15,7 @@ from jax.lax import GatherScatterMode
 from bayesjax.errors import DataError, warn
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import quote_line
-from bayesjax.graph.capture import body_of
-from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.evaluate import running_body, value_of
 from bayesjax.graph.nodes import Node, ancestors, user_line
 
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
@@ -63,7 +62,7 @@ def _lookups(
         if node in seen:
             continue
         seen.add(node)
-        if body := body_of(node):
+        if body := running_body(node):
             operands = {inner: outer.get(n, n) for inner, n in body.operands.items()}
             yield from _lookups(body.outputs, operands, seen)
         for lookup in _indices(node):

@@ -77,7 +77,8 @@ class Origin:
     name: str
     editable: frozenset[Hashable]  # the places where it makes something that it goes on to edit
     writable: bool  # whether the arrays that a column gives are copies
-    coded: bool  # whether a categorical column is an array of its codes, and can be an index
+    coded: Callable[[Hashable], bool]  # where a categorical column is an array, to be an index
+    inspected: Callable[[Hashable], None]  # notes where one was made that is taken for an array
     categories: Mapping[Any, Sequence[Any]]  # by column, where a column declares none
     rows: Any = None  # a pandas index that came with the data, so that integers mean positions
 
@@ -94,8 +95,10 @@ def stand_in(value: Any, origin: Origin, is_argument: bool = False) -> Any:
         is_locked = origin.writable and type(value) is np.ndarray and not value.flags.writeable
         return watched(origin.name, value.copy() if is_locked else value, floats=True)
     place = origin.name if is_argument else _instruction()
-    if place in origin.editable or (not origin.coded and is_categorical(as_series(value))):
+    if place in origin.editable:
         return Proxy(value, origin)
+    if is_categorical(as_series(value)) and not origin.coded(place):
+        return Proxy(value, origin, place)
     try:
         array = _numbers(value, origin)
     except DataError:  # It is raised again if the model needs these numbers.
@@ -140,6 +143,12 @@ def _plain(value: Any) -> Any:
     return _mapped(lambda item: item._as_array(), value)
 
 
+def _mentions_text(args: Sequence[Any]) -> bool:
+    """Whether a call on a categorical column is about its labels, as `astype(str)` is."""
+    others = (arg for arg in args if not isinstance(arg, StandIn | jax.Array))
+    return any(np.asarray(arg).dtype.kind in "SUT" or arg is str or arg is object for arg in others)
+
+
 def _paired_by_position(inputs: Sequence[Any], result: Any) -> bool:
     """Whether pandas or xarray has aligned operands whose labels cannot have been meant to match,
     as in `y[1:] - y[:-1]`."""
@@ -176,7 +185,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
         return function(*_plain(args), **_plain(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if self._source is not None and self._is_coded:
+        if self._is_coded and not _mentions_text(args[1:]):
             return function(*_plain(args), **_plain(kwargs))
         self._watch(function, args, kwargs)
         return self._either(function, *args, **kwargs)
@@ -201,7 +210,8 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
         if _paired_by_position(natives := _native(inputs), result._source):
             return function(*_plain(inputs))
         self._require_one_order(natives)
-        if all(isinstance(item, Labelled) or not isinstance(item, StandIn) for item in inputs):
+        is_plain = {np.shape(item) for item in natives} <= {(), result._source.shape}
+        if is_plain and not any(type(item) is Proxy for item in inputs):
             check_result(self._origin.name, ufunc, _plain(inputs), result)
         return result
 
@@ -340,7 +350,7 @@ def _shared_method(name: str) -> Callable[..., Any]:
     def method(self: _Forwarding, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("inplace"):
             self._require_editable()
-        if self._source is not None and self._is_coded:
+        if self._is_coded and name not in ("copy", "tolist") and not _mentions_text(args):
             return invoke(self._as_array(), *_plain(args), **kwargs)
         self._watch(getattr(np, name, None), (self, *args), kwargs)
         return self._either(invoke, self, *args, **kwargs)
@@ -357,8 +367,13 @@ class Proxy(_Forwarding):
 
     _owner: _Forwarding | None = None
 
-    def __init__(self, source: Any, origin: Origin) -> None:
-        self.__dict__.update(_source=source, _origin=origin)
+    def __init__(self, source: Any, origin: Origin, place: Hashable = None) -> None:
+        """A `place` says where a categorical column was made, in case it must be an array."""
+        self.__dict__.update(_source=source, _origin=origin, _place=place)
+
+    def _note_inspection(self) -> None:
+        if self._place is not None:
+            self._origin.inspected(self._place)
 
     def _as_array(self) -> np.ndarray:
         if (array := _numbers(self._source, self._origin)) is None:
@@ -370,10 +385,14 @@ class Proxy(_Forwarding):
             self._owner._require_editable()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        self._note_inspection()
         return np.array(self._source, dtype)
 
-    def __jax_array__(self) -> jax.Array:
-        return jax.numpy.asarray(self._as_array())
+    @property
+    def __jax_array__(self) -> Callable[[], jax.Array]:
+        """JAX looks this up even where it then refuses anything but an array."""
+        self._note_inspection()
+        return lambda: jax.numpy.asarray(self._as_array())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("inplace") or getattr(self._source, "__name__", "") in _EDITING_METHODS:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +32,10 @@ class Usage:
     elementwise: bool = False  # the meaning to give an operator that has two
     ambiguous: dict[str, str] = field(default_factory=dict)  # by argument, such an operator
     as_arrays: set[str] = field(default_factory=set)  # the arguments used as no list could be
-    inspected: frozenset[str] = frozenset()  # the last that a library tried to take for an array
+    inspected: frozenset[Hashable] = frozenset()  # the last stand-in that was taken for an array
+
+    def inspect(self, place: Hashable) -> None:
+        self.inspected = frozenset([place])
 
 
 def list_stand_in(name: str, value: Any, usage: Usage, array: bool) -> Any:
@@ -164,7 +167,7 @@ class _Sequence(_Numbers):
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute in ("__jax_array__", "dtype") and self._usage is not None:
-            self._usage.inspected = frozenset([self._name])
+            self._usage.inspect(self._name)
         if (
             attribute.startswith("_")
             or attribute in _ONLY_ARRAYS

@@ -15,8 +15,7 @@ import jax
 import numpy as np
 
 from bayesjax.frontend.integers import out_of_range
-from bayesjax.graph.capture import body_of
-from bayesjax.graph.evaluate import MOVES, compute, evaluate
+from bayesjax.graph.evaluate import MOVES, compute, evaluate, running_body
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key
 
 _ARITHMETIC = {
@@ -114,7 +113,7 @@ def _loops(
 ) -> list[tuple[Any, dict[Node, Node]]]:
     """The outputs of each loop body with arithmetic that may overflow, and its integer operands."""
     found = []
-    for body in filter(None, map(body_of, order)):
+    for body in filter(None, map(running_body, order)):
         known = {
             inner: outer
             for inner, outer in body.operands.items()

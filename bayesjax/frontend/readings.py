@@ -28,7 +28,7 @@ from bayesjax.frontend.lists import Usage, list_stand_in
 
 type Fresh = Callable[[], Arguments]
 
-_MOST_ARRAYS = 4  # lists made arrays one run at a time, before all are at once
+_MOST_ARRAYS = 4  # made one run at a time, before all lists or categoricals are at once
 
 
 class Columns(Enum):
@@ -53,7 +53,7 @@ class Reading:
     columns: Columns = Columns.NATIVE
     lists: Lists = Lists.BOTH
     editable: frozenset[Hashable] = frozenset()  # where the model gets a stand-in that it edits
-    arrays: frozenset[str] = frozenset()  # the lists that are arrays, if others are not
+    arrays: frozenset[Hashable] = frozenset()  # the lists and categoricals that JAX has refused
     writable: bool = False  # whether arrays are copies, rather than read-only views
     elementwise: bool = False  # whether `2 * x` doubles the numbers in a list, or repeats them
 
@@ -75,7 +75,8 @@ class Reading:
                 name,
                 self.editable,
                 self.writable,
-                self.columns is Columns.CODED,
+                lambda place: self.columns is Columns.CODED or place in self.arrays,
+                usage.inspect,
                 _undeclared_categories(training.get(name), leaf),
                 leaf.index if containers.is_pandas(leaf) else None,
             )
@@ -191,8 +192,8 @@ def _two_meanings(name: str, symbol: str) -> AmbiguousData:
 def _adapting[T](
     run: Callable[[Fresh], T], arguments: Arguments, reading: Reading, usage: Usage
 ) -> tuple[Reading, T]:
-    """Only a model that edits its data pays for the copies that let it, and only a list that JAX
-    has refused becomes an array."""
+    """Only a model that edits its data pays for the copies that let it, and only a list or a
+    categorical column that JAX has refused becomes an array."""
     while True:
         try:
             return reading, run(partial(reading.given, arguments, usage))
