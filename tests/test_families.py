@@ -6,11 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
+from jax.nn import sigmoid
 from jax.scipy.special import ndtr
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform, ExpTransform
 from scipy import special, stats
+from scipy.stats import gamma
 
 import bayesjax as bj
 from bayesjax import dist
@@ -87,6 +89,7 @@ class Homemade(dist.Distribution):
 OUTSIDE = dist.TruncatedDistribution(dist.Laplace(0.0, 1.0), low=np.float64(800))
 COUNTS, GRADES, SCORES = np.array([0, 3, 9]), np.array([2, 0, 1]), np.array([-60.0, 50, 0.5])
 CUTS, LIVES = np.array([-1, 1]), np.array([0.5, 90.0, 0.2])
+ONE_HOT = np.eye(3)[GRADES]
 OPEN, ENDS = np.array([[0.0, 1.0], [90.0, np.inf], [2.0, 2.0]]), np.array([0.0, 0.5, 3.0])
 
 
@@ -94,6 +97,16 @@ def ordinal(s):
     cuts = np.r_[-np.inf, CUTS, np.inf]
     low, high = cuts[GRADES] - s * SCORES, cuts[GRADES + 1] - s * SCORES
     return special.log_expit(high) + special.log_expit(-low) + np.log(-np.expm1(low - high))
+
+
+def cumulative(link, s):
+    below = link(CUTS - s * SCORES[:, None])
+    return jnp.diff(jnp.pad(below, [(0, 0), (1, 1)], constant_values=(0, 1)))
+
+
+def from_the_top(s):
+    above = ndtr(s * SCORES[:, None] - CUTS)
+    return jnp.stack([1 - above[:, 0], above[:, 0] - above[:, 1], above[:, 1]], axis=-1)
 
 
 def intervals(s):
@@ -194,6 +207,39 @@ USES = {
         lambda s: bj.sample("y", dist.Binomial(9, ndtr(-s * SCORES)), obs=COUNTS),
         lambda s: np.log(special.comb(9, COUNTS)) + COUNTS * special.log_ndtr(-s * SCORES)
         + (9 - COUNTS) * special.log_ndtr(s * SCORES),
+    ),
+    "censored by hand, as a Bernoulli site": (
+        lambda s: bj.sample("y", dist.Bernoulli(1 - dist.LogNormal(s, 0.1).cdf(ENDS * 30)), obs=1),
+        lambda s: stats.lognorm.logsf(ENDS * 30, 0.1, scale=np.exp(s)),
+    ),
+    "current status, one row at time zero": (
+        lambda s: bj.sample("y", dist.Bernoulli(dist.Gamma(s).cdf(ENDS * 30)), obs=FAR > 50),
+        lambda s: np.where(FAR > 50, *(f(ENDS * 30, s) for f in (gamma.logcdf, gamma.logsf))),
+    ),
+    "censored by hand, in a factor": (
+        lambda s: bj.factor("y", jnp.log1p(-dist.Weibull(1.0, s).cdf(FAR))),
+        lambda s: -(FAR**s),
+    ),
+    "a transformed tail by hand": (
+        lambda s: bj.factor("y", jnp.log(1 - dist.Pareto(0.1, 20 * s).cdf(FAR))),
+        lambda s: 20 * s * np.log(0.1 / FAR),
+    ),
+    "truncated by hand": (
+        lambda s: bj.factor(
+            "y", dist.Normal(s).log_prob(WINDOW) - jnp.log(ndtr(41 - s) - ndtr(40 - s))
+        ),
+        in_window,
+    ),
+    "ordinal by hand": (
+        lambda s: bj.sample("y", dist.Categorical(cumulative(sigmoid, s)), obs=GRADES), ordinal,
+    ),
+    "ordinal counts by hand": (
+        lambda s: bj.sample("y", dist.Multinomial(1, cumulative(sigmoid, s)), obs=ONE_HOT),
+        ordinal,
+    ),
+    "ordered probit, from the top": (
+        lambda s: in_plate(dist.Categorical(from_the_top(s)), GRADES),
+        lambda s: special.log_ndtr([-60 * s - 1, -1 - 50 * s]),
     ),
     "a model's own cdf, at the centre": (
         lambda s: bj.factor("y", dist.StudentT(s, s).cdf(1.3) + dist.Laplace(s).cdf(1.3)),

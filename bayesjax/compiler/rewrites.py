@@ -23,6 +23,7 @@ from bayesjax.compiler.merging import FEWEST_ROWS, Merged, merge
 from bayesjax.compiler.passes import Declined
 from bayesjax.families import FAMILIES
 from bayesjax.families.densities import log_chance, log_power
+from bayesjax.frontend.links import as_chance
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
@@ -109,16 +110,17 @@ class _Rewrite:
         total = parameters.get("total_count")
         if total is not None and total.varies:
             raise Declined("the number of trials depends on parameters")
-        if "probs" in parameters and parameters["probs"].op == "ndtr":
-            raise Declined("a probit link has no fused kernel")
+        probs = parameters.get("probs")
+        if probs and probs.op != "logistic" and as_chance(probs):
+            raise Declined("its link has no fused kernel")
         trials, heads = self.data(total, 1.0), self.data(self.term.value, 0.0)
         constant = np.float64(0)
         if total is not None:
             ways = gammaln(trials + 1) - gammaln(heads + 1) - gammaln(trials - heads + 1)
             constant = np.sum(weights * ways)
         statistics = (weights * heads, weights * (trials - heads))
-        if "probs" in parameters and parameters["probs"].op != "logistic":
-            return self.counts(_binomial, parameters["probs"], statistics, constant)
+        if probs and probs.op != "logistic":
+            return self.counts(_binomial, probs, statistics, constant)
         logits = parameters.get("logits") or parameters["probs"].inputs[0]
         single = total is None and self.term.mask is None and self.term.scale is None
         return self.linked(kernels.binomial, logits, statistics, constant, single)

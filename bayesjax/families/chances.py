@@ -141,7 +141,9 @@ def quantile(fn: Any, log_odds: Any) -> Any:
 
 
 def cdf(fn: Any, value: Any) -> Any:
-    return jnp.exp(log_tails(fn, jnp.asarray(value))[0])
+    """It ends in a logistic function, from which `frontend.links` can recover either tail."""
+    below, above = log_tails(fn, jnp.asarray(value))
+    return lax.logistic(below - above)
 
 
 def icdf(fn: Any, q: Any) -> Any:

@@ -31,6 +31,8 @@ from bayesjax.graph.special import (
     side,
 )
 
+_LOG_ZERO = -1e30  # Its exponential is zero, yet zero times it is not NaN.
+
 
 def log_chance(probs: Any, successes: Any, failures: Any) -> Any:
     """NumPyro clamps probabilities here, which makes an impossible model merely flat, and so
@@ -96,34 +98,35 @@ def zero_inflated(fn: Any, value: Any) -> Any:
 
 
 def log_unless_zero(mean: Any) -> Any:
-    """With no exposure, a log so low that the mean is zero to any precision, and has no slope."""
-    return jnp.where(mean == 0, -1e30, jnp.log(jnp.where(mean == 0, 1.0, mean)))
+    """A log that has a gradient in rows with no exposure too."""
+    return jnp.where(mean == 0, _LOG_ZERO, jnp.log(jnp.where(mean == 0, 1.0, mean)))
 
 
 def count_logits(fn: Any) -> Any:
     """Of a negative binomial in any spelling: the log of its mean over its concentration."""
     if isinstance(fn, dist.NegativeBinomialLogits):
-        return jnp.where(fn.logits == -jnp.inf, -1e30, fn.logits)
+        return jnp.where(fn.logits == -jnp.inf, _LOG_ZERO, fn.logits)
     if isinstance(fn, dist.NegativeBinomialProbs):
         return log_unless_zero(fn.probs) - jnp.log1p(-fn.probs)
     if "mean" in (arguments := fn.get_args()):
         return log_unless_zero(arguments["mean"]) - jnp.log(fn.concentration)
-    return jnp.where(fn.rate == jnp.inf, -1e30, -jnp.log(fn.rate))
+    return jnp.where(fn.rate == jnp.inf, _LOG_ZERO, -jnp.log(fn.rate))
 
 
 def negative_binomial(fn: Any, value: Any) -> Any:
     shape, logits, value = fn.concentration, count_logits(fn), value.astype(float)
     some = jnp.where(value == 0, 1.0, value)
-    factorial = jnp.where(value == 0, 0.0, scaled_gammaln(some) + jnp.log(some))
+    factorial = scaled_gammaln(some) + jnp.log(some)
     ways = scaled_gammaln(shape + value) - scaled_gammaln(shape) - factorial
-    ways = jnp.where((logits == -1e30) & (value != 0), -jnp.inf, ways)
+    ways = jnp.where(value == 0, 0.0, jnp.where(logits == _LOG_ZERO, -jnp.inf, ways))
     return ways - half_deviance(value, shape, logits)
 
 
 def _log_urn(fn: Any, successes: Any, failures: Any) -> Any:
     """The log chance of a given sequence of trials, whose probability has a Beta distribution."""
     a, b = fn.concentration1, fn.concentration0
-    at_mean = -successes * jnp.log1p(b / a) - failures * jnp.log1p(a / b)
+    log_whole = jnp.log(a + b)
+    at_mean = successes * (jnp.log(a) - log_whole) + failures * (jnp.log(b) - log_whole)
     own = log_rising(a, successes) + log_rising(b, failures)
     return at_mean + own - log_rising(a + b, successes + failures)
 
@@ -142,11 +145,12 @@ def beta_negative_binomial(fn: Any, value: Any) -> Any:
 def dirichlet_multinomial(fn: Any, value: Any) -> Any:
     shapes, value = fn.concentration, value.astype(float)
     whole, trials = jnp.sum(shapes, axis=-1), jnp.sum(value, axis=-1)
-    each = value * jnp.log(shapes / whole[..., None]) + log_rising(shapes, value)
+    each = value * (jnp.log(shapes) - jnp.log(whole)[..., None]) + log_rising(shapes, value)
     return gammaln(trials + 1) + jnp.sum(each - gammaln(value + 1), -1) - log_rising(whole, trials)
 
 
-def _of_category(table: Any, value: Any) -> Any:
+def of_category(table: Any, value: Any) -> Any:
+    """Each row's entry of a table whose last axis runs over categories."""
     if table.size == table.shape[-1]:
         return table.reshape(-1)[value]
     shape = jnp.broadcast_shapes(table.shape[:-1], value.shape)
@@ -161,16 +165,20 @@ def ordered_logistic(fn: Any, value: Any) -> Any:
     none = jnp.zeros_like(cuts[..., :1])
     widths = [none, log_complement(cuts[..., :-1] - cuts[..., 1:]), none]
     low, high, width = (
-        _of_category(jnp.concatenate(parts, axis=-1), value)
+        of_category(jnp.concatenate(parts, axis=-1), value)
         for parts in ([none, cuts], [cuts, none], widths)
     )
     above = jnp.where(value == 0, 0.0, log_expit(fn.predictor - low))
     return above + jnp.where(value == cuts.shape[-1], 0.0, log_expit(high - fn.predictor)) + width
 
 
+def log_gamma_mean(fn: Any) -> Any:
+    return jnp.log(fn.concentration) - jnp.log(fn.rate)
+
+
 def gamma(fn: Any, value: Any) -> Any:
     log = jnp.log(value)
-    return log_gamma_density(fn.concentration, log + jnp.log(fn.rate / fn.concentration)) - log
+    return log_gamma_density(fn.concentration, log - log_gamma_mean(fn)) - log
 
 
 def beta(fn: Any, value: Any) -> Any:
@@ -186,7 +194,7 @@ def dirichlet(fn: Any, value: Any) -> Any:
     """That of independent Gamma variables, given that they add up to their mean."""
     shapes, log = jnp.asarray(fn.concentration, float), jnp.log(value)
     whole = jnp.sum(shapes, axis=-1)
-    each = log_gamma_density(shapes, log + jnp.log(whole[..., None] / shapes)) - log
+    each = log_gamma_density(shapes, log + (jnp.log(whole)[..., None] - jnp.log(shapes))) - log
     return jnp.sum(each, axis=-1) + scaled_gammaln(whole)
 
 

@@ -49,12 +49,12 @@ FAMILIES.update(
     SoftLaplace=Family(log_tails=tails.soft_laplace, quantile=tails.soft_laplace_quantile),
     AsymmetricLaplace=Family(log_tails=tails.laplace),
     AsymmetricLaplaceQuantile=Family(log_tails=tails.quantile_laplace),
-    Gumbel=Family(log_tails=tails.gumbel),
+    Gumbel=Family(log_tails=tails.gumbel, exact_cdf=True),
 
     # Bounded below
     Exponential=Family(
         log_tails=tails.exponential, recorded=_ALWAYS, observable=constraints.nonnegative,
-        information=information.exponential,
+        exact_cdf=True, information=information.exponential,
     ),
     Gamma=Family(
         log_prob=densities.gamma, log_tails=tails.gamma, quantile=tails.gamma_quantile,
@@ -63,19 +63,20 @@ FAMILIES.update(
     ),
     HalfNormal=Family(
         log_tails=tails.half_normal, recorded=_OUTSIDE_SCANS, observable=constraints.nonnegative,
-        information=information.located(0, 2),
+        exact_cdf=True, information=information.located(0, 2),
     ),
     HalfCauchy=Family(
         log_tails=tails.half_cauchy, recorded=_OUTSIDE_SCANS, observable=constraints.nonnegative,
-        information=information.located(0, 0.5),
+        exact_cdf=True, information=information.located(0, 0.5),
     ),
     LogNormal=Family(
-        log_tails=tails.log_normal, recorded=_OUTSIDE_SCANS, information=information.located(1, 2),
+        log_tails=tails.log_normal, exact_cdf=True, recorded=_OUTSIDE_SCANS,
+        information=information.located(1, 2),
     ),
-    Weibull=Family(log_tails=tails.weibull),
-    Gompertz=Family(log_tails=tails.gompertz),
-    Dagum=Family(log_tails=tails.dagum),
-    Levy=Family(log_tails=tails.levy),
+    Weibull=Family(log_tails=tails.weibull, exact_cdf=True),
+    Gompertz=Family(log_tails=tails.gompertz, exact_cdf=True),
+    Dagum=Family(log_tails=tails.dagum, exact_cdf=True),
+    Levy=Family(log_tails=tails.levy, exact_cdf=True),
     LowerTruncatedPowerLaw=Family(log_tails=tails.lower_power_law),
 
     # Bounded on both sides

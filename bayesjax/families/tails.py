@@ -9,7 +9,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax.scipy.special import erf
 
-from bayesjax.families.densities import count_logits, finite_df, log_power_integral, log_unless_zero
+from bayesjax.families.densities import (
+    count_logits,
+    finite_df,
+    log_gamma_mean,
+    log_power_integral,
+    log_unless_zero,
+)
 from bayesjax.families.family import Tails
 from bayesjax.graph import special
 from bayesjax.graph.special import log_cloglog, log_complement, log_expit, log_ndtr, side
@@ -111,7 +117,7 @@ def dagum(fn: Any, x: Any) -> Tails:
 
 
 def gamma(fn: Any, x: Any) -> Tails:
-    log_ratio = jnp.log(x) + jnp.log(fn.rate / fn.concentration)
+    log_ratio = jnp.log(x) - log_gamma_mean(fn)
     return _from_odds(special.gamma_log_odds(fn.concentration, log_ratio))
 
 

@@ -18,7 +18,8 @@ from numpyro.distributions import constraints
 
 from bayesjax.errors import DataError, ModelError, warn
 from bayesjax.families import Recorded, copied, exact, family_of, own_family
-from bayesjax.families.densities import LOG_LINKS, linked_trials
+from bayesjax.families.densities import linked_trials
+from bayesjax.frontend.links import as_chance, with_exact_logs
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
@@ -283,6 +284,14 @@ class _Formula:
         return log_prob if scale is None else scale * log_prob
 
 
+def _written_out(term: Term) -> Node:
+    formula, parameters = _Formula(str(term.family), term.elements.shape), dict(term.parameters)
+    has_trials = "probs" in parameters and term.family != "NormalMixture"
+    if has_trials and (chance := as_chance(parameters["probs"])) and not chance.lower:
+        formula, parameters["predictor"] = replace(formula, link=chance.link), chance.upper
+    return apply(formula, parameters, term.value, term.mask, term.scale)
+
+
 def _holds(constraint: Any, value: Any, mask: Any) -> Any:
     holds = jnp.asarray(constraint(value.astype(int) if value.dtype == bool else value))
     return holds if mask is None else holds | ~mask
@@ -325,13 +334,7 @@ def _walls(condition: Condition) -> list[Node]:
 def finish(term: Term) -> Term:
     """Complete a traced term: write out its formula, and make it minus infinity wherever the
     parameters take an observation out of its support or make a distribution invalid."""
-    elements, margins = term.elements, []
-    if term.family is not None:
-        formula, parameters = _Formula(term.family, elements.shape), dict(term.parameters)
-        probs = parameters.get("probs") if term.family != "NormalMixture" else None
-        if probs and probs.op in LOG_LINKS:
-            formula, parameters["predictor"] = replace(formula, link=probs.op), probs.inputs[0]
-        elements = apply(formula, parameters, term.value, term.mask, term.scale)
+    elements, margins = with_exact_logs(term) if term.family is None else _written_out(term), []
     for condition in term.conditions:
         walls = _walls(condition)
         if walls:

@@ -173,10 +173,17 @@ def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     )
 
 
+@_whole
+@_with_slopes
+def log_growth(x: Array, steps: Array) -> tuple[Array, ...]:
+    """The integral of `log(1 + t / x)` up to `steps`. The slope of a quotient would underflow."""
+    log = jnp.log1p(steps / x)
+    return (x + steps) * log - steps, log - steps / x, log
+
+
 def log_rising(x: Any, steps: Any) -> Array:
     """`log(x (x + 1) ... (x + steps - 1) / x**steps)`, which tends to zero as `x` grows."""
-    growth = (x + steps) * jnp.log1p(steps / x) - steps
-    return scaled_gammaln(x + steps) - scaled_gammaln(x) + growth
+    return scaled_gammaln(x + steps) - scaled_gammaln(x) + log_growth(x, steps)
 
 
 @_whole
