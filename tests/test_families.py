@@ -89,7 +89,7 @@ class Homemade(dist.Distribution):
 OUTSIDE = dist.TruncatedDistribution(dist.Laplace(0.0, 1.0), low=np.float64(800))
 COUNTS, GRADES, SCORES = np.array([0, 3, 9]), np.array([2, 0, 1]), np.array([-60.0, 50, 0.5])
 CUTS, LIVES = np.array([-1, 1]), np.array([0.5, 90.0, 0.2])
-ONE_HOT = np.eye(3)[GRADES]
+ONE_HOT, LOWS = np.eye(3)[GRADES], np.array([40, -np.inf, 0])
 OPEN, ENDS = np.array([[0.0, 1.0], [90.0, np.inf], [2.0, 2.0]]), np.array([0.0, 0.5, 3.0])
 
 
@@ -116,6 +116,10 @@ def intervals(s):
 
 USES = {
     "masked in a plate": (lambda s: in_plate(window(s), WINDOW), lambda s: in_window(s)[:2]),
+    "masked, with open bounds": (
+        lambda s: in_plate(dist.TruncatedNormal(s, low=LOWS, high=np.full(3, np.inf)), WINDOW),
+        lambda s: stats.truncnorm.logpdf(WINDOW, LOWS - s, np.inf, s)[:2],
+    ),
     "as one event": (
         lambda s: bj.sample("y", window(s).expand([3]).to_event(), obs=WINDOW), in_window,
     ),

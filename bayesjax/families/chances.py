@@ -24,14 +24,19 @@ def _ends(fn: Any) -> tuple[Any, Any]:
     """The bounds of the support; None where there is none. NumPyro's support of a transformed
     distribution is that of its last transform, which may be too wide."""
     if family_of(type(fn)).log_tails is transformed:
-        low, high = _ends(fn.base_dist)
-        low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+        low, high = _or_infinite(*_ends(fn.base_dist))
         for transform in fn.transforms:
             low, high = _ordered(transform.sign, transform(low), transform(high))
         return lax.stop_gradient((low, high))
     if fn.support is constraints.boolean:
         return 0, 1
     return getattr(fn.support, "lower_bound", None), getattr(fn.support, "upper_bound", None)
+
+
+def _or_infinite(low: Any, high: Any) -> tuple[Any, Any]:
+    return jnp.asarray(-jnp.inf if low is None else low), jnp.asarray(
+        jnp.inf if high is None else high
+    )
 
 
 def _ordered(sign: Any, first: Any, second: Any) -> tuple[Any, Any]:
@@ -54,7 +59,7 @@ def interior(fn: Any) -> Any:
         return lax.stop_gradient(getattr(fn, "loc", 0.0))
     if fn.support.is_discrete:
         return low
-    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    low, high = _or_infinite(low, high)
     from_low = jnp.where(high == jnp.inf, low + 1 + jnp.abs(low) / 2, (low + high) / 2)
     from_high = jnp.where(high == jnp.inf, 0.0, high - 1 - jnp.abs(high) / 2)
     return lax.stop_gradient(jnp.where(low == -jnp.inf, from_high, from_low))
@@ -121,6 +126,7 @@ def log_between(fn: Any, low: Any, high: Any) -> Any:
         return log_tails(fn, high)[0] if low is None else log_tails(fn, low)[1]
     if family_of(type(fn)).log_tails is mixed:  # Between its modes, neither of its tails is small.
         return _mixing(fn, log_between, low, high)
+    low, high = jnp.asarray(low, float), jnp.asarray(high, float)
     gap, outer = _window(fn, low, high)
     is_open = ~jnp.isfinite(gap) | (low == high)
     middle = jnp.where(is_open, interior(fn), (low + high) / 2)
@@ -132,12 +138,11 @@ def log_between(fn: Any, low: Any, high: Any) -> Any:
 
 
 def quantile(fn: Any, log_odds: Any) -> Any:
-    formula, (low, high) = family_of(type(fn)).quantile, _ends(fn)
-    if formula is None:
-        return fn.icdf(jax.nn.sigmoid(log_odds))
+    formula, (low, high) = family_of(type(fn)).quantile, _or_infinite(*_ends(fn))
+    if formula is None:  # a user's subclass, with a `cdf` of its own
+        return fn.icdf(lax.logistic(log_odds))
     x = formula(fn, jnp.where(jnp.isinf(log_odds), 0.0, log_odds))
-    x = jnp.where(log_odds == -jnp.inf, -jnp.inf if low is None else low, x)
-    return jnp.where(log_odds == jnp.inf, jnp.inf if high is None else high, x)
+    return jnp.where(log_odds == -jnp.inf, low, jnp.where(log_odds == jnp.inf, high, x))
 
 
 def cdf(fn: Any, value: Any) -> Any:

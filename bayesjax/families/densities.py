@@ -72,7 +72,7 @@ def binomial_logits(fn: Any, value: Any) -> Any:
 LOG_LINKS = {"logistic": log_expit, "ndtr": log_ndtr}
 
 
-def linked_trials(link: str, predictor: Any, value: Any, total_count: Any = None) -> Any:
+def linked_trials(link: str, predictor: Any, total_count: Any, value: Any) -> Any:
     """Trials whose `probs` are a link of a predictor, even where they round to 0 or 1."""
     log_link = LOG_LINKS[link]
     if total_count is None:

@@ -6,8 +6,10 @@ spares tracing their formulas at every binding. Any other distribution is traced
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +20,7 @@ from numpyro.distributions import constraints
 
 from bayesjax.errors import DataError, ModelError, warn
 from bayesjax.families import Recorded, copied, exact, family_of, own_family
+from bayesjax.families.chances import interior
 from bayesjax.families.densities import linked_trials
 from bayesjax.frontend.links import as_chance, with_exact_logs
 from bayesjax.frontend.sites import Condition, Role, Term
@@ -192,6 +195,19 @@ def _recorded(site: dict[str, Any], base: Any) -> tuple[str, dict[str, Any]] | N
     return None
 
 
+def _unmasked(log_prob: Any, base: Any, value: Any, mask: Any, shape: tuple[int, ...]) -> Any:
+    """`log_prob(value)` in this shape, and zero where masked. A masked row may hold anything, so it
+    is computed at a harmless value. NumPyro's is the middle of an interval, which may be open."""
+    if mask is None:
+        return jnp.broadcast_to(log_prob(value), shape)
+    with contextlib.suppress(NotImplementedError):
+        rows = jnp.broadcast_to(value, shape + base.event_shape)
+        is_interval = isinstance(base.support, constraints.interval)
+        harmless = interior(base) if is_interval else base.support.feasible_like(rows)
+        value = jnp.where(mask.reshape(mask.shape + (1,) * base.event_dim), rows, harmless)
+    return jnp.broadcast_to(jnp.where(mask, log_prob(value), 0.0), shape)
+
+
 def _traced(site: dict[str, Any], base: Any, mask: Any, shape: tuple[int, ...]) -> Any:
     """A site's elements, from its distribution's own `log_prob`."""
     value = site["value"]
@@ -199,16 +215,15 @@ def _traced(site: dict[str, Any], base: Any, mask: Any, shape: tuple[int, ...]) 
         base.support, constraints.integer_interval
     )
     base = _validating(base, "_control_flow_done" in site and type(base) is not dist.Unit)
-    masked = base if mask is None else base.expand(shape).mask(mask)
+    value = _numeric(value, base_constraint(base.support), is_index)
     try:
-        log_prob = masked.log_prob(_numeric(value, base_constraint(base.support), is_index))
+        return _unmasked(base.log_prob, base, value, mask, shape).astype(float)
     except NotImplementedError as error:
         reason = str(error) or f"{type(base).__name__}, or a part of it, has no `log_prob`"
         raise ModelError(
             f"Site '{site['name']}' has no density: {reason}. Choose another distribution, or "
             "write the log density with `numpyro.factor`."
         ) from None
-    return jnp.broadcast_to(log_prob, shape).astype(float)
 
 
 def describe(site: dict[str, Any], role: Role) -> Term:
@@ -270,17 +285,10 @@ class _Formula:
         predictor = floats.pop("predictor", None)
         build = _normal_mixture if self.family == "NormalMixture" else getattr(dist, self.family)
         base = copied(exact(build(**floats, validate_args=False)), _without_checks)
-        value = value.astype(float)
-        if mask is not None:  # A masked row may hold anything, and must still have a gradient.
-            rows = jnp.broadcast_to(value, self.shape + base.event_shape)
-            kept = mask.reshape(mask.shape + (1,) * base.event_dim)
-            value = jnp.where(kept, value, base.support.feasible_like(rows))
+        formula = partial(own_family(base).site_log_prob or type(base).log_prob, base)
         if self.link:
-            log_prob = linked_trials(self.link, predictor, value, floats.get("total_count"))
-        else:
-            log_prob = (own_family(base).site_log_prob or type(base).log_prob)(base, value)
-        log_prob = jnp.broadcast_to(log_prob, self.shape)
-        log_prob = log_prob if mask is None else jnp.where(mask, log_prob, 0.0)
+            formula = partial(linked_trials, self.link, predictor, floats.get("total_count"))
+        log_prob = _unmasked(formula, base, value.astype(float), mask, self.shape)
         return log_prob if scale is None else scale * log_prob
 
 
