@@ -7,7 +7,7 @@ import numpy as np
 import numpyro
 import pytest
 from jax.nn import sigmoid
-from jax.scipy.special import ndtr
+from jax.scipy.special import betainc, ndtr
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform, ExpTransform
@@ -90,6 +90,7 @@ OUTSIDE = dist.TruncatedDistribution(dist.Laplace(0.0, 1.0), low=np.float64(800)
 COUNTS, GRADES, SCORES = np.array([0, 3, 9]), np.array([2, 0, 1]), np.array([-60.0, 50, 0.5])
 CUTS, LIVES = np.array([-1, 1]), np.array([0.5, 90.0, 0.2])
 ONE_HOT, LOWS = np.eye(3)[GRADES], np.array([40, -np.inf, 0])
+CORRELATION = (1 + np.eye(3)) / 2
 OPEN, ENDS = np.array([[0.0, 1.0], [90.0, np.inf], [2.0, 2.0]]), np.array([0.0, 0.5, 3.0])
 
 
@@ -245,6 +246,18 @@ USES = {
         lambda s: in_plate(dist.Categorical(from_the_top(s)), GRADES),
         lambda s: special.log_ndtr([-60 * s - 1, -1 - 50 * s]),
     ),
+    "JAX's betainc": (
+        lambda s: bj.factor("y", betainc(s, 2 * s, ENDS / 3)),
+        lambda s: special.betainc(s, 2 * s, ENDS / 3),
+    ),
+    "a copula": (
+        lambda s: bj.sample("y", dist.GaussianCopula(dist.Normal(s), CORRELATION), obs=SCORES),
+        lambda s: stats.multivariate_normal.logpdf(SCORES - s, cov=CORRELATION),
+    ),
+    "infinite degrees of freedom": (
+        lambda s: bj.sample("y", dist.StudentT(np.inf, s), obs=SCORES),
+        lambda s: stats.norm.logpdf(SCORES, s),
+    ),
     "a model's own cdf, at the centre": (
         lambda s: bj.factor("y", dist.StudentT(s, s).cdf(1.3) + dist.Laplace(s).cdf(1.3)),
         lambda s: stats.t.cdf(1.3, s, s) + (2.3 - s) / 2,  # Laplace's, to first order
@@ -323,7 +336,7 @@ def test_draws_far_in_a_tail_follow_their_distribution():
         "cauchy": (truncated(dist.Cauchy(), low=1e20), stats.pareto(1, scale=1e20).cdf),
         "logistic": (truncated(dist.Logistic(), low=800.0), stats.expon(800).cdf),
         "soft": (truncated(dist.SoftLaplace(0, 1), low=800.0), stats.expon(800).cdf),
-        "laplace": (truncated(dist.Laplace(), low=800.0), stats.expon(800).cdf),
+        "outside": (lambda: OUTSIDE, stats.expon(800).cdf),
         "censored": (
             lambda: dist.RightCensoredDistribution(window(0.0), 1),
             beyond(stats.norm(), 40, 41),

@@ -84,7 +84,7 @@ def _construct(cls: Any, args: Any, kwargs: Any) -> Any:
     fn = cls.__new__(cls, *args, **kwargs)
     vars(fn)["get_args"] = dict  # The constructor then finds no parameters to check.
     fn.__init__(*args, **kwargs)
-    del vars(fn)["get_args"]
+    vars(fn).pop("get_args", None)
     return fn
 
 
@@ -111,7 +111,7 @@ def copied(fn: Any, change: Callable[[Any], None]) -> Any:
             return type(value)(map(copy_of, value))
         return copied(value, change) if isinstance(value, dist.Distribution) else value
 
-    new = type(fn).__new__(type(fn))
+    new = object.__new__(type(fn))
     vars(new).update({name: copy_of(value) for name, value in vars(fn).items()})
     change(new)
     return new

@@ -46,9 +46,11 @@ FAMILIES.update(
         concave_in=("loc", None), information=information.located(1, 1),
     ),
     Logistic=Family(log_tails=tails.logistic, quantile=tails.logistic_quantile, symmetric=True),
-    SoftLaplace=Family(log_tails=tails.soft_laplace, quantile=tails.soft_laplace_quantile),
-    AsymmetricLaplace=Family(log_tails=tails.laplace),
-    AsymmetricLaplaceQuantile=Family(log_tails=tails.quantile_laplace),
+    SoftLaplace=Family(
+        log_tails=tails.soft_laplace, quantile=tails.soft_laplace_quantile, exact_cdf=True,
+    ),
+    AsymmetricLaplace=Family(log_tails=tails.laplace, exact_cdf=True),
+    AsymmetricLaplaceQuantile=Family(log_tails=tails.quantile_laplace, exact_cdf=True),
     Gumbel=Family(log_tails=tails.gumbel, exact_cdf=True),
 
     # Bounded below
@@ -77,7 +79,7 @@ FAMILIES.update(
     Gompertz=Family(log_tails=tails.gompertz, exact_cdf=True),
     Dagum=Family(log_tails=tails.dagum, exact_cdf=True),
     Levy=Family(log_tails=tails.levy, exact_cdf=True),
-    LowerTruncatedPowerLaw=Family(log_tails=tails.lower_power_law),
+    LowerTruncatedPowerLaw=Family(log_tails=tails.lower_power_law, exact_cdf=True),
 
     # Bounded on both sides
     Beta=Family(

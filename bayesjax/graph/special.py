@@ -66,7 +66,7 @@ def _with_slopes(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Ar
     return differentiable
 
 
-def _polynomial(coefficients: tuple[float, ...], x: Array) -> Any:
+def _polynomial(coefficients: tuple[Any, ...], x: Array) -> Any:
     return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
 
 
