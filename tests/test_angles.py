@@ -1,6 +1,7 @@
 """Angles have no seam: every method gives the same answer wherever on the circle the data lie."""
 
 import pickle
+import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -250,3 +251,11 @@ def test_a_batch_finds_every_direction():
     modes = bj.find_map(bj.model(direction).batch(y), seed=0)
     exact = [np.angle(resultant(row)) for row in y]
     np.testing.assert_allclose(turned(modes.params["mu"] - exact), 0, atol=1e-6)
+
+
+def test_a_batch_samples_vague_angles_together(monkeypatch):
+    monkeypatch.delattr(sys.modules["bayesjax.api.nuts"], "begin")  # No data set is fitted alone.
+    y = turned(SYMMETRIC, np.array([[2.0], [np.pi]]))
+    fits = bj.nuts(bj.model(direction).batch(y, bj.shared(0.05)), seed=0)
+    for angles, row, size in zip(fits.draws["mu"], y, fits.checks["min_ess"]):
+        assert_von_mises(angles, resultant(row, 0.05), size)

@@ -309,10 +309,14 @@ def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
     chunk = chunk._replace(
         rows=example._placement.put(rows) if example._placement.replicas == 1 else rows
     )
-    function = together.Advance(example._placement.accelerated)
+    own: Any = chunk.rows
+    if has_angles := bool(example._layout.circular.any()):
+        centres = example._layout.centres(found.position[stand_in])
+        own, points = (own, centres), together.confined(points, centres)
+    function = together.Advance(example._placement.accelerated, has_angles)
     positions, stats = together.sample_together(
         chunk.rng,
-        lambda packed, factors: chunk.run(function, (packed, chunk.rows, factors)),
+        lambda packed, factors: chunk.run(function, (packed, own, factors)),
         points,
         factors,
         settings,

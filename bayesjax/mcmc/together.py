@@ -7,7 +7,7 @@ Whatever that is too short for will fail its checks, and can then be fitted alon
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from bayesjax.density import Density, log_window, within_half_turn
 from bayesjax.linalg.factors import Dense
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
@@ -30,26 +31,43 @@ _WARMUP = [(12, 1.5, False), (30, 0.6, True), (50, 0.3, True), (25, 0.25, False)
 
 @dataclass(frozen=True)
 class Advance:
-    """`run_chunk` for (data set, chain). `template.member(own)` gives a data set's density."""
+    """`run_chunk` for (data set, chain). `template.member(own)` gives a data set's density.
+
+    If the density has angles, `own` is a pair of those leaves and the centres that confine them.
+    """
 
     lockstep: bool
+    has_angles: bool = False
     __name__ = "advance"
 
     def __call__(self, rows: tuple[Array, Any, Array], template: Any) -> Array:
         packed, own, matrices = rows
+
+        def density_of(own: Any) -> Density:
+            leaves, centres = own if self.has_angles else (own, None)
+            return replace(template.member(leaves).density, centres=centres)
+
         if self.lockstep:
             own, matrices = jax.tree.map(
                 lambda a: jnp.repeat(a, packed.shape[1], 0), (own, matrices)
             )
             flat = packed.reshape(-1, packed.shape[2])
-            found = run_chains(flat, own, Dense(matrices), lambda own: template.member(own).density)
+            found = run_chains(flat, own, Dense(matrices), density_of)
             return found.reshape(*packed.shape[:2], *found.shape[1:])
 
         def one(row: tuple[Array, Any, Array]) -> Array:
-            density = template.member(row[1]).density
+            density = density_of(row[1])
             return lax.map(lambda chain: run_chunk(chain, density, Dense(row[2])), row[0])
 
         return lax.map(one, rows)
+
+
+def confined(points: Point, centres: np.ndarray) -> Point:
+    """Starts by (data set, chain), moved into the turn around each data set's `centres`."""
+    centres = centres[:, None]
+    nearest = centres + within_half_turn(points.position - centres)
+    position = np.where(np.isnan(centres), points.position, nearest)
+    return Point(position, points.log_density + log_window(position, centres), points.gradient)
 
 
 def sample_together(
