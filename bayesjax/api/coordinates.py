@@ -11,6 +11,7 @@ from bayesjax.api.find_map import Init, facing_the_data
 from bayesjax.compiler.centring import Change, Guesses
 from bayesjax.compiler.effects import all_effects
 from bayesjax.compiler.guessing import Centring
+from bayesjax.compiler.passes import attempt
 from bayesjax.density import Density, split
 from bayesjax.draws import at_draws
 from bayesjax.errors import Error
@@ -38,13 +39,16 @@ class Coordinates:
         # The chains need no exact mode, so a kink is not worth a second solver.
         rescales = posterior._definition.optimize and not posterior._integrated
         effects = all_effects(posterior._trace) if rescales else []
-        self.names = [effect.name for effect in effects]
-        self._rescaled = posterior._layout.coordinates_of(self.names)
-        density = None
-        if effects:
+
+        def rescale() -> tuple[Centring, Density]:
             change = Change(posterior._trace, effects, dense=posterior._layout.size <= LARGEST)
-            self.centring = Centring(change, change.no_guesses)
-            density = posterior._compilation.recentred(change, change.no_guesses)
+            guesses = change.no_guesses
+            return Centring(change, guesses), posterior._compilation.recentred(change, guesses)
+
+        found = attempt("rescaling", rescale, posterior._compilation.notes) if effects else None
+        self.centring, density = found or (None, None)
+        self.names = [effect.name for effect in effects] if found else []
+        self._rescaled = posterior._layout.coordinates_of(self.names)
         self._own: Landscape = replace(
             facing_the_data(posterior, posterior._landscape(True, density)), thorough=False
         )
@@ -102,12 +106,16 @@ class Coordinates:
         outer, standard = ~self._rescaled, self.centring
         if standard is None or standard.change.coupled or outer.sum() > _HYPERPARAMETERS:
             return None
-        try:
-            marginal = Marginal(self.posterior, self.names)
-            marginal._evaluator  # noqa: B018
-        except Error:
-            return None
-        return marginal if marginal._integrand.standardises_only else None
+
+        def build() -> Marginal | None:
+            try:
+                marginal = Marginal(self.posterior, self.names)
+                marginal._evaluator  # noqa: B018
+            except Error:
+                return None
+            return marginal if marginal._integrand.standardises_only else None
+
+        return attempt("marginal start", build, self.posterior._compilation.notes)
 
     @np.errstate(all="ignore")
     def fit(self, marginal: Marginal) -> Outcome | None:
