@@ -87,6 +87,7 @@ RECOVERED = {
     "range": lambda x, of: (x - of.min()) / np.ptp(of),
     "median": lambda x, of: x - np.median(of),
     "first": lambda x, of: x - of[0],
+    "whole years": lambda x, of: x.astype(int) - of.astype(int).min(),
     "length": lambda x, of: x / len(of),
     "jax": lambda x, of: jnp.tanh((x - jnp.mean(of)) / jnp.std(of)),
     "jax knot": lambda x, of: jnp.maximum(jnp.asarray(x) - np.quantile(of, 0.3), 0),
@@ -136,6 +137,51 @@ def test_a_design_matrix_with_powers_and_a_summary_is_restored():
     assert_close(found["rate"], rate)
     assert_close(found["slope"], fit["b"][..., 1] / X.std())
     assert_moments((found["y"] - rate) / rate**0.5, 0, 1, 100)
+
+
+def test_a_basis_for_a_gaussian_process_keeps_its_boundary():
+    from numpyro.contrib.hsgp.approximation import hsgp_squared_exponential
+
+    def model(x, y=None, of=None):
+        of = x if of is None else of
+        boundary, length = (
+            1.5 * float(np.abs(of - of.mean()).max()),
+            sample("length", dist.LogNormal()),
+        )
+        observe(hsgp_squared_exponential(x - of.mean(), 1.0, length, boundary, 6), y)
+
+    fit = Draws(model, X, Y, count=2)
+    point = {name: value[0, 1] for name, value in fit.draws.items()}
+    with jax.enable_x64():
+        sites = handlers.trace(handlers.substitute(model, point)).get_trace(NEW, NEW, X)
+    np.testing.assert_allclose(fit.predict(NEW)["y"][0, 1], sites["y"]["fn"].v, atol=1e-9)
+
+
+def test_masked_training_rows_do_not_stop_new_ones():
+    def model(x, y=None):
+        b = sample("b", N())
+        with handlers.mask(mask=~np.isnan(x)):
+            observe(b * (x - np.nanmean(x)), y)
+
+    fit = Draws(model, np.append(np.nan, X[1:]), Y, count=2)
+    assert_close(fit.predict(NEW)["y"], fit["b"] * (NEW - X[1:].mean()))
+
+
+def test_the_columns_of_a_matrix_are_never_taken_for_rows():
+    def model(x, y=None):
+        observe(x @ sample("b", N().expand([x.shape[1]])), y)
+
+    x = X[:9].reshape(3, 3)
+    fit = Draws(model, x, Y[:3], count=2)
+    assert_close(fit.predict(x + 1)["y"], fit["b"] @ (x + 1).T)
+    fit = Draws(model, X.reshape(10, 4), Y[:10], count=2)
+    for shape, words in [
+        ((2, 3), "fitted columns"),
+        ((2, 5), "fitted columns"),
+        ((0, 4), "no rows"),
+    ]:
+        with pytest.raises(bj.DataError, match=words):
+            fit.predict(np.ones(shape))
 
 
 def test_a_total_is_that_of_the_new_rows_or_is_refused():
@@ -355,6 +401,25 @@ def test_a_table_of_groups_is_not_taken_for_rows(groups):
         assert_close(fit.predict(g, size + 1, False)["y"], fit["u"][..., g] + size[g] + 1)
     with pytest.raises(bj.DataError, match=r"'y'.*`size`"):
         Draws(model, G, size, True, Y).predict(G[:3], size + 1, True)
+
+
+def test_new_rows_may_look_up_a_shorter_table():
+    def model(item, price, centre, y=None):
+        observe(sample("b", N()) * (price - centre * price.mean())[item], y)
+
+    fit = Draws(model, G, X[:4], False, Y, count=2)
+    assert_close(fit.predict(np.array([1, 0, 1]), NEW[:2], False)["y"], fit["b"] * NEW[[1, 0, 1]])
+    with pytest.raises(bj.DataError, match=r"'y'.*`price`"):
+        Draws(model, G, X[:4], True, Y, count=2).predict(np.array([1, 0, 1]), NEW[:2], True)
+
+
+def test_centring_is_found_behind_an_indicator_that_is_mostly_off():
+    def model(x, y=None):
+        observe(sample("on", dist.Bernoulli(0.5)) * sample("b", N()) * (x - x.mean()), y)
+
+    fit = Draws(model, X, Y)
+    fit.draws["on"] = 1 * (np.arange(300) == 7)[None]
+    assert_close(fit.predict(NEW)["y"], fit["on"] * fit["b"] * (NEW - X.mean()))
 
 
 def assert_unrelated(found, classes):
@@ -685,3 +750,11 @@ def test_closed_form_predictions_are_checked_too():
     with pytest.raises(bj.DataError, match="`predict` allows for"):
         fit.predictive(NEW)
     assert_moments(fit.predict(NEW)["y"] - fit.draws["b"][..., None] * (NEW - X.mean()), 0, 1)
+
+
+def test_an_omitted_response_is_not_carried_over():
+    def model(flips, heads=None):
+        sample("heads", dist.Binomial(flips, sample("p", dist.Beta(1, 1))), obs=heads)
+
+    found = bj.exact(bj.model(model)(100, 30), seed=0).predictive(10)["heads"]
+    assert found.mean == pytest.approx(10 * 31 / 102)

@@ -8,11 +8,14 @@ Whatever else has changed is a setting.
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.errors import DataError
+from bayesjax.frontend.checks import has_gaps
 from bayesjax.prediction import tables
 from bayesjax.prediction.tables import Named
 from bayesjax.prediction.training import Training
@@ -58,6 +61,7 @@ class Change:
         self._shapes = self._spans()
         self.spans = self._replaced()
         self.axes = {name: axes for name in self._shapes if (axes := self._row_axes(name))}
+        self._check_rows()
         resized = {n for n, own in self._shapes.items() if any(a != b for a, b in own)}
         self.extended = [
             name
@@ -80,6 +84,17 @@ class Change:
             for name, span in integers.items()
             if span[0] != span[1] and name not in self.counts
         }
+
+    def _check_rows(self) -> None:
+        for name in (name for name in self.axes if name not in self.responses):
+            before, now = zip(*self._shapes[name])
+            if any(span[1] < span[0] and span not in self.spans for span in self._shapes[name]):
+                raise DataError(
+                    f"`{name}` was fitted with shape {before}, and now has {now}. Pass all the "
+                    "fitted columns, in their order."
+                )
+            if not all(now):
+                raise DataError(f"`{name}` has no rows, so there is nothing to predict.")
 
     def _check_counts(self) -> None:
         """An unchanged integer counts the rows only if the model needs it to. It may instead count
@@ -170,7 +185,12 @@ class Change:
         return [name for name in shared if not tables.equal(old[name], new[name])]
 
     def _row_axes(self, name: str) -> dict[int, Span]:
-        return {axis: span for axis, span in enumerate(self._shapes[name]) if span in self.spans}
+        """A square matrix has rows along both axes only if it is resized or symmetric."""
+        axes = {axis: span for axis, span in enumerate(self._shapes[name]) if span in self.spans}
+        if len(axes) == 2 and axes.get(0) == axes.get(1) and axes[0][0] == axes[0][1]:
+            old = tables.values(self.old[name])
+            return axes if tables.equal(old, old.swapaxes(0, 1)) else {0: axes[0]}
+        return axes
 
     @property
     def names(self) -> str:
@@ -205,16 +225,36 @@ class Change:
         """Whether a latent site has an axis as long as the observations."""
         return not self.training.lengths.isdisjoint(self.training.points[0][site].shape)
 
-    def with_one_entry(self, name: str) -> Named | None:
-        """The training rows, with just one row of a table changed; None if it has another shape."""
+    def is_by_group(self, name: str) -> bool:
+        """Whether a table has an entry for each element of a latent site, or value of an index."""
+        return self._shapes[name][0][0] in self.training.group_counts
+
+    def with_one_entry(self, name: str) -> Named:
+        """The training rows and tables, with just one entry of this table changed."""
         old, new = self.old[name], self.new[name]
-        if any(before != now for before, now in self._shapes[name]):
-            return None
-        rows = ([tables.take(own, {0: [i]}) for own in (old, new)] for i in range(len(old)))
-        row = next((i for i, pair in enumerate(rows) if not tables.equal(*pair)), 0)
+        count = min(self._shapes[name][0])
+        pairs = ([tables.take(own, {0: [i]}) for own in (old, new)] for i in range(count))
+        row = next((i for i, pair in enumerate(pairs) if not tables.equal(*pair)), 0)
         cuts = [(old, slice(row)), (new, slice(row, row + 1)), (old, slice(row + 1, None))]
-        table = tables.join([tables.take(own, {0: cut}) for own, cut in cuts], [0], new)
-        return self.laid_out(OLD, others={name: table})
+        parts = [tables.take(own, {0: cut}) for own, cut in cuts]
+        table = tables.join([part for part in parts if len(part)], [0], old)
+        return self.laid_out(OLD, reverted=self.tables, others={name: table})
+
+    @cached_property
+    def completed_tables(self) -> Named:
+        """The tables of groups that are too short for the training rows, each followed by the
+        training entries that it lacks."""
+        lengths = {name: self._shapes[name][0] for name in self.tables if self.spans}
+        sizes = {size for value in self.training.points[0].values() for size in value.shape}
+        return {
+            name: tables.join(
+                [self.new[name], tables.take(self.old[name], {0: slice(now, None)})],
+                [0],
+                self.new[name],
+            )
+            for name, (old, now) in lengths.items()
+            if now < old and old not in sizes and self.is_by_group(name)
+        }
 
     def is_length(self, name: str) -> bool:
         """Whether an integer has changed as the length of an extended array has."""
@@ -226,9 +266,6 @@ class Change:
             for pair in self._inputs(name, {}) if name not in self.responses else ():
                 old, new = (np.moveaxis(tables.values(own), min(axes), 0) for own in pair)
                 yield from zip(old.reshape(len(old), -1).T, new.reshape(len(new), -1).T)
-
-    def _any_input(self, test: Callable[[np.ndarray, np.ndarray], Any]) -> bool:
-        return any(old.dtype.kind in "iufM" and test(old, new) for old, new in self._row_inputs())
 
     def has_same_length(self) -> bool:
         return all(old == new for old, new in self.spans)
@@ -252,11 +289,11 @@ class Change:
             both = np.concatenate([old, new.astype(old.dtype) if old.dtype.kind == "M" else new])
             return bool(np.all(both[1:] > both[:-1]))
 
-        return self._any_input(rises)
+        return any(old.dtype.kind in "iufM" and rises(old, new) for old, new in self._row_inputs())
 
     def has_gaps(self) -> bool:
-        """Whether an input of the new rows is missing."""
-        return self._any_input(lambda _, new: np.any(new != new))
+        """Whether any of the new numbers is missing."""
+        return any(has_gaps(array) for _, array in self.training.call(self.arguments).arrays())
 
     def has_other_flags(self) -> bool:
         """Whether the new rows have gaps elsewhere, or other integers, flags or labels."""
@@ -281,7 +318,8 @@ class Change:
     ) -> Named:
         """The arguments with these rows, with the training values of the `reverted` leaves, and
         with any `others` in place of the given leaves."""
-        settings = {name: self.old[name] for name in reverted} | (others or {})
+        settings = self.completed_tables | {name: self.old[name] for name in reverted}
+        settings |= others or {}
 
         def leaf(name: str, value: Any) -> Any:
             if name in self.axes:

@@ -100,14 +100,13 @@ def from_draws(
 
 
 def in_closed_form(
-    posterior: Posterior, call: Call, draws: Mapping[str, np.ndarray] | None = None
+    posterior: Posterior, call: Call, draws: Mapping[str, np.ndarray]
 ) -> dict[str, Any]:
     """The predictive distribution of each observed site of a conjugate model."""
     trace, observed = posterior._trace, list(posterior._observed)
     if not trace.latents:
         raise Error("A discrete model has no predictive family. `predict` draws from it.")
     if any(call):
-        draws = draws or from_prior(posterior, 2, np.random.SeedSequence(0), trace.unknowns)
         simulation, reason = plan(posterior, draws, call, observed)
         if reason:
             raise DataError(f"{reason}, which `predict` allows for and `predictive` cannot.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from bayesjax.errors import DataError
 from bayesjax.frontend.simulation import Simulation
-from bayesjax.frontend.sites import Role
+from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node
@@ -47,7 +47,18 @@ def _cropped(simulation: Simulation, shapes: Shapes) -> Simulation:
         sites[name] = replace(sites[name], value=crop(sites[name].value, shape))
         if leaf := drawable.get(name):
             drawable[name] = leaf._replace(parameters=[crop(n, shape) for n in leaf.parameters])
-    return simulation._replace(sites=sites, drawable=drawable)
+
+    def cropped(term: Term) -> Term:
+        conditions = [
+            replace(own, value=crop(own.value, shapes[term.name]))
+            if term.name in shapes and own.aligned and not own.constraint.event_dim
+            else own
+            for own in term.conditions
+        ]
+        return replace(term, conditions=conditions)
+
+    terms = list(map(cropped, simulation.terms))
+    return simulation._replace(sites=sites, drawable=drawable, terms=terms)
 
 
 class Layouts:
@@ -188,10 +199,11 @@ class Layouts:
                 f"{self.change.names} only together with training rows. Leave it out, with "
                 "`fit.predictor(sites=...)`."
             )
+        simulation = _cropped(joined.simulation, shapes)
         try:
-            joined.simulation.check(self.training.points[0])
+            simulation.check(self.training.points[0])
         except DataError:
             if alone := self.alone(self.local):  # Its message has the right row numbers.
                 alone.simulation.check(self.training.points[0])
             raise
-        return Plan(_cropped(joined.simulation, shapes), reason)
+        return Plan(simulation, reason)

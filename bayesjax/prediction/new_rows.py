@@ -90,7 +90,8 @@ def _plan_later_rows(
     if restore:
         again = layouts.comparison.restored(layouts.settled, again, restore)
     names = layouts.comparison.sites(layouts.settled, joined)
-    if differing(*(layouts.values(p, names, varied=True) for p in (joined, again)), trailing):
+    once, twice = (layouts.values(probe, names, varied=True) for probe in (joined, again))
+    if differing(once, twice, trailing):
         return None
     layouts.comparison.check_factors(joined, layouts.local, [Role.PRIOR])
     shapes = {
@@ -102,11 +103,12 @@ def _plan_later_rows(
 
 
 def _reads_tables_by_place(layouts: Layouts) -> bool:
-    """Whether a changed array of integers, such as the numbers of the censored rows, may point at
-    the new rows, which no longer stand where it says."""
-    count = max(count for _, count in layouts.change.spans)
-    arrays = (tables.values(layouts.change.new[name]) for name in layouts.change.tables)
-    return any(array.dtype.kind in "iu" and array.max(initial=0) < count for array in arrays)
+    """Whether a table is not as it was given, or holds integers that may point at the new rows, as
+    the numbers of the censored ones do. Those rows no longer stand where it says."""
+    change, count = layouts.change, max(count for _, count in layouts.change.spans)
+    arrays = (tables.values(change.new[name]) for name in change.tables)
+    points = any(array.dtype.kind in "iu" and array.max(initial=0) < count for array in arrays)
+    return points or bool(change.completed_tables)
 
 
 def _is_rearranged(layouts: Layouts, joined: Probe) -> bool:

@@ -92,6 +92,7 @@ def completed(training: Training, arguments: Named) -> Named:
         return sizes | ({leaf for leaf in leaves if type(leaf) is int} & change.row_lengths())
 
     by_row = {name for name in omitted if lengths(name) & (training.lengths | resized)}
+    by_row |= training.responses & omitted.keys()
     left_out = by_row
     if not _is_harmless(training, by_row):
         responses = by_row & training.responses

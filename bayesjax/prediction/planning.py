@@ -9,7 +9,6 @@ import numpy as np
 
 from bayesjax.errors import DataError
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.checks import has_gaps
 from bayesjax.frontend.gaps import Outputs, check_gaps
 from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.graph.capture import apply
@@ -79,24 +78,27 @@ def _with_read_responses(change: Change) -> Change:
 
 
 def _check_tables(change: Change, comparison: Comparison) -> None:
-    """Refuse another table of groups if one group's entry moves every row, as through a mean; and
-    any other table, such as the numbers of the rows with gaps, if some site belongs to rows."""
+    """Refuse a changed table that the predictions read if some site belongs to particular rows,
+    since it may hold their numbers. Also refuse a table of groups if one group's entry moves every
+    row, as it does through a mean."""
     training = change.training
-    if change.tables and not (change.spans and change.has_same_units()):
-        read = training.reference(change.laid_out(OLD, reverted=change.tables))
-        given = training.reference(change.laid_out(OLD))
-        if differing(*(p.values(training.observed) for p in (read, given)), broadcast):
-            fixed = [name for name in training.by_single_rows if not change.is_by_row(name)]
-            kept = set(training.by_single_rows) - set(fixed)
-            comparison.check_inherited(f"`{change.tables[0]}`", kept)
-    groups = {size for value in training.points[0].values() for size in value.shape}
-    for name in change.tables:
-        if (one := change.with_one_entry(name)) and len(change.old[name]) in groups:
-            before = training.reference(change.laid_out(OLD, reverted=[name]))
-            for site, values in training.probe(one).values(training.observed).items():
-                shape = before.shapes[site]
-                if shape and before.moved_rows({site: values}) == shape[0] > 1:
-                    raise comparison.refusal(site, f"`{name}`", before)
+    if not change.tables:
+        return
+    before = training.reference(change.laid_out(OLD, reverted=change.tables))
+    given = training.reference(change.laid_out(OLD)).values(training.observed)
+    is_read = differing(before.values(training.observed), given, broadcast)
+    if is_read and not (change.spans and change.has_same_units()):
+        aligned = [name for name in training.by_single_rows if change.is_by_row(name)]
+        comparison.check_inherited(f"`{change.tables[0]}`", aligned)
+    for name in filter(change.is_by_group, change.tables):
+        try:
+            after = training.probe(change.with_one_entry(name))
+        except Exception:  # Its entries are labels, say, or it has other columns.
+            continue
+        for site, values in after.values(training.observed).items():
+            shape = before.shapes[site]
+            if shape and before.moved_rows({site: values}) == shape[0] > 1:
+                raise comparison.refusal(site, f"`{name}`", before)
 
 
 def _with_settings(change: Change, comparison: Comparison) -> Plan:
@@ -166,8 +168,7 @@ def _check_gaps(training: Training, found: Simulation) -> None:
     def run(arguments: Arguments) -> Outputs:
         return outputs(training.probe(named(arguments), redrawn=redrawn).simulation)
 
-    if any(array.dtype.kind == "f" and has_gaps(array) for _, array in found.arguments.arrays()):
-        check_gaps(run, run(found.arguments), found.arguments)
+    check_gaps(run, run(found.arguments), found.arguments)
 
 
 def plan(
@@ -191,5 +192,6 @@ def plan(
         found = _plan_change(posterior, change, comparison)
     comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
     found.simulation.check(example)
-    _check_gaps(training, found.simulation)
+    if change.has_gaps():
+        _check_gaps(training, found.simulation)
     return found

@@ -38,7 +38,9 @@ def _changed_data(
             continue
         seen.add(second)
         is_data = not (first.varies or second.varies or is_key(second.dtype))
-        if is_data and (first.shape == second.shape or not second.inputs):
+        # Integers may be codes, so they are restored only where the model takes them for numbers.
+        is_cast = second.op == "convert_element_type" and second.inputs[0].dtype.kind == "i"
+        if is_data and (first.shape == second.shape or not second.inputs or is_cast):
             pair = align(value_of(first), value_of(second))
             if pair is not None and second.op != "literal":
                 yield first, second, not close(*pair, _EXACT)
@@ -63,7 +65,7 @@ def _affine(features: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
         return None
     found, seen = design @ weights, np.unique(design[:count], axis=0)
     later = design[count:][np.isfinite(design[count:]).all(axis=1)]
-    if len(seen) <= rank + 1:  # Nearly any function of so few values is affine.
+    if len(seen) <= rank:  # Any function of so few values is affine.
         determined = len(np.unique(np.vstack([seen, later]), axis=0)) == len(seen)
     else:
         inside = later @ np.linalg.pinv(seen, _DEPENDENT) @ seen if rank < seen.shape[1] else later
@@ -106,7 +108,7 @@ def _replaced(simulation: Simulation, new: Mapping[Node, Node]) -> Simulation:
     for node in ancestors(nodes, new.__contains__):
         if node not in rebuilt and any(child in rebuilt for child in node.inputs):
             rebuilt[node] = node.with_inputs([rebuilt.get(child, child) for child in node.inputs])
-    sites, parameters, terms = structure.unflatten([rebuilt.get(node, node) for node in nodes])
+    sites, parameters, terms = jax.tree.unflatten(structure, [rebuilt.get(n, n) for n in nodes])
     return simulation._replace(
         sites={name: sites[name] for name in simulation.sites},
         drawable={
@@ -132,8 +134,8 @@ def with_training_statistics(
         if differs and first.shape == second.shape:
             replacements[second] = owned(value_of(first))
         elif differs and second in rows:
-            axis, *matrices = rows[second]
-            found = _restored(*matrices, [recomputed for *_, recomputed in rows.values()])
+            axis, old_rows, all_rows = rows[second]
+            found = _restored(old_rows, all_rows, [recomputed for *_, recomputed in rows.values()])
             if found is not None:
                 shape = np.moveaxis(value_of(second), axis, 0).shape
                 found = np.moveaxis(found.reshape(shape), 0, axis)

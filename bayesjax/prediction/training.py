@@ -25,6 +25,7 @@ from bayesjax.prediction.tables import Named
 
 _SAMPLE = 200  # rows, whose mean is far from that of all rows by the standard of `probes.TOLERANCE`
 _NARROW = 16  # columns, up to which each is searched for its extremes
+_SEARCHED = 10**7  # elements of a site's draws, whose extremes take milliseconds
 _KEPT = 4  # traces of all the training rows: the most that one prediction needs
 
 _trainings: WeakKeyDictionary[Posterior, Training] = WeakKeyDictionary()
@@ -50,8 +51,13 @@ class Training:
         self.arguments, self.observed = named(posterior._arguments), posterior._observed
         self._given = posterior._arguments
         self.points = [
-            {name: draws[name][end, end].copy() for name in self.trace.unknowns} for end in (0, -1)
+            {site.name: draws[site.name][end, end].copy() for site in self.trace.latents}
+            for end in (0, -1)
         ]
+        for site in self.trace.discretes:  # Each indicator is off at one point and on at the other.
+            some = draws[site.name][:, :: 1 + draws[site.name].size // _SEARCHED]
+            for point, extreme in zip(self.points, (np.min, np.max)):
+                point[site.name] = np.asarray(extreme(some, axis=(0, 1)))
         self.parameters = inspect.signature(self.function).parameters
         defaults = {n: p.default for n, p in self.parameters.items() if p.default is not p.empty}
         self.leaves = tables.leaves(defaults | self.arguments)
@@ -77,7 +83,7 @@ class Training:
         found = set()
         for leaf in self.leaves.items():
             for name, column in tables.columns(*leaf).items():
-                for y in (y for y in observed if y.shape == tables.shape_of(column)):
+                for y in (y for y in observed if y.shape == (tables.shape_of(column) or ())):
                     x = tables.values(column)
                     if x.dtype.kind in "biuf" and np.all((x == y) | np.isnan(x)):
                         found.add(name)
@@ -86,6 +92,13 @@ class Training:
     @cached_property
     def has_reversed_scan(self) -> bool:
         return self.reference(self.arguments).simulation.has_reversed_scan
+
+    @cached_property
+    def group_counts(self) -> set[int]:
+        """The lengths of the latent sites' axes, and the ranges of the columns of integers."""
+        arrays = (array for _, array in self._given.arrays() if array.ndim and array.size)
+        ranges = {int(array.max()) + 1 for array in arrays if array.dtype.kind in "iu"}
+        return ranges | {size for value in self.points[0].values() for size in value.shape}
 
     @cached_property
     def by_single_rows(self) -> list[str]:
