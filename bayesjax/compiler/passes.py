@@ -54,6 +54,12 @@ class Analysis[T]:
         return self.otherwise() if found is None else found
 
 
-def analysis[T](name: str, otherwise: Callable[[], T]) -> Callable[[Callable[..., T]], Analysis[T]]:
+@dataclass(frozen=True)
+class analysis:
     """Decorate a function as an `Analysis`."""
-    return lambda function: Analysis(name, function, otherwise)
+
+    name: str
+    otherwise: Callable[[], Any]
+
+    def __call__[T](self, function: Callable[..., T]) -> Analysis[T]:
+        return Analysis(self.name, function, self.otherwise)

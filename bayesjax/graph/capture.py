@@ -153,7 +153,7 @@ def inline(
     for equation in jaxpr.eqns:
         here = equation.source_info.traceback if numbers == "constant" else source
         operands = [read(atom) for atom in equation.invars]
-        changed = [atom for atom in equation.invars if isinstance(atom.aval, jax.ref.AbstractRef)]
+        changed: Any = [x for x in equation.invars if isinstance(x.aval, jax.ref.AbstractRef)]
         if changed and equation.primitive.name not in _IDENTITIES:
             known.update(zip([*equation.outvars, *changed], _purified(equation, operands, here)))
         else:
@@ -211,7 +211,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
     if op in _RULED and not _has_derivative(inputs, types):
-        return inline(primal(equation.primitive, params, inputs), inputs, "literal", source)
+        body = cast(core.Jaxpr, primal(equation.primitive, params, inputs))
+        return inline(body, inputs, "literal", source)
     if op == "empty_ref":
         return [constant(np.zeros(types[0].shape, types[0].dtype))]
     if op == "platform_index":  # `Switch` asks again when it is compiled.

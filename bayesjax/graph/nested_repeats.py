@@ -105,7 +105,8 @@ def _while(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
     patterns = [(*leading, *part.pattern[len(leading) :]) for part in state]
     state = [Repeated(x.by(pattern), pattern, x.shape) for x, pattern in zip(state, patterns)]
     parts: Any = trace(loop.test, *state).by([leading]), trace(loop.body, *state).by(patterns)
-    return apply(While(*parts, loop.fixed), *_distinct([*fixed, *state])), patterns, body.shapes
+    rebuilt = While(parts[0], parts[1], loop.fixed)
+    return apply(rebuilt, *_distinct([*fixed, *state])), patterns, body.shapes
 
 
 def _switch(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
