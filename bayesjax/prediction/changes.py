@@ -46,6 +46,7 @@ class Change:
         spans: The lengths of those axes.
         counts: The integers that equal those lengths.
         extended: The arrays that have only gained elements.
+        added: Those of these arrays for which the fit had one number, or nothing.
         tables: The other arrays that have changed, unless they are responses.
         integers: The other integers that have changed.
     """
@@ -84,6 +85,39 @@ class Change:
             for name, span in integers.items()
             if span[0] != span[1] and name not in self.counts
         }
+        self.added: list[str] = []
+        self._add_arrays()
+
+    def _runs_on_all_rows(self) -> bool:
+        try:
+            arguments = self.laid_out(OLD, NEW, reverted=() if self.spans else self.extended)
+            self.training.probe(arguments, latents={}, observed={})
+        except Exception:
+            return False
+        return True
+
+    def _add_arrays(self) -> None:
+        """An array for each new row, such as an offset that the fit went without, lends its values
+        to the training rows. One that suits any number of rows is a setting."""
+        extensions = [(a, b) for name in self.extended for a, b in self._shapes[name] if a != b]
+        counts = {now: old for old, now in [*extensions, *self.spans]}
+        shapes = {
+            name: shape
+            for name, leaf in self.new.items()
+            if not tables.shape_of(self.old.get(name))
+            if (shape := tables.shape_of(leaf)) and shape[0] in counts
+        }
+        if not shapes or self._runs_on_all_rows():
+            return
+        for name, (now, *row) in shapes.items():
+            span = counts[now], now
+            self.old[name] = tables.take(self.new[name], {0: np.arange(span[0]) % now})
+            self._shapes[name] = [span, *zip(row, row)]
+            self.added.append(name)
+            if span in self.spans:
+                self.axes[name] = {0: span}
+            else:
+                self.extended.append(name)
 
     def _check_rows(self) -> None:
         for name in (name for name in self.axes if name not in self.responses):
@@ -100,9 +134,7 @@ class Change:
         """An unchanged integer counts the rows only if the model needs it to. It may instead count
         groups that have one row each."""
         counts, self.counts = self.counts, {}
-        try:
-            self.training.probe(self.laid_out(OLD, NEW), latents={}, observed={})
-        except Exception:
+        if not self._runs_on_all_rows():
             self.counts = counts
 
     def _spans(self) -> dict[str, list[Span]]:
@@ -159,8 +191,7 @@ class Change:
         # they only fill a place, or if other inputs explain the change.
         covered = {span for name in inputs for span in self._shapes[name]}
         for name in (name for name in changed if name not in inputs):
-            spans, values = self._shapes[name], tables.values(self.new[name])
-            is_filler = values.size > 1 and tables.equal(values[:1].flat[:1], np.unique(values))
+            spans, is_filler = self._shapes[name], tables.is_constant(self.new[name])
             if any(a != b for a, b in spans) or not (is_filler or found.intersection(spans)):
                 found.update(self._row_spans(name, covered))
         return found
@@ -169,6 +200,8 @@ class Change:
         """The axes along which a changed array has other rows: those resized, or else the first."""
         spans = self._shapes[name]
         resized = [span for span in spans if span[0] != span[1]]
+        if not resized and len(spans) > 1 and tables.has_equal_rows(self.old[name]):
+            spans = spans[1:]  # Times that all subjects share do not tell the subjects apart.
         candidates = [span for span in resized or spans if span not in excluded]
         observed = [span for span in candidates if span[0] in self.training.lengths]
         rows = observed or [span for span in candidates if self.training.is_rows(span[0])]
@@ -263,7 +296,9 @@ class Change:
     def _row_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The columns along the rows that are not responses, at the fit and now."""
         for name, axes in self.axes.items():
-            for pair in self._inputs(name, {}) if name not in self.responses else ():
+            for pair in (
+                self._inputs(name, {}) if name not in (*self.responses, *self.added) else ()
+            ):
                 old, new = (np.moveaxis(tables.values(own), min(axes), 0) for own in pair)
                 yield from zip(old.reshape(len(old), -1).T, new.reshape(len(new), -1).T)
 

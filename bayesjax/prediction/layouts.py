@@ -20,10 +20,12 @@ from bayesjax.prediction.probes import (
     Probe,
     Subset,
     Values,
+    close,
     differing,
     leading,
     trailing,
 )
+from bayesjax.prediction.training import stem
 
 _MANY = 500  # training rows, past which a sample of them is tried first
 _SOLVER = 1e-3  # the difference that an adaptive solver may make when its output times change
@@ -125,11 +127,16 @@ class Layouts:
         yield OLD, leading
 
     def _find_local(self, old: Rows) -> list[str]:
-        """The latent sites that grow when rows are repeated."""
+        """The latent sites that grow, or become more, when rows are repeated."""
         once, twice = (self.probe(*[old] * n, latents={}, observed={}) for n in (1, 2))
         if once is None or twice is None:
             return []
-        return [name for name in self.latents if once.shapes.get(name) != twice.shapes.get(name)]
+        numbered = set(map(stem, twice.sites.keys() - once.sites.keys()))
+        return [
+            name
+            for name in self.latents
+            if once.shapes.get(name) != twice.shapes.get(name) or stem(name) in numbered
+        ]
 
     def joined(self, old: Rows) -> Probe | None:
         """The model on these training rows and then the new ones."""
@@ -140,7 +147,9 @@ class Layouts:
 
         joined = probe()
         if not self.local and any(
-            own is None or own.shapes.get(name) != self.settled.shapes[name]
+            own is None
+            or own.shapes.get(name) != self.settled.shapes[name]
+            or len(own.sites) > len(self.settled.sites)
             for own in (joined, self.alone())
             for name in self.latents
         ):
@@ -174,6 +183,28 @@ class Layouts:
         """Whether the last two training rows come out alone as they do after the others."""
         return self.agrees(self.probe(Rows(False, slice(-2, None))), self.settled, trailing)
 
+    def _check_other_units(self) -> None:
+        """Refuse rows that differ from the training rows only in how they are measured, as by a
+        number of trials or a standard error. They may as well be the fitted units as new ones."""
+        states = {site.name for site in self.training.trace.discretes}
+        before, after = self.settled, self.require_alone(self.local)
+        names = [name for name in self.training.observed if name in after.sites]
+        old, new = (self.values(probe, names) for probe in (before, after))
+        changed = [
+            node
+            for name in old
+            for node, first, second in zip(before.sites[name].parameters, old[name], new[name])
+            if first.shape != second.shape or not close(first, second)
+        ]
+        if changed and not any(node.varies for node in changed):
+            for name in (name for name in self.local if name not in states):
+                raise DataError(
+                    f"Site '{name}' has a value for each row, and the new {self.change.names} does "
+                    "not say whether these are the fitted units or as many new ones. For the "
+                    "fitted units, give the model an argument that tells them apart, such as their "
+                    "numbers. For new units, predict fewer or more of them at once."
+                )
+
     def as_given(self, redrawn: list[str] | None = None) -> Plan:
         """The plan to run the model on the new rows. By default their local sites are drawn anew,
         unless they are the training units. Even then, a site for only some rows, such as those
@@ -184,6 +215,8 @@ class Layouts:
                 counts = {count for count, _ in self.change.spans}
                 partial = [n for n in redrawn if counts.isdisjoint(self.settled.shapes[n])]
                 redrawn = partial if partial and self.change.has_other_flags() else []
+            elif redrawn and self.change.has_same_length():
+                self._check_other_units()
         alone = self.require_alone(redrawn)
         self.comparison.check_factors(alone, redrawn + self.comparison.grown(alone), [Role.PRIOR])
         reason = f"Site '{redrawn[0]}' has a value for each row" if redrawn else ""

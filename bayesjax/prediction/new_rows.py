@@ -18,7 +18,7 @@ from bayesjax.prediction.changes import NEW, OLD, Rows
 from bayesjax.prediction.growth import FROM_ALL_ROWS, Plan
 from bayesjax.prediction.layouts import Layouts
 from bayesjax.prediction.probes import Alignment, Probe, close, differing, leading, trailing
-from bayesjax.prediction.series import plan_joint, plan_series
+from bayesjax.prediction.series import plan_joint, plan_numbered, plan_series
 
 
 def plan_new_rows(layouts: Layouts) -> Plan:
@@ -34,8 +34,11 @@ def plan_new_rows(layouts: Layouts) -> Plan:
         if not any(
             layouts.has_grown(n, joined) for n in comparison.outputs(layouts.settled, joined)
         ):
-            if old is OLD:  # The changed arrays are not the rows of anything that is wanted.
-                return layouts.as_given()
+            if old is not OLD:
+                continue
+            if joined.simulation.outputs.keys() - layouts.settled.sites.keys():
+                return plan_numbered(layouts, joined)
+            return layouts.as_given()  # The changed arrays are not the rows of anything wanted.
         elif _is_one_draw(layouts.settled, joined):
             if old is OLD:
                 return plan_joint(layouts)
@@ -113,19 +116,33 @@ def _reads_tables_by_place(layouts: Layouts) -> bool:
 
 def _is_rearranged(layouts: Layouts, joined: Probe) -> bool:
     """Whether the model only sorts or stacks its rows, so that `joined` holds the values of the
-    training rows and of the new rows alone, in another order."""
-    if layouts.has_local_series or not (alone := layouts.alone(layouts.local)):
+    training rows and of the new rows alone, in another order. Quantile groups do that too, but not
+    for many copies of one row."""
+    count, row = max(count for count, _ in layouts.change.spans), Rows(True, slice(1))
+    alone, one, copies = (
+        layouts.alone(layouts.local),
+        layouts.probe(row, redrawn=layouts.local, observed={}),
+        layouts.probe(OLD, Rows(True, np.zeros(count, int)), redrawn=layouts.local),
+    )
+    if layouts.has_local_series or not (alone and one and copies):
         return False
     names = [n for n in layouts.comparison.sites(layouts.settled, joined) if n in alone.sites]
 
-    def holds(both: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
+    def holds(times: int, both: np.ndarray, old: np.ndarray, new: np.ndarray) -> bool:
         if both.shape == old.shape == new.shape:
             return close(old, both) and close(old, new)
-        parts = np.sort(np.append(old, new))
+        parts = np.sort(np.append(old, np.repeat(new, times)))
         return parts.size == both.size and close(parts, np.sort(both, axis=None))
 
-    found = [layouts.values(probe, names) for probe in (joined, layouts.settled, alone)]
-    return all(all(map(holds, *(own[name] for own in found))) for name in names)
+    def is_union(whole: Probe, part: Probe, times: int) -> bool:
+        found = [layouts.values(probe, names) for probe in (whole, layouts.settled, part)]
+        return all(
+            holds(times, *arrays)
+            for name in names
+            for arrays in zip(*(own.get(name, ()) for own in found))
+        )
+
+    return is_union(joined, alone, 1) and is_union(copies, one, count)
 
 
 def _plan_unjoined(layouts: Layouts) -> Plan:

@@ -101,9 +101,14 @@ def completed(training: Training, arguments: Named) -> Named:
             if _is_harmless(training, left_out | {name}):
                 left_out = left_out | {name}
             elif lengths(name) & resized or not _can_restore(training, arguments, name):
+                advice = (
+                    "Zeros will do, unless a row's prediction reads the responses"
+                    if name in training.responses
+                    else "If you mean the model's default, pass that"
+                )
                 raise DataError(
-                    f"The fit was given `{name}`, and the model predicts otherwise without it. "
-                    "Pass it for the new rows too. If you mean the model's default, pass that. "
+                    f"The fit was given `{name}`, and the model fails or predicts otherwise "
+                    f"without it. Pass it for the new rows too. {advice}. "
                     f"{training.call(arguments).lacking()}".strip()
                 )
     return _restored(training.arguments, arguments, omitted.keys() - left_out)

@@ -12,6 +12,7 @@ from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.gaps import Outputs, check_gaps
 from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.graph.capture import apply
+from bayesjax.graph.nodes import ancestors
 from bayesjax.posterior import Posterior
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import OLD, Change
@@ -151,6 +152,37 @@ def _plan_change(posterior: Posterior, change: Change, comparison: Comparison) -
     return plan_new_rows(Layouts(change, comparison, settled))
 
 
+def _check_ignored(change: Change, found: Simulation, wanted: Collection[str] | None) -> None:
+    """Refuse to predict an omitted response from a fresh draw of one that was given new values,
+    or from a fresh draw of a latent site that those values measure."""
+    sites = {n: site for n, site in change.training.response_sites.items() if site in found.sites}
+    if len(set(sites.values())) < 2:
+        return
+    old, new = (
+        {c: column for leaf in own.items() for c, column in tables.columns(*leaf).items()}
+        for own in (change.old, change.new)
+    )
+    omitted = {site for name, site in sites.items() if new.get(name) is None}
+    noise = {site.noise for site in found.sites.values()}
+    for name, site in sites.items():
+        if site in omitted or tables.equal(old.get(name), new[name]) or _is_filler(new[name]):
+            continue
+        drawn = noise.intersection(ancestors([found.sites[site].value]))
+        for other in sorted(omitted if wanted is None else omitted.intersection(wanted)):
+            if drawn.intersection(ancestors(found.sites[other].parameters)):
+                raise DataError(
+                    f"Site '{site}' is observed, so it is drawn anew, and the new `{name}` would "
+                    f"not reach the prediction of '{other}'. Have the model compute '{other}' from "
+                    f"`{name}` itself, or fit again with the new rows and '{other}' masked in "
+                    f"them. To draw both sites, pass zeros for `{name}`."
+                )
+
+
+def _is_filler(response: Any) -> bool:
+    array = tables.values(response)
+    return tables.is_constant(array) or not np.any((array == array) & (array != 0))
+
+
 def _total(arrays: list[Any]) -> Any:
     return sum((array.sum() for array in arrays), 0.0)
 
@@ -191,6 +223,7 @@ def plan(
         change = _with_read_responses(Change(training, completed(training, named(given))))
         found = _plan_change(posterior, change, comparison)
     comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
+    _check_ignored(change, found.simulation, wanted)
     found.simulation.check(example)
     if change.has_gaps():
         _check_gaps(training, found.simulation)

@@ -86,7 +86,7 @@ class Probe:
 
     def noise(self, names: Iterable[str], level: int) -> dict[Node, Any]:
         """One of two sets of values for what these sites draw."""
-        nodes = filter(None, (self.sites[name].noise for name in names))
+        nodes = filter(None, (self.sites[name].noise for name in names if name in self.sites))
         return {node: _stand_in(node, level, False) for node in nodes}
 
     def inputs(self, index: int) -> dict[Node, Any]:

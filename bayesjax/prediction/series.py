@@ -15,6 +15,7 @@ from bayesjax.prediction.changes import NEW, OLD
 from bayesjax.prediction.growth import Plan
 from bayesjax.prediction.layouts import Layouts
 from bayesjax.prediction.probes import Probe, differing, leading, trailing
+from bayesjax.prediction.training import stem
 
 _JITTER = 0.1  # the share by which a kernel's jitter may part a process's values at equal inputs
 
@@ -85,6 +86,23 @@ def plan_joint(layouts: Layouts) -> Plan:
         if term.distribution == "GaussianRandomWalk" and not layouts.change.continues():
             raise _ambiguity(layouts, term.name)
     return _appended(layouts)
+
+
+def plan_numbered(layouts: Layouts, joined: Probe) -> Plan:
+    """For a Python loop that gives each row sites of its own, such as `f"y{i}"`."""
+    if layouts.is_same_units:
+        return _restarted(layouts, [])
+    change, found = layouts.change, _restarted(layouts, layouts.local)
+    alone = layouts.require_alone(layouts.local)
+    for kind in dict.fromkeys(map(stem, alone.simulation.outputs)):
+        own, later = ([n for n in p.sites if stem(n) == kind] for p in (alone, joined))
+        after = dict(zip(own[::-1], [*layouts.values(joined, later).values()][::-1]))
+        is_numbered = len(later) > len(own)
+        for name in differing(layouts.values(alone, own), after, trailing) * is_numbered:
+            is_own_series = change.has_same_length() or change.starts_alike()
+            if layouts.local or change.continues() or not is_own_series:
+                raise _ambiguity(layouts, name)
+    return found
 
 
 def plan_series(layouts: Layouts, joined: Probe) -> Plan:

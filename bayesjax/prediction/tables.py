@@ -72,11 +72,25 @@ def equal(first: Any, second: Any) -> bool:
     if are_frames(first, second):
         left, right = columns("", first), columns("", second)
         return left.keys() == right.keys() and all(equal(left[c], right[c]) for c in left)
+    if containers.is_sparse(first) and containers.is_sparse(second):
+        return not (first != second).nnz
     try:
         old, new = values(first), values(second)
         return bool(np.all((old == new) | ((old != old) & (new != new))))
     except (TypeError, ValueError):  # such as random keys, or pandas' NA
         return hasattr(first, "equals") and first.equals(second)
+
+
+def is_constant(leaf: Any) -> bool:
+    """Whether an array has several elements, all equal."""
+    array = values(leaf).ravel()
+    return array.size > 1 and equal(array[:-1], array[1:])
+
+
+def has_equal_rows(leaf: Any) -> bool:
+    """Whether an array has several rows, all equal. The first two usually settle it."""
+    pairs = [(slice(1), slice(1, 2)), (slice(-1), slice(1, None))]
+    return all(equal(take(leaf, {0: first}), take(leaf, {0: second})) for first, second in pairs)
 
 
 def _table(leaf: Any) -> Any:
@@ -134,6 +148,10 @@ def join(parts: Sequence[Any], axes: Collection[int], like: Any) -> Any:
             return stacked
         if all(type(part) is list for part in parts):
             return [item for part in parts for item in part]
+        if all(map(containers.is_sparse, parts)):
+            from scipy import sparse
+
+            return sparse.vstack(parts, getattr(like, "format", None))
         if all(map(containers.is_xarray, parts)):
             import xarray
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -33,6 +34,11 @@ _trainings: WeakKeyDictionary[Posterior, Training] = WeakKeyDictionary()
 
 def named(arguments: Arguments) -> Named:
     return {**dict(zip(arguments.names, arguments.args)), **arguments.kwargs}
+
+
+def stem(site: str) -> str:
+    """A site's name, without the number that a loop gave it."""
+    return re.sub(r"\d+", "", site)
 
 
 def _equal(first: Named, second: Named) -> bool:
@@ -79,15 +85,23 @@ class Training:
     @cached_property
     def responses(self) -> set[str]:
         """The arguments and columns that are the observations of a site."""
-        observed = list(self.observed.values())
-        found = set()
-        for leaf in self.leaves.items():
-            for name, column in tables.columns(*leaf).items():
-                for y in (y for y in observed if y.shape == (tables.shape_of(column) or ())):
-                    x = tables.values(column)
-                    if x.dtype.kind in "biuf" and np.all((x == y) | np.isnan(x)):
-                        found.add(name)
-        return found
+        return {name for name, site in self.response_sites.items() if site in self.observed}
+
+    @cached_property
+    def response_sites(self) -> dict[str, str]:
+        """The site that observes each of those, or an argument whose gaps the model imputes."""
+        observed = list(self.observed.items())
+        for term in self.trace.terms:
+            if term.role is Role.LIKELIHOOD and term.value is not None and term.value.varies:
+                data = (node for node in frontier([term.value]) if node.dtype.kind == "f")
+                observed += [(term.name, value_of(node)) for node in data]
+        return {
+            name: site
+            for site, y in observed[::-1]
+            for leaf in self.leaves.items()
+            for name, column in tables.columns(*leaf).items()
+            if _holds(column, y)
+        }
 
     @cached_property
     def has_reversed_scan(self) -> bool:
@@ -138,7 +152,10 @@ class Training:
         except Exception:  # The length is written into the model, or into another argument.
             return is_longest
         before = self.reference(self.arguments).shapes
-        return any(before.get(term.name) != after.get(term.name) for term in terms)
+        numbered = {stem(name) for name in after.keys() - before.keys() if not after[name]}
+        return any(
+            before.get(t.name) != after.get(t.name) or stem(t.name) in numbered for t in terms
+        )
 
     def frame(self, name: str, columns: Sequence[Any]) -> Any:
         """Some columns of a training frame; the same object at every call, so that it compares
@@ -195,6 +212,18 @@ class Training:
                 rows.append(np.unique(index, return_index=True)[1])
             self._samples[count, levels] = np.unique(np.hstack(rows))
         return self._samples[count, levels]
+
+
+def _holds(column: Any, observations: np.ndarray) -> bool:
+    """Whether a column is these observations, once its gaps are filled or dropped."""
+    shape = tables.shape_of(column) or ()
+    if shape == observations.shape:
+        x = tables.values(column)
+        return x.dtype.kind in "biuf" and bool(np.all((x == observations) | np.isnan(x)))
+    if len(shape) == observations.ndim == 1 and shape > observations.shape:
+        x = tables.values(column)
+        return x.dtype.kind == "f" and np.array_equal(x[~np.isnan(x)], observations)
+    return False
 
 
 def _is_numeric(column: Any, count: int) -> bool:
