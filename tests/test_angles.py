@@ -165,6 +165,14 @@ def mixture():
         sample("y", dist.VonMises(a[sample("k", dist.Bernoulli(0.3))], 4.0), obs=SPREAD)
 
 
+def shorter_arc(a):
+    return jnp.minimum(jnp.abs(a - 3), 2 * np.pi - jnp.abs(a - 3))
+
+
+def wrapped_normal(a):
+    return jnp.exp(-((a - 0.2 + 2 * np.pi * np.arange(-3, 4)) ** 2)).sum()
+
+
 def of_angles(function, prior=None):
     prior = prior or dist.VonMises(0.0, 1.0).expand([2])
     return lambda: sample("y", dist.Normal(function(sample("a", prior))), obs=0.4)
@@ -180,6 +188,10 @@ def of_angles(function, prior=None):
         (of_angles(lambda a: jnp.sin(3 * a[0] - a[1])), True),
         (of_angles(lambda a: jnp.exp(1j * a).real, dist.Uniform(0, 2 * np.pi)), True),
         (of_angles(lambda a: (a + 180) % 360 / 90, dist.Uniform(0, 360)), True),
+        (of_angles(lambda a: a - 24 * jnp.round(a / 24), dist.Uniform(0, 24)), True),
+        (of_angles(shorter_arc, dist.Uniform(-np.pi, np.pi)), True),
+        (of_angles(wrapped_normal, dist.Uniform(0, 2 * np.pi)), True),
+        (of_angles(jnp.abs, dist.Uniform(-np.pi, np.pi)), False),
         (of_angles(lambda a: a[0] - a[1]), False),
         (of_angles(lambda a: a.sum()), False),
         (of_angles(lambda a: jnp.sin(a / 2).sum()), False),

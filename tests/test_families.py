@@ -7,7 +7,7 @@ import numpy as np
 import numpyro
 import pytest
 from jax.nn import sigmoid
-from jax.scipy.special import betainc, ndtr
+from jax.scipy.special import betainc, erf, erfc, gammainc, ndtr
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import AffineTransform, ExpTransform
@@ -110,6 +110,35 @@ def from_the_top(s):
     return jnp.stack([1 - above[:, 0], above[:, 0] - above[:, 1], above[:, 1]], axis=-1)
 
 
+def filled_in(s):
+    below = 0.5 * (1 + erf((CUTS - s * SCORES[:, None]) / np.sqrt(2)))
+    probs = jnp.zeros((3, 3)).at[:, 0].set(below[:, 0]).at[:, 1].set(below[:, 1] - below[:, 0])
+    return probs.at[:, 2].set(1 - below[:, 1])
+
+
+def probit(s):
+    middle = np.log(special.ndtr(1 - s / 2) - special.ndtr(-1 - s / 2))
+    return [*special.log_ndtr([-60 * s - 1, -1 - 50 * s]), middle]
+
+
+def trials(link):
+    """Rows that repeat, so that they are merged, and that contradict a far predictor."""
+    rows, counts = np.repeat(SCORES, 400), np.repeat(COUNTS[::-1], 400)
+    return lambda s: bj.sample("y", dist.Binomial(9, link(s * rows)), obs=counts)
+
+
+def in_trials(log_link, log_rest=None):
+    log_rest, counts = log_rest or (lambda x: log_link(-x)), COUNTS[::-1]
+    return lambda s: (
+        400
+        * (
+            np.log(special.comb(9, counts))
+            + counts * log_link(s * SCORES)
+            + (9 - counts) * log_rest(s * SCORES)
+        )
+    )
+
+
 def intervals(s):
     law = stats.weibull_min(s)
     return [law.logcdf(1), law.logsf(90), law.logpdf(2)]
@@ -198,6 +227,12 @@ USES = {
             FLAGS, stats.poisson.logsf(9 * COUNTS, s), stats.poisson.logpmf(9 * COUNTS, s)
         ),
     ),
+    "truncated, with known degrees of freedom": (
+        lambda s: bj.sample(
+            "y", dist.TruncatedDistribution(dist.StudentT(4.0, s), low=SCORES), obs=SCORES + 1
+        ),
+        lambda s: stats.t.logpdf(SCORES + 1, 4, s) - stats.t.logsf(SCORES, 4, s),
+    ),
     "a user's own class": (
         lambda s: bj.sample(
             "y", dist.RightCensoredDistribution(Homemade(20 * s), FLAGS), obs=LIVES
@@ -246,6 +281,53 @@ USES = {
         lambda s: in_plate(dist.Categorical(from_the_top(s)), GRADES),
         lambda s: special.log_ndtr([-60 * s - 1, -1 - 50 * s]),
     ),
+    "ordered probit by erf, filled in": (
+        lambda s: bj.sample("y", dist.Categorical(filled_in(s)), obs=GRADES), probit,
+    ),
+    "ordered probit, as logits": (
+        lambda s: bj.sample("y", dist.Categorical(logits=jnp.log(filled_in(s))), obs=GRADES),
+        probit,
+    ),
+    "a sigmoid as a reciprocal": (
+        trials(lambda x: 1 / (1 + jnp.exp(-x))), in_trials(special.log_expit),
+    ),
+    "a sigmoid as odds": (
+        trials(lambda x: jnp.exp(x) / (jnp.exp(x) + 1)), in_trials(special.log_expit),
+    ),
+    "a sigmoid by tanh": (
+        trials(lambda x: 0.5 + jnp.tanh(x / 2) / 2), in_trials(special.log_expit),
+    ),
+    "probit by erfc": (trials(lambda x: erfc(-x / np.sqrt(2)) / 2), in_trials(special.log_ndtr)),
+    "complementary log-log": (
+        trials(lambda x: 1 - jnp.exp(-jnp.exp(x / 10))),
+        in_trials(lambda x: np.log(-np.expm1(-np.exp(x / 10))), lambda x: -np.exp(x / 10)),
+    ),
+    "an event by a given time": (
+        lambda s: bj.sample("y", dist.Bernoulli(-jnp.expm1(-s * 30 * ENDS)), obs=FAR > 50),
+        lambda s: np.log(-np.expm1(-15 * s)) - 90 * s,
+    ),
+    "exponentials that are no chances": (
+        lambda s: bj.factor("y", jnp.log(jnp.exp(2 * s) - jnp.exp(-s))),
+        lambda s: np.log(np.exp(2 * s) - np.exp(-s)),
+    ),
+    "a window by erf": (
+        lambda s: bj.factor("y", jnp.log((erf(21 - s) - erf(20 - s)) / 2)),
+        lambda s: np.log((special.erfc(20 - s) - special.erfc(21 - s)) / 2),
+    ),
+    "censored by gammainc": (
+        lambda s: bj.factor("y", jnp.log1p(-gammainc(s, 30 * ENDS))),
+        lambda s: gamma.logsf(30 * ENDS, s),
+    ),
+    "survival after a late entry": (
+        lambda s: bj.factor(
+            "y", jnp.log((1 - dist.Weibull(s, 2.0).cdf(20)) / (1 - dist.Weibull(s, 2.0).cdf(15)))
+        ),
+        lambda s: -175 / s**2,
+    ),
+    "a gate of zero": (
+        lambda s: bj.sample("y", dist.ZeroInflatedPoisson(ENDS / 4, 1e3 * s), obs=0 * COUNTS),
+        lambda s: np.log(ENDS[1:] / 4).sum() - 1e3 * s,
+    ),
     "JAX's betainc": (
         lambda s: bj.factor("y", betainc(s, 2 * s, ENDS / 3)),
         lambda s: special.betainc(s, 2 * s, ENDS / 3),
@@ -257,6 +339,10 @@ USES = {
     "infinite degrees of freedom": (
         lambda s: bj.sample("y", dist.StudentT(np.inf, s), obs=SCORES),
         lambda s: stats.norm.logpdf(SCORES, s),
+    ),
+    "an infinite concentration": (
+        lambda s: bj.sample("y", dist.NegativeBinomial2(s, np.inf), obs=COUNTS),
+        lambda s: stats.poisson.logpmf(COUNTS, s),
     ),
     "a model's own cdf, at the centre": (
         lambda s: bj.factor("y", dist.StudentT(s, s).cdf(1.3) + dist.Laplace(s).cdf(1.3)),
@@ -341,6 +427,10 @@ def test_draws_far_in_a_tail_follow_their_distribution():
             lambda: dist.RightCensoredDistribution(window(0.0), 1),
             beyond(stats.norm(), 40, 41),
         ),
+        "normal limit": (
+            lambda: dist.FoldedDistribution(dist.StudentT(np.inf)),
+            stats.halfnorm.cdf,
+        ),
     }
     if hasattr(dist, "TruncatedGamma"):
         cases["gamma"] = lambda: dist.TruncatedGamma(2.5, low=200.0), beyond(stats.gamma(2.5), 200)
@@ -353,6 +443,20 @@ def test_draws_far_in_a_tail_follow_their_distribution():
     draws = bj.prior_predictive(model(), draws=2000, seed=0)
     for name, (_, cdf) in cases.items():
         assert stats.kstest(draws[name].ravel(), cdf).pvalue > 1e-3 / len(cases), name
+
+
+def test_large_counts_that_other_sites_read_have_their_spread():
+    rates = np.array([3.0, 1001, 1e7, 1e12])
+
+    @bj.model
+    def model():
+        bj.sample("y", dist.Normal(bj.sample("count", dist.Poisson(rates))))
+
+    draws = bj.prior_predictive(model(), draws=20000, seed=0)["count"][0]
+    points = np.floor(rates + np.array([[-1.5], [0], [1.5]]) * np.sqrt(rates))
+    chances = stats.poisson.cdf(points, rates)
+    errors = np.sqrt(chances * (1 - chances) / len(draws))
+    assert np.all(np.abs(np.mean(draws[:, None] <= points, axis=0) - chances) < 4 * errors)
 
 
 @pytest.mark.skipif(not hasattr(dist, "HurdlePoisson"), reason="needs NumPyro's hurdles")

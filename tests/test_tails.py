@@ -8,6 +8,7 @@ from numpyro.distributions.transforms import AffineTransform, ExpTransform
 
 from bayesjax import dist
 from bayesjax.families import chances
+from bayesjax.graph import fractions
 from tests.precise import assert_close, ours, truth
 
 
@@ -174,3 +175,21 @@ def test_censored_rows_have_their_chances_and_two_derivatives_however_far_out(na
         truth(lambda *p, row=row: chance(*row, *p), parameters, 440) for row in zip(low, high)
     ]
     assert_close(ours(rows, parameters, len(low)), expected)
+
+
+@pytest.mark.parametrize("name", ["gamma", "student"])
+def test_continued_fractions_hold_for_every_shape_that_they_take(name):
+    shapes = [fractions.LEAST_SHAPE, 1.0, 4.5, fractions.GREATEST_SHAPE - 0.5]
+    if name == "gamma":  # Either side of the change of fraction, each is at its slowest.
+        ours_of, cdf = fractions.gamma_fraction, lambda a, x: gamma_cdf(mp.exp(x), a, a)
+        cases = [(a, x) for a in shapes for x in (-4, 0.01, np.log1p((2 + a**0.5) / a), 1.5)]
+    else:
+        ours_of, cdf = fractions.student_fraction, lambda df, x: student_cdf(x, df, 0, 1)
+        cases = [(df, x) for df in shapes for x in (-90, 0, 2 * (df / (df + 3)) ** 0.5, 4)]
+    shape, x = np.array([(a, x * nudge) for a, x in cases for nudge in (0.999, 1.001)]).T
+
+    def log_odds(a, x):
+        return mp.log((chance := cdf(mp.mpf(a), x)) / (1 - chance))
+
+    expected = [truth(lambda x, a=a: log_odds(a, x), [x], 220) for a, x in zip(shape, x)]
+    assert_close(ours(lambda x: ours_of(shape, x), [x], len(x)), expected)

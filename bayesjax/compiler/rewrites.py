@@ -22,7 +22,7 @@ from bayesjax.compiler.design import Design, compressed, design, laid_out
 from bayesjax.compiler.merging import FEWEST_ROWS, Merged, merge
 from bayesjax.compiler.passes import Declined
 from bayesjax.families import FAMILIES
-from bayesjax.families.densities import log_chance, log_power
+from bayesjax.families.densities import LOG_LINKS, log_chance, log_linked_chance, log_power
 from bayesjax.frontend.links import as_chance
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import apply, broadcast
@@ -111,8 +111,6 @@ class _Rewrite:
         if total is not None and total.varies:
             raise Declined("the number of trials depends on parameters")
         probs = parameters.get("probs")
-        if probs and probs.op != "logistic" and as_chance(probs):
-            raise Declined("its link has no fused kernel")
         trials, heads = self.data(total, 1.0), self.data(self.term.value, 0.0)
         constant = np.float64(0)
         if total is not None:
@@ -120,6 +118,8 @@ class _Rewrite:
             constant = np.sum(weights * ways)
         statistics = (weights * heads, weights * (trials - heads))
         if probs and probs.op != "logistic":
+            if (chance := as_chance(probs)) and not chance.lower:
+                return self.counts(_LINKED[str(chance.link)], chance.upper, statistics, constant)
             return self.counts(_binomial, probs, statistics, constant)
         logits = parameters.get("logits") or parameters["probs"].inputs[0]
         single = total is None and self.term.mask is None and self.term.scale is None
@@ -252,6 +252,13 @@ def _normal_by_row(
 
 def _binomial(probs: Any, successes: Any, failures: Any, constant: Any) -> Any:
     return jnp.sum(log_chance(probs, successes, failures)) + constant
+
+
+def _linked(link: str, predictor: Any, successes: Any, failures: Any, constant: Any) -> Any:
+    return jnp.sum(log_linked_chance(link, predictor, successes, failures)) + constant
+
+
+_LINKED = {link: partial(_linked, link) for link in LOG_LINKS}
 
 
 def _poisson(rate: Any, events: Any, exposure: Any, constant: Any) -> Any:

@@ -32,6 +32,7 @@ from bayesjax.graph.special import (
 )
 
 _LOG_ZERO = -1e30  # Its exponential is zero, yet zero times it is not NaN.
+_LIMIT = 1e30  # A shape this large is infinite to any precision, and nothing overflows yet.
 
 
 def log_chance(probs: Any, successes: Any, failures: Any) -> Any:
@@ -72,13 +73,16 @@ def binomial_logits(fn: Any, value: Any) -> Any:
 LOG_LINKS = {"logistic": log_expit, "ndtr": log_ndtr}
 
 
+def log_linked_chance(link: str, predictor: Any, successes: Any, failures: Any) -> Any:
+    counts = [(successes, predictor), (failures, -predictor)]
+    return sum(count * LOG_LINKS[link](jnp.where(count == 0, 0.0, x)) for count, x in counts)
+
+
 def linked_trials(link: str, predictor: Any, total_count: Any, value: Any) -> Any:
     """Trials whose `probs` are a link of a predictor, even where they round to 0 or 1."""
-    log_link = LOG_LINKS[link]
     if total_count is None:
-        return log_link((2 * value - 1) * predictor)
-    counts = [(value, predictor), (total_count - value, -predictor)]
-    chance = sum(count * log_link(jnp.where(count == 0, 0.0, x)) for count, x in counts)
+        return LOG_LINKS[link]((2 * value - 1) * predictor)
+    chance = log_linked_chance(link, predictor, value, total_count - value)
     return _log_choose(total_count, value) + chance
 
 
@@ -93,8 +97,9 @@ def multinomial(fn: Any, value: Any) -> Any:
 
 def zero_inflated(fn: Any, value: Any) -> Any:
     counted = jnp.log1p(-fn.gate) + fn.base_dist.log_prob(value)
-    zero = jnp.log(fn.gate + jnp.exp(jnp.where(value == 0, counted, 0.0)))
-    return jnp.where(value == 0, zero, counted)
+    is_either = (value == 0) & (fn.gate != 0)
+    either = jnp.log(fn.gate + jnp.exp(jnp.where(is_either, counted, 0.0)))
+    return jnp.where(is_either, either, counted)
 
 
 def log_unless_zero(mean: Any) -> Any:
@@ -102,19 +107,22 @@ def log_unless_zero(mean: Any) -> Any:
     return jnp.where(mean == 0, _LOG_ZERO, jnp.log(jnp.where(mean == 0, 1.0, mean)))
 
 
-def count_logits(fn: Any) -> Any:
-    """Of a negative binomial in any spelling: the log of its mean over its concentration."""
+def count_parameters(fn: Any) -> tuple[Any, Any]:
+    """Of a negative binomial in any spelling: its concentration, and the log of its mean over that.
+    Given a mean, the concentration may be infinite."""
+    shape = fn.concentration
     if isinstance(fn, dist.NegativeBinomialLogits):
-        return jnp.where(fn.logits == -jnp.inf, _LOG_ZERO, fn.logits)
+        return shape, jnp.where(fn.logits == -jnp.inf, _LOG_ZERO, fn.logits)
     if isinstance(fn, dist.NegativeBinomialProbs):
-        return log_unless_zero(fn.probs) - jnp.log1p(-fn.probs)
+        return shape, log_unless_zero(fn.probs) - jnp.log1p(-fn.probs)
     if "mean" in (arguments := fn.get_args()):
-        return log_unless_zero(arguments["mean"]) - jnp.log(fn.concentration)
-    return jnp.where(fn.rate == jnp.inf, _LOG_ZERO, -jnp.log(fn.rate))
+        shape = jnp.where(shape == jnp.inf, _LIMIT, shape)
+        return shape, log_unless_zero(arguments["mean"]) - jnp.log(shape)
+    return shape, jnp.where(fn.rate == jnp.inf, _LOG_ZERO, -jnp.log(fn.rate))
 
 
 def negative_binomial(fn: Any, value: Any) -> Any:
-    shape, logits, value = fn.concentration, count_logits(fn), value.astype(float)
+    (shape, logits), value = count_parameters(fn), value.astype(float)
     some = jnp.where(value == 0, 1.0, value)
     factorial = scaled_gammaln(some) + jnp.log(some)
     ways = scaled_gammaln(shape + value) - scaled_gammaln(shape) - factorial
@@ -199,8 +207,7 @@ def dirichlet(fn: Any, value: Any) -> Any:
 
 
 def finite_df(df: Any) -> Any:
-    """At most 1e30, where Student's t is Normal to any precision, and nothing overflows yet."""
-    return 1 / (1 / jnp.asarray(df, float) + 1e-30)
+    return 1 / (1 / jnp.asarray(df, float) + 1 / _LIMIT)
 
 
 def _student(df: Any, size: int, squares: Any) -> Any:

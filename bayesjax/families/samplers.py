@@ -12,10 +12,12 @@ from jax.lax import while_loop
 from numpy.random import Generator
 from numpyro.distributions.util import binomial as jax_binomial
 
+from bayesjax.families.densities import finite_df
 from bayesjax.graph.special import log_complement
 
 _TINY = np.finfo(float).tiny  # keeps what has underflowed inside its support
 _LARGEST_RATE = 1e18  # of a count that 64 bits hold
+_LARGE_RATE = 1e3  # from which the expansion is closer than JAX's sampler
 
 
 def student(rng: Generator, size: Any, df: Any, loc: Any, scale: Any) -> Any:
@@ -50,6 +52,22 @@ def traced_binomial(fn: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> An
     """Counts are integers whatever the type of the trials, which NumPyro 0.21 needs to be too."""
     trials = jnp.asarray(fn.total_count).astype(int)
     return jax_binomial(key, fn.probs, trials, sample_shape + fn.batch_shape)
+
+
+def traced_poisson(fn: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+    """JAX draws in single precision, so that a rate of 1e9 gets 30% too much spread. Large rates
+    take the expansion of the quantile in Giles (2016), "Approximation of the inverse Poisson
+    cumulative distribution function", whose error in a count is about `0.01 / rate`."""
+    shape, is_large = sample_shape + fn.batch_shape, fn.rate > _LARGE_RATE
+    small = jax.random.poisson(key, jnp.where(is_large, 0.0, fn.rate), shape)
+    rate = jnp.clip(fn.rate, _LARGE_RATE, _LARGEST_RATE)
+    w, root = jax.random.normal(jax.random.fold_in(key, 1), shape), jnp.sqrt(rate)
+    large = rate + root * w + (2 + w**2) / 6 - w * (2 + w**2) / (72 * root)
+    return jnp.where(is_large, large.astype(small.dtype), small)
+
+
+def traced_student(fn: Any, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+    return fn.loc + fn.scale * jax.random.t(key, finite_df(fn.df), sample_shape + fn.batch_shape)
 
 
 def _positive_counts(base: Any, key: Any, sample_shape: tuple[int, ...]) -> Any:

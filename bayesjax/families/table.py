@@ -35,7 +35,7 @@ FAMILIES.update(
     StudentT=Family(
         log_prob=densities.student, log_tails=tails.student, quantile=tails.student_quantile,
         exact_cdf=True, recorded=_OUTSIDE_SCANS, information=information.student,
-        sampler=(samplers.student, ("df", "loc", "scale")),
+        sample=samplers.traced_student, sampler=(samplers.student, ("df", "loc", "scale")),
     ),
     Cauchy=Family(
         log_tails=tails.cauchy, quantile=tails.cauchy_quantile, recorded=_ALWAYS,
@@ -109,7 +109,7 @@ FAMILIES.update(
     Poisson=Family(
         log_prob=densities.poisson, log_tails=tails.poisson, exact_cdf=True, recorded=_ALWAYS,
         rewrite="poisson", concave_in=("rate", "exp"), information=information.poisson,
-        sampler=(samplers.poisson, ("rate",)),
+        sample=samplers.traced_poisson, sampler=(samplers.poisson, ("rate",)),
     ),
     GammaPoisson=_NEGATIVE_BINOMIAL,
     NegativeBinomialLogits=_NEGATIVE_BINOMIAL,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.scipy.special import erf
 
 from bayesjax.families.densities import (
-    count_logits,
+    count_parameters,
     finite_df,
     log_gamma_mean,
     log_power_integral,
@@ -150,7 +150,7 @@ def poisson(fn: Any, x: Any) -> Tails:
 
 
 def negative_binomial(fn: Any, x: Any) -> Tails:
-    return _from_odds(-special.beta_log_odds(x + 1, fn.concentration, count_logits(fn)))
+    return _from_odds(-special.beta_log_odds(x + 1, *count_parameters(fn)))
 
 
 def _mirrored(lower: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:

@@ -24,7 +24,7 @@ from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, varying
 from bayesjax.graph.program import held_by
 
-_PERIODIC = {"sin", "cos", "tan", "rem"}
+_PERIODIC = {"sin", "cos", "tan", "rem", "floor", "round"}
 # Across the seam, in steps of a millionth of the circle, the second differences of a smooth term
 # are about 1e-10 of its size, and those at a kink 1e-5.
 _STEP, _SMOOTH = 1e-6, 1e-7
@@ -89,6 +89,16 @@ def _may_be_periodic(outputs: list[Node], sources: set[Node]) -> bool:
     return False
 
 
+def _spans_a_turn(site: Latent) -> bool:
+    """Whether a site's interval is 2 pi long. A model may wrap such an angle with no periodic
+    function, by a sum over turns or the shorter of two arcs."""
+    widths = [getattr(part, "scale", None) for part in getattr(site.transform, "parts", ())]
+    return any(
+        isinstance(width, Node) and not width.varies and np.allclose(value_of(width), 2 * np.pi)
+        for width in widths
+    )
+
+
 def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> bool:
     """Neighbouring elements cross the seam at different steps, lest their jumps cancel."""
     lag = 2 * (np.arange(site.position.size) % 2).reshape(site.position.shape)
@@ -133,10 +143,9 @@ def find_angles(trace: Trace) -> set[str]:
         for site in trace.latents
         if site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT)
     ]
-    if not (sites and _may_be_periodic(terms, {site.position for site in sites})):
-        return found
+    any_periodic = bool(sites) and _may_be_periodic(terms, {site.position for site in sites})
     for site in sites:
-        if _may_be_periodic(terms, {site.position}):
+        if _spans_a_turn(site) or (any_periodic and _may_be_periodic(terms, {site.position})):
             reached = downstream(terms, {site.position})
             own = [term for term in terms if term in reached]
             # A solver in the model may raise at the ends of a prior, where no fit would go.

@@ -25,8 +25,10 @@ from bayesjax.families.densities import linked_trials
 from bayesjax.frontend.links import as_chance, with_exact_logs
 from bayesjax.frontend.sites import Condition, Role, Term
 from bayesjax.graph.capture import apply
-from bayesjax.graph.nodes import Node
+from bayesjax.graph.fractions import FRACTIONS, GREATEST_SHAPE, LEAST_SHAPE
+from bayesjax.graph.nodes import Node, ancestors, rewrite
 from bayesjax.graph.ranges import bounds
+from bayesjax.graph.special import SPECIAL
 
 
 def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:
@@ -300,6 +302,26 @@ def _written_out(term: Term) -> Node:
     return apply(formula, parameters, term.value, term.mask, term.scale)
 
 
+def _has_fraction(node: Node) -> bool:
+    if not node.varies or node.op not in FRACTIONS or node.inputs[0].varies:
+        return False
+    low, high = bounds(node.inputs[0])
+    return low >= LEAST_SHAPE and high <= GREATEST_SHAPE
+
+
+def _refined(term: Term) -> Node:
+    """The elements of a traced term, with exact logs, and faster tails where shapes are known."""
+
+    def faster(node: Node, rebuilt: Node) -> Node | None:
+        name = FRACTIONS[node.op] if node in slow else None
+        return Node(name, rebuilt.inputs, node, SPECIAL[name], None, node.source) if name else None
+
+    elements, given = with_exact_logs(term), set(term.arguments.values())
+    own = ancestors([elements], lambda node: not node.varies or node in given)
+    slow = set(filter(_has_fraction, own))
+    return rewrite([elements], faster)[0] if slow else elements
+
+
 def _holds(constraint: Any, value: Any, mask: Any) -> Any:
     holds = jnp.asarray(constraint(value.astype(int) if value.dtype == bool else value))
     return holds if mask is None else holds | ~mask
@@ -342,7 +364,7 @@ def _walls(condition: Condition) -> list[Node]:
 def finish(term: Term) -> Term:
     """Complete a traced term: write out its formula, and make it minus infinity wherever the
     parameters take an observation out of its support or make a distribution invalid."""
-    elements, margins = with_exact_logs(term) if term.family is None else _written_out(term), []
+    elements, margins = _refined(term) if term.family is None else _written_out(term), []
     for condition in term.conditions:
         walls = _walls(condition)
         if walls:

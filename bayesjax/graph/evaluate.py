@@ -15,6 +15,7 @@ import numpy as np
 from scipy import special
 
 from bayesjax.execution import Compiled
+from bayesjax.graph import fractions as _fractions  # noqa: F401  (It adds to `SPECIAL`.)
 from bayesjax.graph.capture import Body, apply, body_of, inline
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
 from bayesjax.graph.operations import LOOPS

@@ -36,7 +36,7 @@ _NEGLIGIBLE = 38.0  # exp(-38) is below the precision of a sum
 _EVEN = 4.0  # Nodes are evenly spread over about this distance, and ever more thinly beyond it.
 
 
-def _whole(function: Callable[..., Array]) -> Callable[..., Array]:
+def whole(function: Callable[..., Array]) -> Callable[..., Array]:
     """Enter a function in the table. A graph knows its calls by the name of their `jit`."""
     SPECIAL[function.__name__], jitted = function, jax.jit(function)
 
@@ -75,14 +75,14 @@ def side(x: Array) -> Array:
     return jnp.where(x < 0, -1, 1).astype(x.dtype)
 
 
-@_whole
+@whole
 @_with_slopes
 def log_expit(x: Array) -> tuple[Array, Array]:
     odds = jnp.exp(-side(x) * x)
     return jnp.where(x < 0, x, 0.0) - jnp.log1p(odds), jnp.where(x < 0, 1.0, odds) / (1 + odds)
 
 
-@_whole
+@whole
 def log_trials(logits: Array, successes: Array, failures: Array) -> Array:
     """The log chance of a given sequence of trials, for one exponential."""
     against = jnp.where(logits < 0, successes, -failures)
@@ -90,31 +90,31 @@ def log_trials(logits: Array, successes: Array, failures: Array) -> Array:
     return linear - (successes + failures) * jnp.log1p(jnp.exp(-side(logits) * logits))
 
 
-@_whole
+@whole
 def log_complement(x: Array) -> Array:
     """`log(1 - exp(x))`, which is minus infinity from zero on."""
     return jnp.where(x >= 0, -jnp.inf, jnp.log(-jnp.expm1(jnp.where(x >= 0, -1.0, x))))
 
 
-@_whole
+@whole
 def log_cloglog(x: Array) -> Array:
     """`log(1 - exp(-exp(x)))`: the log chance of an event, from its log cumulative hazard."""
     inner = jnp.where(jnp.abs(x) > _NEGLIGIBLE, side(x) * _NEGLIGIBLE, x)
     return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(-jnp.expm1(-jnp.exp(inner))))
 
 
-@_whole
+@whole
 def log_arctan_exp(x: Array) -> Array:
     inner = jnp.where(jnp.abs(x) > _NEGLIGIBLE, side(x) * _NEGLIGIBLE, x)
     return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(jnp.arctan(jnp.exp(inner))))
 
 
-@_whole
+@whole
 def log_softplus(x: Array) -> Array:
     return jnp.where(x < -_NEGLIGIBLE, x, jnp.log(-log_expit(-jnp.where(x < -_NEGLIGIBLE, 0.0, x))))
 
 
-@_whole
+@whole
 def log_exprel(x: Array) -> Array:
     """`log((exp(x) - 1) / x)`."""
     near = jnp.abs(x) < 0.1  # The series is good to 1e-17 there.
@@ -123,7 +123,7 @@ def log_exprel(x: Array) -> Array:
     return jnp.where(near, series, jnp.where(x > 0, x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
 
 
-@_whole
+@whole
 @_with_slopes
 def log_window(gap: Array, outer: Array, midpoint: Array) -> tuple[Array, ...]:
     """`outer + log(1 - exp(-gap))`, the log chance between two points. Where their `gap` has lost
@@ -133,7 +133,7 @@ def log_window(gap: Array, outer: Array, midpoint: Array) -> tuple[Array, ...]:
     return jnp.where(is_narrow, midpoint, outer + jnp.log(share)), 1 / share - 1, 1 - narrow, narrow
 
 
-@_whole
+@whole
 @_with_slopes
 def log_ndtr(z: Array) -> tuple[Array, Array]:
     """JAX's own switches to a short series at -20, and its second derivative suffers."""
@@ -148,7 +148,7 @@ def log_ndtr(z: Array) -> tuple[Array, Array]:
     return jnp.where(z > 4.3, near_one, log), density / factor
 
 
-@_whole
+@whole
 def ndtri_exp(log_chance: Array) -> Array:
     """The inverse of `log_ndtr`, for chances up to a half."""
     far = log_chance < (-600 if log_chance.dtype == np.float64 else -80)  # before `exp` underflows
@@ -159,7 +159,7 @@ def ndtri_exp(log_chance: Array) -> Array:
     return jnp.where(far, -jnp.sqrt(square), near)
 
 
-@_whole
+@whole
 @_with_slopes
 def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
@@ -173,7 +173,7 @@ def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     )
 
 
-@_whole
+@whole
 @_with_slopes
 def log_growth(x: Array, steps: Array) -> tuple[Array, ...]:
     """The integral of `log(1 + t / x)` up to `steps`. The slope of a quotient would underflow."""
@@ -186,14 +186,14 @@ def log_rising(x: Any, steps: Any) -> Array:
     return scaled_gammaln(x + steps) - scaled_gammaln(x) + log_growth(x, steps)
 
 
-@_whole
+@whole
 def betaln(a: Array, b: Array) -> Array:
     """It stands in for JAX's own, whose second derivative takes ten seconds to compile."""
     scaled = scaled_gammaln(a) + scaled_gammaln(b) - scaled_gammaln(a + b)
     return scaled - a * jnp.log1p(b / a) - b * jnp.log1p(a / b)
 
 
-@_whole
+@whole
 @_with_slopes
 def half_deviance(a: Array, b: Array, logits: Array) -> tuple[Array, ...]:
     """How far `log_trials` falls short of its greatest value, without forming either (Loader 2000,
@@ -224,7 +224,7 @@ def log_beta_density(a: Any, b: Any, logits: Any) -> Array:
     return scaled - half_deviance(a, b, logits)
 
 
-def _by_partials(function: Callable[..., Any]) -> Callable[..., Any]:
+def by_partials(function: Callable[..., Any]) -> Callable[..., Any]:
     """Differentiate an elementwise function by its partial derivatives, to any order. Then nothing
     inside it is stored for a reverse pass, or repeated for each column of a Hessian."""
 
@@ -241,7 +241,7 @@ def _by_partials(function: Callable[..., Any]) -> Callable[..., Any]:
             zeros = dict.fromkeys(moving, jnp.zeros((), operands[0].dtype))
             return jax.jacfwd(shifted, has_aux=True)(zeros)[::-1]
 
-        value, partials = _by_partials(with_partials)(*primals)
+        value, partials = by_partials(with_partials)(*primals)
         return value, jax.tree.map(
             lambda _, slopes: sum(slopes[i] * moving[i] for i in moving), value, partials
         )
@@ -275,7 +275,7 @@ def _log_integral(
     return jnp.log(span * total + jnp.exp(-fall(end)) / last_slope)
 
 
-@_by_partials
+@by_partials
 def _gamma_integral(shape: Array, x: Array, way: Array) -> Array:
     def fall(t: Array) -> Array:
         return x * jnp.expm1(way * t) - shape * way * t
@@ -284,7 +284,7 @@ def _gamma_integral(shape: Array, x: Array, way: Array) -> Array:
     return _log_integral(fall, jnp.abs(x - shape), x, straight, jnp.where(way < 0, shape, jnp.inf))
 
 
-@_by_partials
+@by_partials
 def _beta_integral(a: Array, b: Array, p: Array, way: Array) -> Array:
     """For `p` up to a half."""
 
@@ -296,7 +296,7 @@ def _beta_integral(a: Array, b: Array, p: Array, way: Array) -> Array:
     return _log_integral(fall, slope, curvature, straight, jnp.where(way < 0, a, b))
 
 
-@_by_partials
+@by_partials
 def _student_integral(df: Array, tanh: Array) -> Array:
     """With `z = sqrt(df) sinh(w)`, the density of `w` is proportional to `cosh(w) ** -df`."""
 
@@ -308,30 +308,30 @@ def _student_integral(df: Array, tanh: Array) -> Array:
     return _log_integral(fall, df * jnp.abs(tanh), curvature, _NEGLIGIBLE / 2, df)
 
 
-def _log_odds(way: Array, log_tail: Array) -> Array:
+def log_odds_of_tail(way: Array, log_tail: Array) -> Array:
     """From the upper tail where `way` is 1, and from the lower where it is -1."""
     return way * (log_complement(log_tail) - log_tail)
 
 
-@_whole
+@whole
 def gamma_log_odds(shape: Array, log_ratio: Array) -> Array:
     """That a Gamma variable is below `exp(log_ratio)` times its mean."""
     way = side(log_ratio)
     integral = _gamma_integral(shape, shape * jnp.exp(log_ratio), way)
-    return _log_odds(way, log_gamma_density(shape, log_ratio) + integral)
+    return log_odds_of_tail(way, log_gamma_density(shape, log_ratio) + integral)
 
 
-@_whole
+@whole
 def beta_log_odds(a: Array, b: Array, logits: Array) -> Array:
     """That the logit of a Beta variable is below `logits`."""
     mirror, density = -side(logits), log_beta_density(a, b, logits)
     a, b = jnp.where(mirror < 0, b, a), jnp.where(mirror < 0, a, b)
     p = lax.logistic(mirror * logits)
     way = side((a + b) * p - a)
-    return _log_odds(mirror * way, density + _beta_integral(a, b, p, way))
+    return log_odds_of_tail(mirror * way, density + _beta_integral(a, b, p, way))
 
 
-@_whole
+@whole
 def incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     """It stands in for JAX's `betainc`, which has no derivatives in `a` and `b`."""
     at_end = (x == 0) | (x == 1)
@@ -339,12 +339,12 @@ def incomplete_beta(a: Array, b: Array, x: Array) -> Array:
     return jnp.where(at_end, x == 1, lax.logistic(log_odds))
 
 
-@_whole
+@whole
 def student_log_odds(df: Array, z: Array) -> Array:
     """That a Student's t variable is below `z`."""
     normaliser = log_rising(df / 2, 0.5) + 0.5 * jnp.log(df) - LOG_ROOT_2PI
     integral = _student_integral(df, side(z) * z * lax.rsqrt(df + z**2))
-    return _log_odds(side(z), normaliser - df / 2 * jnp.log1p(z**2 / df) + integral)
+    return log_odds_of_tail(side(z), normaliser - df / 2 * jnp.log1p(z**2 / df) + integral)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -369,7 +369,7 @@ def _root_jvp(log_odds: Any, primals: Any, tangents: Any) -> tuple[Array, Array]
     return x, (tangents[1] - by_shape * tangents[0]) / by_x
 
 
-@_whole
+@whole
 def gamma_log_quantile(shape: Array, log_odds: Array) -> Array:
     """The inverse of `gamma_log_odds`. The search starts from Chernoff's bound."""
     depth = lax.stop_gradient(-log_expit(-side(log_odds) * log_odds) / shape)
@@ -382,7 +382,7 @@ def _student_log_odds_of_angle(df: Array, angle: Array) -> Array:
     return student_log_odds(df, jnp.sqrt(df) * jnp.sinh(angle))
 
 
-@_whole
+@whole
 def student_quantile(df: Array, log_odds: Array) -> Array:
     """The inverse of `student_log_odds`. The search starts from Chernoff's bound."""
     depth = lax.stop_gradient(-log_expit(-side(log_odds) * log_odds) / df)
