@@ -40,6 +40,7 @@ from bayesjax.graph.nodes import Node, variable, varying
 from bayesjax.posterior import Posterior
 
 _COMPARED = 3  # data sets of each length, since the values of one might hide a difference
+_NUDGES = (0.1, 2.0, -2.0)  # of the positions compared, since a threshold might hide one too
 
 
 class Member(NamedTuple):
@@ -224,21 +225,22 @@ class Batch:
     def _abstract(self, indices: np.ndarray) -> Group:
         (_, shortest), *_ = examples = self._examples(indices)
         arguments, data, ragged = self._data.abstract(indices)
-        length, position = variable((), np.int64), nudged(shortest._centre)
+        length = variable((), np.int64)
         data[length] = self._data.lengths[indices]
         trace = shortest._rebind(arguments)
         padding = _Padding(shortest._trace, length, int(data[length].max()))
         masked = padding.masked(trace)
-        point, outputs = _point(trace, shortest._trace, position), _outputs(masked)
+        point, outputs = _point(trace, shortest._trace, nudged(shortest._centre)), _outputs(masked)
         if may_overflow(outputs, {n: largest(a) for n, a in data.items() if a.dtype.kind in "iu"}):
             raise ModelError("Only the data sets themselves can show whether integers overflow.")
 
         def require_equal(index: int, own: Trace, given: Mapping[Node, Any]) -> None:
             row = np.searchsorted(indices, index)
-            padded = point | {node: array[row] for node, array in data.items()}
-            _require_equal(
-                masked, padded, own, _point(own, shortest._trace, position) | dict(given)
-            )
+            padded = {node: array[row] for node, array in data.items()}
+            for size in _NUDGES:
+                position = nudged(shortest._centre, size)
+                here, there = (_point(t, shortest._trace, position) for t in (trace, own))
+                _require_equal(masked, here | padded, own, there | dict(given))
 
         for index, example in examples:
             require_equal(index, example._trace, {})

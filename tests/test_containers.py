@@ -2,8 +2,9 @@
 
 import copy
 import pickle
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, UserDict, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pytest
 import xarray as xr
 from jax import lax
+from jax.experimental.ode import odeint
 
 import bayesjax as bj
 from bayesjax import dist
@@ -231,6 +233,26 @@ def test_rows_in_two_orders_are_ambiguous():
         computed(lambda b, x: b * (x - x[::-1]), pd.Series(X))
 
 
+def test_integers_that_could_be_labels_or_positions_are_ambiguous():
+    frame = pandas_frame()
+    with pytest.raises(bj.DataError, match=r"`argument 0\['x'\]` by integers.*`.iloc`"):
+        computed(lambda b, df: b * (df.x - df.x[0]), frame)
+    assert_computes(X - X[0], lambda b, df: b * (df.x - df.x[0]), frame.reset_index())
+    assert_computes(X - X[3], lambda b, df: b * (df.x - df.x.loc[0]), frame)
+
+
+def test_columns_with_no_label_in_common_are_other_rows():
+    first, second = pd.Series(X)[:3], pd.Series(X)[3:]
+    assert_computes(X[:3] + X[3:].sum(), lambda b, x, z: b * x.values + z.sum(), first, second)
+
+
+def test_a_query_sees_the_model_s_variables():
+    def feature(b, df, limit):
+        return b * df.query("x > @limit").x
+
+    assert_computes(X[X > 3], feature, pandas_frame(), 3.0)
+
+
 @dataclass
 class Record:
     x: object
@@ -239,6 +261,25 @@ class Record:
 class Plain:
     def __init__(self, x):
         self.x, self.me = x, self
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+    def __call__(self):
+        return self.x
+
+
+class Bunch(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+    def __reduce__(self):
+        return partial(Bunch, **self), ()
 
 
 def halved(holder, key):
@@ -283,6 +324,15 @@ EDITS = {
     "dataclass": (lambda: Record(X.copy()), halved_attribute, X / 2),
     "namespace": (lambda: SimpleNamespace(x=pd.Series(X)), halved_attribute, X / 2),
     "object": (lambda: Plain(X.copy()), halved_attribute, X / 2),
+    "slots": (lambda: Slotted(X.copy()), halved_attribute, X / 2),
+    "nested object": (lambda: Plain([Plain(X.copy())]), lambda v: halved_attribute(v.x[0]), X / 2),
+    "bunch": (lambda: Bunch(x=X.copy()), halved_attribute, X / 2),
+    "user dict": (lambda: UserDict(x=X.copy()), lambda v: halved(v, "x"), X / 2),
+    "values of a frame": (
+        lambda: pd.DataFrame({"x": X}, dtype="Float64"),
+        lambda v: halved_first(v.x.values).to_numpy(float),
+        FIRST,
+    ),
 }
 
 
@@ -337,6 +387,7 @@ LIST_CODE = [
     lambda k: [1.0 * (k == [1.5, 3.0]), 1.0 * (k != [1.5]), 1.0 * (k == None)],  # noqa: E711
     lambda k: [k.index(3.0), k.count(1.5), 1.0 * isinstance(k, list)],
     lambda k: sorted(k, reverse=True) + k,
+    lambda k: ([0.0] + k) * 2,  # noqa: RUF005
     appended,
 ]
 
@@ -348,6 +399,17 @@ def test_a_list_that_is_used_as_a_list_stays_one(use):
     for other in (pd.Series(X), X.tolist()):  # Another argument needs another reading.
         feature = lambda b, k, x: b * (b * jnp.exp(x))[0] * jnp.array(use(k))  # noqa: E731
         assert_computes(np.exp(X[0]) * np.array(expected), feature, [1.5, 3.0], other)
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_list_keeps_its_type_and_is_a_pytree(kind):
+    assert_computes(1, lambda b, k: b * (type(k) is kind), kind([1.0, 2.0]))
+    assert_computes(2, lambda b, k: b * len(jax.tree.leaves(k)), kind([1.0, 2.0]))
+
+    def first_species(b, start, times):
+        return odeint(lambda state, _: kind([b, 2 * b]), start, times)[0]
+
+    assert_computes([1, 2], first_species, kind([1.0, 5.0]), np.arange(2.0))
 
 
 def test_a_list_may_be_used_both_ways():

@@ -352,3 +352,28 @@ def test_the_density_is_zero_where_parameters_make_a_distribution_invalid():
 def test_bad_requests_are_refused(call, message):
     with pytest.raises(bj.Error, match=message):
         call(line(X, Y))
+
+
+def test_an_index_out_of_range_may_be_discarded():
+    @bj.model
+    def treated(arm, y=None):
+        effects = bj.sample("effects", dist.Normal().expand([2]))
+        bj.sample("y", dist.Normal(jnp.where(arm < 2, effects[arm], 0.0), 1e-3), obs=y)
+
+    posterior = treated(np.array([0, 1, 2]), np.array([3.0, 4.0, 5.0]))
+    assert posterior.gradient([0, 0]) == pytest.approx([3e6, 4e6])
+    predicted = bj.laplace(posterior, seed=0).predict(np.array([2, 1]))["y"]
+    assert predicted.mean((0, 1)) == pytest.approx([0, 4], abs=1e-3)
+
+
+def test_a_loop_may_skip_missing_values_itself():
+    @bj.model
+    def filtered(y):
+        b = bj.sample("b", dist.Normal())
+
+        def step(total, row):
+            return jax.lax.cond(jnp.isnan(row), lambda: total, lambda: total + b * row), None
+
+        bj.sample("y", dist.Normal(jax.lax.scan(step, 0.0, y)[0]), obs=1.0)
+
+    assert filtered(np.array([2.0, np.nan, 3.0])).gradient([0.0]) == pytest.approx([5.0])

@@ -51,6 +51,17 @@ ARITHMETIC = {
         sum(v * v for v in BIG) * 400_000,
     ),
     "scan": (lambda x: lax.scan(lambda c, v: (c, 1.0 * v**3), 0.0, jnp.asarray(x))[1], CUBES),
+    "polynomial": (lambda x: jnp.polyval(jnp.array([1, 0, 0, 0]), jnp.asarray(x)), CUBES),
+    "carried product": (
+        lambda x: lax.fori_loop(0, 2, lambda _, c: c * jnp.asarray(x), jnp.asarray(x)),
+        CUBES,
+    ),
+    "carried sum": (
+        lambda x: lax.fori_loop(
+            0, 99, lambda _, c: c + 7000 * jnp.asarray(x) ** 2, 0 * jnp.asarray(x)
+        )[2],
+        99 * 7000 * BIG[2] ** 2,
+    ),
 }
 
 

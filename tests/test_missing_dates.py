@@ -46,6 +46,12 @@ REACHING = {
     "polars": (pl.Series(DATES), days),
     "polars days": (pl.Series(DATES), lambda d: (d - d.min()).dt.total_days()),
     "list": (DATES.tolist(), lambda d: np.array(d, "datetime64[D]").astype(float)),
+    "weekend": (pd.Series(DATES), lambda d: d.dt.day_of_week >= 5),
+    "Sunday": (pd.Series(DATES), lambda d: d.dt.day_of_week == 6),
+    "month": (pd.Series(DATES), lambda d: d.values.astype("M8[M]").astype(int) % 12),
+    "window": (pd.Series(DATES), lambda d: d.between("2020-03-01", "2020-09-01")),
+    "elapsed": (pd.Series(DATES), lambda d: np.cumsum([0, *np.diff(d.values).astype(float)])),
+    "periods": (pd.Series(DATES).dt.to_period("M"), lambda d: d.astype("int64")),
     "objects": (DATES.astype(object), days),
 }
 
@@ -84,3 +90,20 @@ def test_open_intervals_are_closed_by_the_model():
         return b * (end - df.end.min()).dt.days + df.end.isna()
 
     assert_computes(np.where(GAP, 732, DAYS), durations, pd.DataFrame({"end": DATES}))
+
+
+def test_a_model_that_asks_for_the_gaps_may_compare_them():
+    """Subjects who have no date of death, or a late one, are censored on day 300."""
+    frame, last = (
+        pd.DataFrame({"end": DATES, "days": np.where(GAP, np.nan, DAYS)}),
+        START + 300 * DAY,
+    )
+    died, followed = ~GAP & (DAYS < 300), np.where(GAP, 300, np.minimum(DAYS, 300))
+    assert_computes(died, lambda b, df: b * (df.end.notna() & (df.end < last)), frame)
+    assert_computes(~died, lambda b, df: b * (pd.isna(df.days) | (df.days > 300)).values, frame)
+    assert_computes(followed, lambda b, df: b * df.days.fillna(300).clip(upper=300), frame)
+    assert_computes(followed, lambda b, df: b * np.fmin((df.end - START).dt.days, 300), frame)
+    assert_computes(died, lambda b, d: b * (~np.isnat(d) & (d < last)), DATES)
+    frame["days"] = frame.days.values[::-1]
+    with pytest.raises(bj.DataError, match=r"comparison.* See `argument 0\['days'\]` in row 4\."):
+        computed(lambda b, df: b * df.end.isna() * (df.end < last) + (df.days > 9), frame)

@@ -1,5 +1,8 @@
 """What a mixture computes from a component alone, it computes once for that component."""
 
+import pickle
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +79,20 @@ def differential_equation(theta, y):
     return -((y[..., 0] - jnp.vectorize(decay)(jnp.exp(theta[..., 0]))) ** 2)
 
 
-COSTLY = {"bessel_i0e", "cholesky", "eigh", "lu", "while"}
+def gamma_function(theta, y):
+    return -((y - jax.scipy.special.gamma(1 + jnp.exp(theta))) ** 2).sum(-1)
+
+
+def delays(theta, y):
+    def convolved(rates):
+        cases, delay = jnp.exp(rates[0] * GRID), jnp.exp(rates[1] * GRID[:5])
+        seen = jnp.convolve(cases, GRID[:4]) + jnp.convolve(GRID, delay[:4])
+        return lax.reduce_window(jnp.convolve(seen, delay), 0.0, lax.add, [19], [19], "VALID")
+
+    return -((y - jnp.vectorize(convolved, signature="(3)->(3)")(theta) / 99) ** 2).sum(-1)
+
+
+COSTLY = {"conv_general_dilated", "bessel_i0e", "cholesky", "eigh", "lu", "while"}
 
 
 def costly_work_by_row(posterior):
@@ -103,7 +119,7 @@ def assert_matches(posterior, by_hand):
     "component",
     [
         multivariate_normal, linear_algebra, flattened_quadrature, recursion, root_in_a_branch,
-        differential_equation,
+        differential_equation, gamma_function, delays,
     ],
 )  # fmt: skip
 def test_a_component_is_computed_once(component):
@@ -192,3 +208,20 @@ def test_leaving_out_repeats_changes_no_value():
         (expected,) = evaluate([output], {whole: np.sin(codes)})
         (values,) = evaluate([found], {smaller.distinct: np.sin(given.distinct.value)})
         np.testing.assert_allclose(values, expected, atol=1e-12)
+
+
+def test_the_checks_of_the_data_compute_a_component_once_too():
+    @bj.model
+    def mixture(y):
+        rates = sample("rates", dist.LogNormal().expand([2]))
+        z = sample("z", dist.Categorical(WEIGHTS).expand([len(y)]))
+        mean = jnp.exp(-rates[z][:, None] * np.linspace(0, 1, 5000)).mean(-1)
+        sample("y", dist.Normal(mean).mask(~np.isnan(y)), obs=y)
+
+    y = np.append(np.linspace(0, 1, 2000), np.nan)
+    tracemalloc.start()
+    try:
+        pickle.dumps(mixture(y))
+        assert tracemalloc.get_traced_memory()[1] < 8 * 5000 * y.size  # one array by row
+    finally:
+        tracemalloc.stop()

@@ -71,6 +71,12 @@ CUBES = {
     "numpyro's scan": lambda a: control_flow.scan(lambda c, _: (c * a, None), ONE, None, 3)[0],
     "numpyro's cond": lambda a: control_flow.cond(a > 0, lambda x: x**3, lambda _: ONE, a),
     "odeint": lambda a: odeint(lambda y, t, a: a**3, 0 * ONE, jnp.arange(2.0), a)[1],
+    "jvp": lambda a: jax.jvp(lambda x: x**4 / 4, (a,), (jnp.ones((), jnp.float32),))[1],
+    "vjp": lambda a: jax.vjp(lambda x: x**4 / 4, a)[1](jnp.float32(1))[0],
+    "comparison": lambda a: a**3 * lax.lt(a, (0 * a + 9).astype("float32")),
+    "solve": lambda a: lax.linalg.triangular_solve(
+        jnp.eye(1, dtype=np.float32), a[None, None] ** 3
+    ).sum(),
 }
 
 

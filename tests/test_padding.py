@@ -56,6 +56,18 @@ def test_each_data_set_has_its_own_density(name):
         np.testing.assert_allclose(log_densities(batch, b), expected, 1e-12)
 
 
+def test_a_length_that_matters_only_beyond_a_threshold():
+    @bj.model
+    def saturating(y):
+        b = bj.sample("b", dist.Normal())
+        bj.sample("y", dist.Normal(jnp.maximum(b - 0.5, 0) * (len(y) % 4)), obs=y)
+
+    batch = saturating.batch(SERIES)
+    expected = [batch[index].log_density({"b": 1.0}) for index in range(len(batch))]
+    with jax.enable_x64():
+        np.testing.assert_allclose(log_densities(batch, np.ones(1)), expected, 1e-12)
+
+
 def test_a_plate_of_the_rows_still_makes_one_group():
     (group,) = regression(lambda y: 1.0).batch(SERIES)._groups
     assert len(group.indices) == len(SERIES)

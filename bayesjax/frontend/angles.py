@@ -19,10 +19,11 @@ from bayesjax.density import Kind
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.sites import Latent, Role, Trace
 from bayesjax.graph.capture import body_of
-from bayesjax.graph.evaluate import evaluate, value_of
+from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, varying
 from bayesjax.graph.program import held_by
+from bayesjax.graph.repeats import evaluate_shared
 
 _PERIODIC = {"sin", "cos", "tan", "rem", "floor", "round"}
 # Across the seam, in steps of a millionth of the circle, the second differences of a smooth term
@@ -105,8 +106,10 @@ def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> 
     rows = []
     for step in (-3, -1, 1, 3):
         share = (step - lag) * _STEP % 1
-        rows.append(evaluate(terms, {**point, site.position: np.log(share / (1 - share))}))
-    sizes = [np.abs(np.nan_to_num(far, neginf=0)).max(initial=1) for far in evaluate(terms, point)]
+        rows.append(evaluate_shared(terms, {**point, site.position: np.log(share / (1 - share))}))
+    sizes = [
+        np.abs(np.nan_to_num(far, neginf=0)).max(initial=1) for far in evaluate_shared(terms, point)
+    ]
     with np.errstate(all="ignore"):
         return all(
             np.all(np.abs(np.diff(near, 2, axis=0)) < _SMOOTH * np.abs(near).max(initial=size))
@@ -165,7 +168,9 @@ def oriented(layout: Layout, position: np.ndarray) -> np.ndarray:
     others = {n: np.zeros(n.shape, n.dtype) for n in varying(terms) if n.op == "variable"}
 
     def height(trial: np.ndarray) -> float:
-        return np.fmax(sum(map(np.sum, evaluate(terms, others | layout.point(trial)))), -np.inf)
+        return np.fmax(
+            sum(map(np.sum, evaluate_shared(terms, others | layout.point(trial)))), -np.inf
+        )
 
     for site in reversed(layout.trace.latents):  # Those nearest the data come first.
         if (turning := layout.circular & layout.coordinates_of([site.name])).any():

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import sys
+from collections import OrderedDict, UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,6 +21,8 @@ from bayesjax.frontend.containers import as_frame, is_labels, is_numbers, is_pan
 from bayesjax.graph.nodes import Node, is_key
 
 __all__ = ["Arguments", "to_array"]
+
+_DEPTH = 3  # of the search for data in an object, which may refer to itself
 
 
 class _Remembering:
@@ -149,6 +152,8 @@ def _columns(name: str, leaf: Any) -> list[tuple[str, Any]]:
 
 
 def _numbers(name: str, column: Any) -> np.ndarray | None:
+    if type(column) in (float, int):
+        return np.asarray(column) if abs(column) < 2**63 or type(column) is float else None
     if containers.is_sparse(column) or isinstance(column, jax.core.Tracer):
         return None
     is_jax = isinstance(column, jax.Array) and not is_key(column.dtype)
@@ -165,11 +170,15 @@ def _map_leaves(
     function: Callable[[str, Any], Any], name: str, value: Any, parents: tuple[int, ...] = ()
 ) -> Any:
     """By hand, since JAX would sort a dictionary's keys, and models loop over them."""
+    if containers.is_atom(value):
+        return function(name, value)
     if id(value) in parents:  # An object that refers to itself.
         return value
     inner = partial(_map_leaves, function, parents=(*parents, id(value)))
-    if isinstance(value, dict) and _is_editable(value):
-        own = copy.copy(value)
+    if isinstance(value, dict | UserDict) and _is_editable(value):
+        own: Any = copy.copy(value)
+        if getattr(value, "__dict__", None) is value:  # Its items are its attributes.
+            own.__dict__ = own
         for key, item in value.items():
             own[key] = inner(f"{name}[{key!r}]", item)
         return own
@@ -185,19 +194,18 @@ def _map_leaves(
     return function(name, value)
 
 
-def _is_editable(mapping: dict[Any, Any]) -> bool:
+def _is_editable(mapping: Any) -> bool:
     """Whether a dictionary stores what it is given, which a frozen subclass does not."""
-    return (
-        type(mapping).__module__ == "collections" or type(mapping).__setitem__ is dict.__setitem__
-    )
+    setter = type(mapping).__setitem__
+    return any(setter is kind.__setitem__ for kind in (dict, OrderedDict, UserDict))
 
 
-def _attributes(value: Any) -> list[str]:
+def _attributes(value: Any, depth: int = _DEPTH) -> list[str]:
     """Those of a record: a dataclass, a namespace, or a plain object that holds data."""
     kind, own = type(value), getattr(value, "__dict__", {})
     if is_dataclass(value) and not isinstance(value, type):
         declared = [field.name for field in fields(value) if hasattr(value, field.name)]
-        return declared + [key for key in own if key not in declared and _is_data(own[key])]
+        return declared + [key for key in own if key not in declared and _is_data(own[key], depth)]
     if isinstance(value, SimpleNamespace):
         return list(own)
     is_plain = (
@@ -205,10 +213,14 @@ def _attributes(value: Any) -> list[str]:
         and kind.__new__ is object.__new__
         and kind.__reduce_ex__ is object.__reduce_ex__
         and not any(hasattr(kind, name) for name in ("__copy__", "__array__", "shape"))
-        and not _is_from_a_library(kind)
-        and not callable(value)
+        and not any(map(_is_from_a_library, kind.__mro__ if callable(value) else [kind]))
     )
-    return list(own) if is_plain and any(map(_is_data, own.values())) else []
+    if not is_plain:
+        return []
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    names = [*own, *(name for name in slots if hasattr(value, name))]
+    return names if any(_is_data(getattr(value, name), depth) for name in names) else []
 
 
 def _is_from_a_library(kind: type) -> bool:
@@ -217,12 +229,23 @@ def _is_from_a_library(kind: type) -> bool:
     return kind.__module__.startswith("bayesjax.") or "-packages" in path
 
 
-def _is_data(value: Any) -> bool:
-    if type(value) is dict:
-        return any(
-            isinstance(item, np.ndarray) or containers.is_labelled(item) for item in value.values()
-        )
-    return isinstance(value, np.ndarray) or is_numbers(value) or containers.is_labelled(value)
+def _is_data(value: Any, depth: int) -> bool:
+    """Whether this is an array or a frame, or holds one within `depth` containers."""
+    if isinstance(value, np.ndarray | jax.Array) or is_numbers(value):
+        return True
+    if containers.is_labelled(value):
+        return True
+    if not depth:
+        return False
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value[:1]
+    else:
+        items = [getattr(value, name) for name in _attributes(value, depth - 1)]
+    return any(_is_data(item, depth - 1) for item in items)
+
+
+def _share_labels(left: Any, right: Any) -> bool:
+    return bool(left.to_flat_index().isin(right.to_flat_index()).any())
 
 
 def _check_indexes(arguments: Arguments) -> None:
@@ -232,7 +255,8 @@ def _check_indexes(arguments: Arguments) -> None:
             leaf = leaf.to_series()
         if is_pandas(leaf):
             other, index = first.setdefault(len(leaf), (name, leaf.index))
-            if not index.equals(leaf.index):
+            # With no label in common these are other rows, such as two arms of a trial.
+            if not index.equals(leaf.index) and _share_labels(index, leaf.index):
                 row = int(np.argmax(index.to_numpy(object) != leaf.index.to_numpy(object)))
                 raise DataError(
                     f"`{other}` and `{name}` have different pandas indexes: row {row} is labelled "

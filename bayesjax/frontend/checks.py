@@ -16,9 +16,11 @@ from bayesjax.frontend.indices import check_indices
 from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Condition, Role, Term, Trace
 from bayesjax.frontend.terms import holds
+from bayesjax.graph.capture import body_of
 from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import Node, compact, owned, substitute, user_line
+from bayesjax.graph.nodes import Node, ancestors, compact, owned, substitute, user_line, varying
 from bayesjax.graph.program import frontier
+from bayesjax.graph.repeats import evaluate_shared
 
 type Point = Mapping[Node, Any]
 
@@ -40,7 +42,7 @@ def check(trace: Trace, arguments: Arguments, points: Sequence[Point]) -> Trace:
     masks = {t.name: value_of(t.mask) for t in trace.terms if t.mask and not t.mask.varies}
     # Terms come first, so that a lookup which a mask covers is seen with that mask.
     outputs = [*((term.name, term.elements) for term in trace.terms), *trace.reported.items()]
-    check_indices(outputs, arguments, masks)
+    check_indices(outputs, arguments, masks, points[-1])
     # Times an infinite predictor, a coefficient of one sign merely makes a row certain.
     mirrored = {**points[-1], **{node: -points[-1][node] for node in trace.variables}}
     terms = [_without_gaps(term, arguments, [*points, mirrored]) for term in trace.terms]
@@ -126,7 +128,7 @@ def check_condition(term: Term, condition: Condition, arguments: Arguments, poin
 
 
 def _check_sums(term: Term, condition: Condition, point: Point) -> None:
-    sums = evaluate([condition.value], point)[0].sum(axis=-1)
+    sums = evaluate_shared([condition.value], point)[0].sum(axis=-1)
     wrong = np.abs(sums - 1) > 1e-6  # NumPyro's tolerance
     if wrong.any() and condition.mask is None:
         raise ModelError(
@@ -167,17 +169,37 @@ def has_gaps(values: np.ndarray) -> bool:
         )
 
 
+def _tested_in_bodies(outputs: Sequence[Node], outer: Mapping[Node, Node]) -> set[Node]:
+    """The data in which a loop or a conditional looks for missing values itself, as a Kalman filter
+    does to skip them. `outer` gives what the variables of an enclosing body stand for."""
+    found: set[Node] = set()
+    for node in varying(outputs):
+        is_test = node.op == "is_finite" or (node.op == "ne" and len(set(node.inputs)) == 1)
+        if is_test:
+            read = [n for n in ancestors([node]) if not n.inputs and n.dtype == np.float64]
+            sources = {outer.get(n, n) for n in read}
+            found |= set() if any(n.varies for n in sources) else sources
+        if body := body_of(node):
+            for part in body.branches or [body]:
+                operands = {inner: outer.get(n, n) for inner, n in part.operands.items()}
+                found |= _tested_in_bodies(part.outputs, operands)
+    return found
+
+
 def _reached_by_gaps(output: Node, points: Sequence[Point]) -> tuple[np.ndarray, dict[Node, Node]]:
     """Which elements of a node missing or infinite data spoil, and fillings for the missing."""
     suspects = [node for node in frontier([output]) if _is_suspect(node)]
     spoilt = np.zeros((), bool)
     if not suspects:
         return spoilt, {}
-    filled = {n: owned(np.where(np.isnan(n.value), 1.0, n.value)) for n in suspects}
+    tested = _tested_in_bodies([output], {})
+    filled = {
+        n: owned(np.where(np.isnan(n.value), 1.0, n.value)) for n in suspects if n not in tested
+    }
     finite = {n: owned(np.where(np.isfinite(n.value), n.value, 1.0)) for n in suspects}
     versions = [output, *substitute([output], filled), *substitute([output], finite)]
     for point in points:
-        as_is, without_nan, without_either = evaluate(versions, point)
+        as_is, without_nan, without_either = evaluate_shared(versions, point)
         spoilt = spoilt | ((as_is != without_nan) & ~np.isnan(without_nan))
         spoilt = spoilt | (~np.isfinite(as_is) & np.isfinite(without_either))
     return spoilt, filled

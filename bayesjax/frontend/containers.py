@@ -10,8 +10,9 @@ import array as stdlib_array
 import datetime
 import numbers
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 import jax
@@ -26,6 +27,8 @@ from bayesjax.graph.nodes import is_frozen
 
 _LARGE = 2**20  # elements, past which a copy takes milliseconds
 _DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+# Ruled out at once, since narwhals is slow to refuse and a list of records has many leaves.
+_BUILT_IN = frozenset({bool, float, int, list, str, tuple, type(None), np.float64, np.ndarray})
 
 
 class AmbiguousData(DataError):
@@ -62,6 +65,8 @@ def is_sparse(value: Any) -> bool:
 
 def as_frame(value: Any) -> nw.DataFrame[Any] | None:
     """A data frame of any library, if its columns have distinct names; otherwise None."""
+    if type(value) in _BUILT_IN:
+        return None
     try:
         return nw.from_native(value) if dependencies.is_into_dataframe(value) else None
     except DuplicateError:
@@ -70,6 +75,8 @@ def as_frame(value: Any) -> nw.DataFrame[Any] | None:
 
 def as_series(value: Any) -> nw.Series[Any] | None:
     """A column of any library, with or without a series around it; otherwise None."""
+    if type(value) in _BUILT_IN:
+        return None
     if dependencies.is_pandas_index(value) or is_instance(
         value, "pandas.api.extensions", "ExtensionArray"
     ):
@@ -95,7 +102,7 @@ def in_container(value: Any, column: nw.Series[Any]) -> Any:
 
 def is_labelled(value: Any) -> bool:
     """Whether this is a frame, a column or an xarray array, none of which JAX accepts."""
-    return (
+    return type(value) not in _BUILT_IN and (
         dependencies.is_into_dataframe(value)
         or is_instance(value, "xarray", "DataArray", "Dataset")
         or is_instance(value, "pyarrow", "RecordBatch")
@@ -103,7 +110,7 @@ def is_labelled(value: Any) -> bool:
     )
 
 
-def holds(value: Any, kinds: Any) -> bool:
+def holds(value: Iterable[Any], kinds: Any) -> bool:
     """Whether the items of a list, None aside, are all of these kinds."""
     found = set(map(type, value)) - {type(None)}
     return bool(found) and all(issubclass(kind, kinds) for kind in found)
@@ -114,8 +121,14 @@ def is_numbers(value: Any) -> bool:
     if type(value) not in (list, tuple) or not value:
         return False
     if type(value[0]) in (list, tuple):
-        return all(is_numbers(row) and len(row) == len(value[0]) for row in value)
+        is_even = set(map(type, value)) <= {list, tuple} and len(set(map(len, value))) == 1
+        return is_even and is_numbers(list(chain.from_iterable(value)))
     return holds(value, numbers.Real | np.bool_) and not isinstance(value[0], np.timedelta64)
+
+
+def is_atom(value: Any) -> bool:
+    """Whether this is one of Python's numbers or strings, or None, which need no copy."""
+    return type(value) in (float, int, str, bool, type(None))
 
 
 def is_labels(value: Any) -> bool:
@@ -175,6 +188,10 @@ def is_categorical(column: nw.Series[Any] | None) -> bool:
     return column is not None and column.dtype in (nw.Categorical, nw.Enum)
 
 
+def is_periods(column: nw.Series[Any]) -> bool:
+    return is_instance(getattr(column.to_native(), "dtype", None), "pandas", "PeriodDtype")
+
+
 def declared_categories(column: nw.Series[Any]) -> list[Any] | None:
     """The labels of a categorical column, in the order of their codes. None for a polars
     `Categorical`, whose codes come from a table that the whole process shares."""
@@ -229,6 +246,8 @@ def _column_values(name: str, column: nw.Series[Any], labels: Any = None) -> np.
         )
     if column.dtype == nw.String:
         return None
+    if is_periods(column):
+        return column.to_native().dt.start_time.to_numpy()
     array = (column.cast(nw.Float64) if column.dtype.is_decimal() else column).to_numpy()
     if array.dtype != object:
         return array

@@ -16,11 +16,12 @@ from narwhals import dependencies
 from bayesjax.frontend.containers import (
     as_frame,
     as_series,
-    holds,
     in_container,
+    is_atom,
     is_instance,
     is_numbers,
     is_pandas,
+    is_periods,
     is_sparse,
     is_xarray,
     private,
@@ -58,8 +59,16 @@ def _copied_table(table: Any) -> Any:
     return table[np.arange(len(table))]
 
 
+def _python_numbers(items: Any) -> Any:
+    if type(items[0]) in (list, tuple):
+        return type(items)(map(_python_numbers, items))
+    return type(items)([x.item() if isinstance(x, np.generic) else x for x in items])
+
+
 def snapshot(value: Any) -> Any:
     """A widened copy, in the same container, which later changes to the original leave alone."""
+    if is_atom(value):
+        return value
     if isinstance(value, np.ndarray):
         return private(unmasked(value) if isinstance(value, np.ma.MaskedArray) else value)
     if isinstance(value, np.floating | np.integer):
@@ -70,11 +79,7 @@ def snapshot(value: Any) -> Any:
         with jax.enable_x64():
             return jax.device_put(private(np.asarray(value)))
     if is_numbers(value):
-        if type(value[0]) in (list, tuple) or not holds(value, (int, float)):
-            return type(value)(
-                x.item() if isinstance(x, np.generic) else snapshot(x) for x in value
-            )
-        return value[:]
+        return _python_numbers(value)
     if (frame := as_frame(value)) is not None:
         return _copied_table(frame).to_native()
     if (column := as_series(value)) is not None and getattr(value, "nlevels", 1) == 1:
@@ -86,9 +91,21 @@ def snapshot(value: Any) -> Any:
     return fresh(value)
 
 
+def _lazy_copy(frame: Any) -> Any:
+    """pandas copies a column when it is first written to, but not through the `.values` of one
+    that NumPy does not hold."""
+    own = frame.copy(deep=False)
+    for index, dtype in enumerate(frame.dtypes):
+        if not isinstance(dtype, np.dtype):
+            own.isetitem(index, frame.iloc[:, index].array.copy())
+    return own
+
+
 def fresh(value: Any, writable: bool = False) -> Any:
     """A snapshot's value for one run of a model, which cannot change the snapshot through it.
     Arrays of numbers are read-only views, unless they must be `writable`."""
+    if is_atom(value):
+        return value
     if isinstance(value, np.ndarray):
         return value.view() if is_frozen(value) and not writable else value.copy()
     if type(value) in (list, tuple):
@@ -98,7 +115,9 @@ def fresh(value: Any, writable: bool = False) -> Any:
         return value.copy(data=fresh(value.values, writable))
     if is_instance(value, "polars", "DataFrame", "Series"):
         return value.clone()
-    if is_instance(value, "pandas.api.extensions", "ExtensionArray") or is_pandas(value):
+    if is_pandas(value):
+        return value.copy() if writable or value.ndim == 1 else _lazy_copy(value)
+    if is_instance(value, "pandas.api.extensions", "ExtensionArray"):
         return value.copy()
     if is_sparse(value) or dependencies.is_pandas_index(value):
         return value.copy()
@@ -120,6 +139,9 @@ def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:
 
 def _column_like(old: nw.Series[Any], array: np.ndarray) -> nw.Series[Any]:
     new, zone = column_for(old, old.name, array), getattr(old.dtype, "time_zone", None)
+    if is_periods(old):
+        periods = new.to_native().dt.to_period(old.to_native().dtype.freq)
+        return nw.from_native(periods, series_only=True)
     return new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else new
 
 

@@ -3,7 +3,8 @@
 Every comparison with NaN or NaT is false, so `x > 0` files a missing row with the negative ones,
 and no NaN ever reaches JAX. Such a model treats the gap exactly as it treats one extreme and not
 the other, whereas a model that masks the row treats it like both, and one that imputes it like
-neither.
+neither. A feature of the calendar, such as a weekend, is tried likewise on a year's dates. Neither
+counts against a model that has asked which rows are missing, as `x.isna() | (x > 0)` does.
 
 A cast turns NaT or NaN into the least 64-bit integer. That shows when the cast is made to give
 another number, or as a row that lies centuries from the rest.
@@ -12,22 +13,31 @@ another number, or as a row that lies centuries from the rest.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesjax.errors import DataError
+from bayesjax.frontend import labelled
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import first, has_gaps, row_name
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Trace
-from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import Node, is_key, owned, substitute
+from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.nodes import Node, is_key, is_user_file, owned, substitute
 from bayesjax.graph.program import frontier
+from bayesjax.graph.repeats import evaluate_shared
 
 _EXTREME = 1e30
 _FAR = 2**62  # half as far from zero as NaT is
+_STRIDE = np.timedelta64(31 * 24 + 2, "h")  # Twelve cover the months, the weekdays and the clock.
+_QUESTIONS = {
+    "fillna", "fmax", "fmin", "isna", "isnan", "isnat", "isnull", "nan_to_num", "notna", "notnull",
+}  # fmt: skip
 
 
 class Outputs(NamedTuple):
@@ -37,7 +47,7 @@ class Outputs(NamedTuple):
     point: Mapping[Node, Any]
 
     def totals(self) -> dict[str, float]:
-        values = evaluate(list(self.nodes.values()), self.point)
+        values = evaluate_shared(list(self.nodes.values()), self.point)
         return {name: float(np.sum(value)) for name, value in zip(self.nodes, values)}
 
 
@@ -72,6 +82,102 @@ def _error(site: str, how: str, gaps: Mapping[str, np.ndarray]) -> DataError:
     )
 
 
+def _asked_about(run: Callable[[], Any], gaps: Mapping[str, np.ndarray]) -> set[str]:
+    """The columns whose gaps the model looks for or fills, in them or in what it computes from
+    them. Only calls that pass through Python show, which NumPy's on plain floats do not."""
+    found: set[str] = set()
+
+    def watch(frame: FrameType, event: str, _: Any) -> None:
+        name = frame.f_code.co_name
+        if event != "call" or frame.f_back is None:
+            return
+        if name == "__array_ufunc__":
+            name = getattr(frame.f_locals.get("ufunc"), "__name__", "")
+        caller = frame.f_back.f_code.co_filename
+        if name in _QUESTIONS and (is_user_file(caller) or caller == labelled.__file__):
+            names, rest, _, values = inspect.getargvalues(frame)
+            subjects = [values[key] for key in [*names[:1], rest] if key]
+            for _, seen in Arguments((subjects,), {}, ("",)).numbers():
+                same = (key for key, array in gaps.items() if array.shape == seen.shape)
+                found.update(key for key in same if np.isnan(seen[np.isnan(gaps[key])]).all())
+
+    profile = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        run()
+    finally:
+        sys.setprofile(profile if callable(profile) else None)
+    return found
+
+
+def _later(dates: np.ndarray, strides: Any) -> np.ndarray:
+    """The earliest of some dates or durations, moved on by numbers of `_STRIDE`."""
+    known = dates[~np.isnat(dates)]
+    start = known.min() if known.size else np.zeros((), dates.dtype)
+    is_months = dates.dtype.kind == "m" and np.datetime_data(dates.dtype)[0] in "YM"
+    return np.asarray(start + strides * (1 if is_months else _STRIDE)).astype(dates.dtype)
+
+
+class _Trials:
+    """Runs of a model with other values in some columns."""
+
+    def __init__(self, run: Callable[[Arguments], Outputs], given: Outputs, arguments: Arguments):
+        self._run, self._given, self._arguments = run, given, arguments
+        self._as_is = given.totals()
+
+    def _altered(self, changed: Mapping[str, np.ndarray]) -> Outputs | None:
+        with contextlib.suppress(Exception):  # The model's structure depends on what is missing.
+            return self._run(self._arguments.with_columns(changed))
+        return None
+
+    def _extremes(self, gaps: Mapping[str, np.ndarray]) -> list[Outputs | None]:
+        return [self._altered({n: _filled(a, sign) for n, a in gaps.items()}) for sign in (-1, 1)]
+
+    def _mimicked(self, fillings: Iterable[Outputs | None]) -> str | None:
+        """A site that is as it would be with some of these fillings, but not with all."""
+        totals = [own.totals() for own in fillings if own]
+        same = {site: {own.get(site) == x for own in totals} for site, x in self._as_is.items()}
+        return next((site for site in same if len(same[site]) > 1), None)
+
+    def _check_casts(self, gaps: Mapping[str, np.ndarray], others: list[Outputs | None]) -> None:
+        plain = {name for name, leaf in self._arguments.leaves() if isinstance(leaf, np.ndarray)}
+        if arrays := {name: a.view(_Marked) for name, a in gaps.items() if name in plain}:
+            others = [*others, self._altered(arrays)]
+        for site, value in (item for other in others if other for item in other.totals().items()):
+            if not np.array_equal(value, self._as_is.get(site, value), equal_nan=True):
+                raise _error(site, "a cast", gaps)
+
+    def _unasked(self, gaps: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        asked = _asked_about(lambda: self._altered({}), gaps)
+        return {name: array for name, array in gaps.items() if name not in asked}
+
+    def _check_comparisons(self, gaps: Mapping[str, np.ndarray], extremes: Any) -> None:
+        if (site := self._mimicked(extremes)) and (rest := self._unasked(gaps)):
+            site = site if len(rest) == len(gaps) else self._mimicked(self._extremes(rest))
+            if site:
+                raise _error(site, "a comparison", rest)
+
+    def check_numbers(self, gaps: Mapping[str, np.ndarray]) -> None:
+        self._check_casts(gaps, [])
+        self._check_comparisons(gaps, self._extremes(gaps))
+
+    def check_dates(self, gaps: Mapping[str, np.ndarray]) -> None:
+        low, high = self._extremes(gaps)
+        self._check_casts(gaps, [low and _without_far_rows(self._given, low, gaps)])
+        self._check_comparisons(gaps, [low, high])
+        order = {n: np.arange(a.size).reshape(a.shape) % 97 for n, a in gaps.items()}
+        other = self._altered({name: _later(a, order[name]) for name, a in gaps.items()})
+        if other and other.totals() == self._as_is:
+            return  # The model does not read them.
+        if rest := self._unasked(gaps):
+            year = (
+                self._altered({n: np.where(np.isnat(a), _later(a, i), a) for n, a in rest.items()})
+                for i in range(1, 13)
+            )
+            if site := self._mimicked(year):
+                raise _error(site, "a feature of the calendar", rest)
+
+
 @np.errstate(all="ignore")
 def check_gaps(run: Callable[[Arguments], Outputs], given: Outputs, arguments: Arguments) -> None:
     """Stop if a missing value in the arguments acts as a number in the `given` outputs. `run`
@@ -80,28 +186,11 @@ def check_gaps(run: Callable[[Arguments], Outputs], given: Outputs, arguments: A
     gaps = {name: array for name, array in suspects if np.isnan(array).any()}
     if not gaps:
         return
-
-    def altered(changed: Mapping[str, np.ndarray]) -> Outputs | None:
-        with contextlib.suppress(Exception):  # The model's structure depends on what is missing.
-            return run(arguments.with_columns(changed))
-        return None
-
-    dates = {name: array for name, array in gaps.items() if array.dtype.kind in "mM"}
-    numbers = {name: array for name, array in gaps.items() if name not in dates}
-    plain = {name for name, leaf in arguments.leaves() if isinstance(leaf, np.ndarray)}
-    as_is = given.totals()
-    for own in filter(None, (dates, numbers)):
-        low, high = (altered({n: _filled(a, sign) for n, a in own.items()}) for sign in (-1, 1))
-        casts = [_without_far_rows(given, low, dates)] if low and own is dates else []
-        if arrays := {name: a.view(_Marked) for name, a in own.items() if name in plain}:
-            casts += filter(None, [altered(arrays)])
-        for site, value in (item for other in casts for item in other.totals().items()):
-            if not np.array_equal(value, as_is.get(site, value), equal_nan=True):
-                raise _error(site, "a cast", own)
-        below, above = (low.totals(), high.totals()) if low and high else ({}, {})
-        for site, value in as_is.items():
-            if (below.get(site) == value) != (above.get(site) == value):
-                raise _error(site, "a comparison", own)
+    trials = _Trials(run, given, arguments)
+    if dates := {name: array for name, array in gaps.items() if array.dtype.kind in "mM"}:
+        trials.check_dates(dates)
+    if numbers := {name: array for name, array in gaps.items() if name not in dates}:
+        trials.check_numbers(numbers)
 
 
 def _without_far_rows(given: Outputs, filled: Outputs, dates: Mapping[str, np.ndarray]) -> Outputs:
@@ -127,11 +216,12 @@ def _is_far(values: np.ndarray, usual: np.ndarray, dates: np.ndarray) -> np.ndar
         return np.abs(values) >= _FAR
     span = np.ptp(dates[~missing]).astype("m8[s]").astype(float) + 1
     ratio, varies = max(_FAR / (1e9 * span), 3.0), np.ptp(usual, axis=0) > 0
+    beyond = varies & (np.abs(values) > ratio * np.abs(usual).max(axis=0))
     if values.shape[: dates.ndim] != dates.shape:  # such as differences of the dates
-        return varies & (np.abs(values) > ratio * np.abs(usual).max(axis=0))
+        return beyond
     rest = values[~missing]
     far = np.abs(values - rest[0]) > ratio * np.ptp(rest, axis=0)
-    return far & (np.ptp(usual[~missing], axis=0) > 0)
+    return (far | beyond) & (np.ptp(usual[~missing], axis=0) > 0)
 
 
 def check_compared_gaps(

@@ -16,7 +16,8 @@ from bayesjax.errors import DataError, warn
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import quote_line
 from bayesjax.graph.evaluate import running_body, value_of
-from bayesjax.graph.nodes import Node, ancestors, user_line
+from bayesjax.graph.nodes import Node, ancestors, substitute, user_line, varying
+from bayesjax.graph.repeats import evaluate_shared
 
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 
@@ -30,9 +31,14 @@ class _Lookup(NamedTuple):
 
 
 def check_indices(
-    outputs: Iterable[tuple[str, Node]], arguments: Arguments, masks: Mapping[str, np.ndarray]
+    outputs: Iterable[tuple[str, Node]],
+    arguments: Arguments,
+    masks: Mapping[str, np.ndarray],
+    point: Mapping[Node, Any] | None = None,
 ) -> None:
-    """Stop on an index out of range, and warn of negative codes, in the unmasked rows of sites."""
+    """Stop on an index out of range, and warn of negative codes, in the unmasked rows of sites.
+    With a `point` to try the model at, an index passes if the model discards what it reads."""
+    outputs = list(outputs)
     seen: set[Node] = set()
     for site, output in outputs:
         for node, (index, size, lenient) in _lookups([output], {}, seen):
@@ -41,6 +47,9 @@ def check_indices(
             indices = value_of(index)
             if lenient and not _is_one_based(indices, size):
                 continue
+            is_outside = indices.max(initial=0) >= size or indices.min(initial=0) < -size
+            if is_outside and point and _is_discarded(node, [n for _, n in outputs], point):
+                continue
             counted = masks[site] if site in masks and masks[site].shape == indices.shape else True
             _check(site, node, indices, counted, size, arguments)
 
@@ -48,6 +57,19 @@ def check_indices(
 def varying_indices(outputs: list[Node]) -> list[tuple[Node, int]]:
     """The indices that depend on variables, each with the size of the axis that it runs along."""
     return [(index, size) for _, (index, size, _) in _lookups(outputs, {}, set()) if index.varies]
+
+
+def _is_discarded(lookup: Node, outputs: list[Node], point: Mapping[Node, Any]) -> bool:
+    """Whether the outputs are the same with NaN for what is out of range, as they are in
+    `jnp.where(known, effect[group], 0)`."""
+    if lookup.op != "gather" or lookup.dtype.kind != "f" or lookup not in varying(outputs):
+        return False
+    params = {**lookup.params, "mode": GatherScatterMode.FILL_OR_DROP, "fill_value": np.nan}
+    filled = Node("gather", lookup.inputs, lookup, lookup.function, params)
+    spoilt = substitute(outputs, {node: node for node in point} | {lookup: filled})
+    pairs = [(old, new) for old, new in zip(outputs, spoilt) if old is not new]
+    values = (evaluate_shared(pair, point) for pair in pairs)
+    return all(np.isfinite(old).all() and np.array_equal(old, new) for old, new in values)
 
 
 def _is_one_based(indices: np.ndarray, size: int) -> bool:

@@ -81,6 +81,7 @@ class Origin:
     inspected: Callable[[Hashable], None]  # notes where one was made that is taken for an array
     categories: Mapping[Any, Sequence[Any]]  # by column, where a column declares none
     rows: Any = None  # a pandas index that came with the data, so that integers mean positions
+    is_frame: bool = False  # whether the argument is one
 
 
 def stand_in(value: Any, origin: Origin, is_argument: bool = False) -> Any:
@@ -292,11 +293,25 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             return self._as_array()[key]  # a row, where polars would give a frame
         own_rows = self._has_own_rows
         if own_rows and self._source.ndim == 1:
+            self._require_one_row(_plain(key))
             with contextlib.suppress(Exception):
                 return self._rows(self._source.iloc[_plain(key)])
         result = self._either(operator.getitem, self, key)
         is_frame = own_rows and self._source.ndim == 2 and isinstance(result, _Forwarding)
         return self._rows(result._source) if is_frame else result
+
+    def _require_one_row(self, key: Any) -> None:
+        """Code that is given a frame was written for pandas, where these integers are labels."""
+        index, keys = self._source.index, np.ravel(None if isinstance(key, tuple) else key)
+        if not self._origin.is_frame or keys.dtype.kind not in "iu" or index.dtype.kind not in "iu":
+            return
+        is_both = np.isin(keys, index).all() and np.all((keys >= 0) & (keys < len(index)))
+        if is_both and not np.array_equal(index[keys], keys):
+            raise AmbiguousData(
+                f"The model indexes `{self._origin.name}` by integers, which are labels to pandas "
+                "and positions to an array, and here those are different rows. Say which, with "
+                "`.loc` or `.iloc`."
+            )
 
     def _rows(self, chosen: Any) -> Any:
         rows = chosen.index if is_pandas(chosen) else None
@@ -309,6 +324,8 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             isinstance(k, int | slice | np.integer | np.ndarray) for k in _native(keys)
         )
         by_position = is_position and self._has_own_rows and len(keys) == self._source.ndim
+        if by_position and len(keys) == 1:
+            self._require_one_row(_plain(key))
         (self._source.iloc if by_position else self._source)[_native(key)] = _native(value)
 
     def __delitem__(self, key: Any) -> None:
@@ -395,8 +412,11 @@ class Proxy(_Forwarding):
         return lambda: jax.numpy.asarray(self._as_array())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("inplace") or getattr(self._source, "__name__", "") in _EDITING_METHODS:
+        name = getattr(self._source, "__name__", "")
+        if kwargs.get("inplace") or name in _EDITING_METHODS:
             self._require_editable()
+        if name in ("eval", "query"):  # pandas finds `@limit` among its caller's variables.
+            kwargs["level"] = kwargs.get("level", 0) + 1
         return stand_in(self._source(*_native(args), **_native(kwargs)), self._origin)
 
     def __len__(self) -> int:

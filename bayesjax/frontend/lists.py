@@ -112,7 +112,8 @@ class _Numbers(StandIn):
         return self._elementwise(operator.add, other, True)
 
     def __mul__(self, other: Any) -> Any:
-        if isinstance(other, numbers.Integral) and int(other) >= 0 and self._means_list("*"):
+        is_count = isinstance(other, numbers.Integral) and int(other) >= 0
+        if is_count and (self._is_joined or self._means_list("*")):
             return self._like([*self] * int(other))
         return self._elementwise(operator.mul, other)
 
@@ -203,6 +204,7 @@ class NumberList(_Sequence, list):  # type: ignore[misc]
         if not isinstance(result, list | np.ndarray):
             return result
         self[:] = result if isinstance(result, list) else result.tolist()
+        self._is_joined = getattr(result, "_is_joined", False)
         return self
 
     def __iadd__(self, other: Any) -> Any:

@@ -15,16 +15,19 @@ import jax
 import numpy as np
 
 from bayesjax.frontend.integers import out_of_range
+from bayesjax.graph.capture import Body
 from bayesjax.graph.evaluate import MOVES, compute, evaluate, running_body
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key
+from bayesjax.graph.program import Scan
 
 _ARITHMETIC = {
     "add", "convert_element_type", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "neg",
-    "reduce_prod", "reduce_sum", "scatter-add", "square", "sub",
+    "polynomial", "reduce_prod", "reduce_sum", "scatter-add", "square", "sub",
 }  # fmt: skip
 # Hashes and random number generators wrap around on purpose, and then take the bits apart.
 _BITWISE = {"and", "bitcast_convert_type", "or", "shift_left", "shift_right_logical", "xor"}
 _EXPONENT_BITS = 6  # all that JAX reads of an integer array of exponents
+_FOLLOWED = 64  # steps of a loop, within which whatever doubles at each will overflow
 
 
 class Wrapped(NamedTuple):
@@ -60,8 +63,12 @@ def _bound(node: Node, inputs: list[float]) -> float:
             return math.prod(inputs)
         case "square" | "integer_pow":
             return _power(inputs[0], node.params.get("y", 2))
-        case "reduce_sum" | "cumsum" | "scatter-add":
-            return count * max(inputs) + inputs[0]
+        case "reduce_sum" | "cumsum":
+            return count * inputs[0]
+        case "scatter-add":
+            return inputs[0] + count * inputs[2]
+        case "polynomial":
+            return sum(size * _power(inputs[0], i) for i, size in enumerate(inputs[1:]) if size)
         case "reduce_prod" | "cumprod":
             return _power(inputs[0], count)
         case "dot_general":
@@ -79,10 +86,14 @@ def _bound(node: Node, inputs: list[float]) -> float:
     return max(inputs, default=0.0)
 
 
-def _bounds(order: Sequence[Node], given: Mapping[Node, float]) -> dict[Node, float]:
-    """For each node that does not depend on random bits, nor on a variable that is not given. Only
-    those of integer nodes mean anything."""
-    needed = set(ancestors(n for n in order if _is_integer(n) and n.op in _ARITHMETIC))
+def _bounds(
+    order: Sequence[Node], given: Mapping[Node, float], wanted: Sequence[Node] = ()
+) -> dict[Node, float]:
+    """For the arithmetic and the `wanted` nodes, unless they depend on random bits or on a variable
+    that is not given. Only those of integer nodes mean anything."""
+    needed = set(
+        ancestors([*wanted, *(n for n in order if _is_integer(n) and n.op in _ARITHMETIC)])
+    )
     bounds = dict(given)
     for node in (node for node in order if node in needed and node.op != "variable"):
         if (node.dtype is not None and is_key(node.dtype)) or node.op.startswith("threefry"):
@@ -108,20 +119,54 @@ def _is_suspect(node: Node, bounds: Mapping[Node, float]) -> bool:
     return changes_sign or not bounds[node] <= np.iinfo(node.dtype).max
 
 
-def _loops(
-    order: Sequence[Node], given: Mapping[Node, float]
-) -> list[tuple[Any, dict[Node, Node]]]:
-    """The outputs of each loop body with arithmetic that may overflow, and its integer operands."""
+class _Loop(NamedTuple):
+    """A body, with the outer node of each integer variable that is known. `carries` gives the next
+    value of those that a scan carries."""
+
+    outputs: Sequence[Node]
+    operands: dict[Node, Node]
+    carries: dict[Node, Node]
+    steps: range
+
+
+def _loop(node: Node, body: Body, given: Mapping[Node, float]) -> _Loop:
+    scan, operands, carries, steps = node.function, dict(body.operands), {}, range(1)
+    if isinstance(scan, Scan):
+        carried = [inner for inner in body.inputs if inner not in operands]
+        operands = dict(zip(body.inputs, node.inputs[len(node.inputs) - len(body.inputs) :]))
+        carries, steps = dict(zip(carried, body.outputs)), range(scan.length)
+        steps = steps[::-1] if scan.reverse else steps
+    known = {i: o for i, o in operands.items() if _is_integer(o) and (not o.varies or o in given)}
+    while unknown := [i for i in carries if i in known and _is_unknown(carries[i], known)]:
+        del known[unknown[0]]
+    return _Loop(body.outputs, known, {i: carries[i] for i in carries if i in known}, steps)
+
+
+def _carried_bounds(loop: _Loop, sizes: Mapping[Node, float]) -> dict[Node, float]:
+    """Over all the steps of a loop. After the first few, each is taken to grow as a power of the
+    step: anything faster has overflowed by then."""
+    results, history = list(loop.carries.values()), [dict(sizes)]
+    order = ancestors(results)
+    for _ in loop.steps[:_FOLLOWED] if results else ():
+        bounds, last = _bounds(order, history[-1], results), history[-1]
+        history.append(
+            last | {i: max(last[i], bounds.get(r, 0.0)) for i, r in loop.carries.items()}
+        )
+    doublings, halfway = math.log2(max(len(loop.steps) / _FOLLOWED, 1)), history[len(history) // 2]
+    return {
+        node: size * _power(size / max(halfway[node], 1.0), doublings) if size < math.inf else size
+        for node, size in history[-1].items()
+    }
+
+
+def _loops(order: Sequence[Node], given: Mapping[Node, float]) -> list[_Loop]:
+    """Those with arithmetic that may overflow."""
     found = []
-    for body in filter(None, map(running_body, order)):
-        known = {
-            inner: outer
-            for inner, outer in body.operands.items()
-            if _is_integer(outer) and (not outer.varies or outer in given)
-        }
-        sizes = {i: given[o] if o.varies else largest(evaluate([o])[0]) for i, o in known.items()}
-        if may_overflow(body.outputs, sizes):
-            found.append((body.outputs, known))
+    for loop in (_loop(node, body, given) for node in order if (body := running_body(node))):
+        operands = loop.operands.items()
+        sizes = {i: given[o] if o.varies else largest(evaluate([o])[0]) for i, o in operands}
+        if may_overflow(loop.outputs, _carried_bounds(loop, sizes)):
+            found.append(loop)
     return found
 
 
@@ -203,11 +248,12 @@ def find_overflow(outputs: Sequence[Node]) -> Wrapped | None:
     discrete = [n for n in order if n.op == "variable" and n.dtype == np.int64]
     if found := _wrapped(outputs, {node: np.ones(node.shape, int) for node in discrete}):
         return found
-    for inner_outputs, operands in _loops(order, {}):
-        values = dict(zip(operands, evaluate(list(operands.values()))))
+    for loop in _loops(order, {}):
+        values = dict(zip(loop.operands, evaluate(list(loop.operands.values()))))
         stepped = [node for node, value in values.items() if value.ndim > node.ndim]
-        for step in range(len(values[stepped[0]]) if stepped else 1):
-            rows = {node: np.asarray(values[node][step]) for node in stepped}
-            if found := _wrapped(inner_outputs, values | rows):
+        for step in loop.steps if stepped or loop.carries else [0]:
+            point = values | {node: np.asarray(values[node][step]) for node in stepped}
+            if found := _wrapped(loop.outputs, point):
                 return found
+            values.update(zip(loop.carries, evaluate(list(loop.carries.values()), point)))
     return None

@@ -29,6 +29,7 @@ from bayesjax.frontend.lists import Usage, list_stand_in
 type Fresh = Callable[[], Arguments]
 
 _MOST_ARRAYS = 4  # made one run at a time, before all lists or categoricals are at once
+_SHORT = 64  # items, up to which a list may be a pytree or a setting, rather than a column
 
 
 class Columns(Enum):
@@ -54,6 +55,7 @@ class Reading:
     lists: Lists = Lists.BOTH
     editable: frozenset[Hashable] = frozenset()  # where the model gets a stand-in that it edits
     arrays: frozenset[Hashable] = frozenset()  # the lists and categoricals that JAX has refused
+    plain: frozenset[str] = frozenset()  # the lists that a stand-in would change the meaning of
     writable: bool = False  # whether arrays are copies, rather than read-only views
     elementwise: bool = False  # whether `2 * x` doubles the numbers in a list, or repeats them
 
@@ -64,7 +66,10 @@ class Reading:
         training = dict(source.columns() + source.leaves())
 
         def give(name: str, leaf: Any) -> Any:
-            if containers.is_numbers(leaf) and self.lists is not Lists.NATIVE:
+            if containers.is_atom(leaf):
+                return leaf
+            is_plain = self.lists is Lists.NATIVE or name in self.plain
+            if not is_plain and containers.is_numbers(leaf):
                 is_array = self.lists is Lists.ARRAYS or name in self.arrays
                 return list_stand_in(name, leaf, usage, is_array)
             if self.columns is Columns.NATIVE or not _is_foreign(leaf):
@@ -79,11 +84,9 @@ class Reading:
                 usage.inspect,
                 _undeclared_categories(training.get(name), leaf),
                 leaf.index if containers.is_pandas(leaf) else None,
+                as_frame(leaf) is not None,
             )
-            # A stand-in that refuses edits protects the numbers itself.
-            is_safe = containers.is_pandas(leaf) and name not in self.editable
-            own = leaf.copy(deep=False) if is_safe else copies.fresh(leaf, self.writable)
-            return stand_in(own, origin, is_argument=True)
+            return stand_in(copies.fresh(leaf, self.writable), origin, is_argument=True)
 
         return arguments.mapped(give)
 
@@ -109,7 +112,7 @@ def _undeclared_categories(training: Any, leaf: Any) -> dict[Any, list[Any]]:
 
 def _readings(arguments: Arguments) -> tuple[list[Reading], list[Reading]]:
     """Those that keep every meaning, in the order to try them; and the last resorts."""
-    leaves = [leaf for _, leaf in arguments.leaves()]
+    leaves = [leaf for _, leaf in arguments.leaves() if not containers.is_atom(leaf)]
     foreign, lists = any(map(_is_foreign, leaves)), any(map(containers.is_numbers, leaves))
     kinds = [Lists.BOTH, Lists.ARRAYS] if lists else [Lists.BOTH]
     columns = [Columns.NATIVE, Columns.LABELLED] if foreign else [Columns.NATIVE]
@@ -132,8 +135,7 @@ def first_that_runs[T](
         except (AmbiguousData, Overflow):
             raise
         except Exception as error:
-            # Our own complaints are about the model, not about what its arguments are held in.
-            if not errors and isinstance(error, Error) and error.__cause__ is None:
+            if not errors and _is_verdict(error):
                 raise
             errors.append(error)
             for own in filter(None, (error, error.__cause__)):  # They hold that run's data.
@@ -144,13 +146,22 @@ def first_that_runs[T](
     raise about_data[0] if about_data else (plain or errors)[-1]
 
 
+def _is_verdict(error: Exception) -> bool:
+    """Our own complaints are about the model, not about what its arguments are held in."""
+    return isinstance(error, Error) and error.__cause__ is None
+
+
 def _with_one_meaning[T](
     run: Callable[[Fresh], T],
     arguments: Arguments,
     reading: Reading,
     agree: Callable[[T, T], bool],
 ) -> tuple[Reading, T]:
-    """Where the model applies to a list an operator that arrays have too, try both meanings."""
+    """Where the model applies to a list an operator that arrays have too, try both meanings.
+
+    `type(x)` and JAX's pytrees tell a stand-in from a list, and leave no sign of it. So the model
+    is tried with the short lists themselves too, and that run counts if it differs.
+    """
     usage = Usage()
 
     def attempt(**changes: Any) -> tuple[Reading, T] | None:
@@ -159,13 +170,25 @@ def _with_one_meaning[T](
             return _adapting(run, arguments, other, Usage(other.elementwise))
         return None
 
+    def with_plain_lists(used: Reading) -> tuple[Reading, T] | None:
+        short = (n for n, x in arguments.leaves() if type(x) in (list, tuple) and _is_short(x))
+        plain = frozenset(short) - usage.as_arrays
+        choices = filter(None, dict.fromkeys([plain, plain - used.arrays]))
+        return next(filter(None, (attempt(**vars(used) | {"plain": own}) for own in choices)), None)
+
     try:
         as_lists = _adapting(run, arguments, reading, usage)
-    except Exception:
-        if not usage.ambiguous:
-            raise
-        return _adapting(run, arguments, replace(reading, elementwise=True), Usage(True))
-    as_arrays = attempt(elementwise=True) if usage.ambiguous else None
+    except Exception as error:
+        if usage.ambiguous:
+            return _adapting(run, arguments, replace(reading, elementwise=True), Usage(True))
+        is_final = _is_verdict(error) and not isinstance(error, AmbiguousData | Overflow)
+        if is_final and (found := with_plain_lists(reading)):
+            return found
+        raise
+    if not usage.ambiguous:
+        found = None if reading.lists is Lists.NATIVE else with_plain_lists(as_lists[0])
+        return found if found and not agree(as_lists[1], found[1]) else as_lists
+    as_arrays = attempt(elementwise=True)
     if as_arrays is None or agree(as_lists[1], as_arrays[1]):
         return as_lists
     doubtful = [name for name in usage.ambiguous if name not in usage.as_arrays]
@@ -177,6 +200,10 @@ def _with_one_meaning[T](
         if type(leaves[name]) is list:
             raise _two_meanings(name, usage.ambiguous[name])
     return as_lists
+
+
+def _is_short(items: Any) -> bool:
+    return len(items) <= _SHORT and containers.is_numbers(items)
 
 
 def _two_meanings(name: str, symbol: str) -> AmbiguousData:

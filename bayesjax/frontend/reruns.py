@@ -79,7 +79,10 @@ def _unmatched(constants: Iterable[np.ndarray], others: Sequence[np.ndarray]) ->
 def _agree(left: Run, right: Run) -> bool:
     own, others = left.constants, right.constants
     shapes = [node.shape for node in left.nodes] == [node.shape for node in right.nodes]
-    return shapes and not _unmatched(own, others) and not _unmatched(others, own)
+    in_order = len(own) != len(others) or all(
+        a.shape == b.shape and _close(a, b) for a, b in zip(own, others)
+    )
+    return shapes and in_order and not _unmatched(own, others) and not _unmatched(others, own)
 
 
 def _attempt(run: Runner, arguments: Arguments, raising: Any = ()) -> Run | None:

@@ -97,12 +97,13 @@ class Simulation(NamedTuple):
         """Stop if the outputs cannot be drawn, or if the data would make nonsense of them."""
         for problem in self.problems:
             raise ModelError(problem)
-        check_indices(self.outputs.items(), self.arguments, {})
         point = {node: latents[name].reshape(node.shape) for name, node in self.given.items()}
         # Any values will do for the draws, and JAX would take long to compile a sampler.
         noise = filter(None, (site.noise for site in self.sites.values()))
         point |= {node: np.ones(node.shape, node.dtype) for node in noise}
         point[self.bits] = np.zeros(2, np.uint32)
+        read = [(name, n) for name in self.outputs for n in self.sites[name].parameters]
+        check_indices([*self.outputs.items(), *read], self.arguments, {}, point)
         checks.check_simulation(self.terms, self.arguments, point)
 
 

@@ -2,7 +2,8 @@
 
 In 64 bits such code mixes the two widths. `jax.numpy` promotes them, but loops, conditionals and
 much of `jax.lax` raise a TypeError. A model that fails so is traced again, with the arguments of
-those functions widened to 64 bits, and likewise the results of their bodies.
+those functions widened to 64 bits, and likewise the results of their bodies and each `dtype` that
+the model's own code passes to JAX.
 
 A profile function does the widening as each call begins. Unlike a patch of `jax.lax`, it affects
 only this thread, and it also sees a function that the model imported by name.
@@ -20,9 +21,13 @@ from types import FrameType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.ode import odeint
+
+from bayesjax.errors import Error
+from bayesjax.graph.nodes import is_user_file
 
 _STRICT = frozenset(
     inspect.unwrap(function).__code__
@@ -35,8 +40,13 @@ _STRICT = frozenset(
     )
 )  # fmt: skip
 _WIDER = {"int32": np.int64, "float32": np.float64, "complex64": np.complex128}
-_NARROW_TYPE = re.compile(r"\b(int32|i32|float32|f32|complex64)\b")
+_NARROW_TYPE = re.compile(r"\b(int32|i32|float32|f32|complex64|dtype)\b")
 _JAX = os.path.dirname(jax.__file__) + os.sep
+# Those of JAX's public functions, of `jnp.float32(x)` and of a tracer's methods.
+_WRAPPERS = {
+    function.__code__
+    for function in (lax.scan, type(jnp.float32).__call__, jax.core.Tracer.astype)  # type: ignore[attr-defined]
+}
 
 
 def _wide_array(leaf: Any) -> Any:
@@ -45,19 +55,28 @@ def _wide_array(leaf: Any) -> Any:
     return leaf if wider is None else leaf.astype(wider)
 
 
+def _wide_type(dtype: Any) -> Any:
+    return _WIDER.get(getattr(dtype, "__name__", str(dtype)), dtype)
+
+
 def _wide_body(body: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: jax.tree.map(_wide_array, body(*args))
 
 
-def _widen_arguments(frame: FrameType, event: str, _: Any) -> None:
-    if event != "call" or frame.f_code not in _STRICT:
+def _widen_arguments(libraries: bool, frame: FrameType, event: str, _: Any) -> None:
+    code, caller = frame.f_code, frame.f_back
+    if event != "call" or not (code in _STRICT or "dtype" in code.co_varnames):
         return
-    caller = frame.f_back
-    if caller and caller.f_code is lax.scan.__code__:  # the wrapper of JAX's public functions
+    while caller and caller.f_code in _WRAPPERS:
         caller = caller.f_back
-    if caller and caller.f_code.co_filename.startswith(_JAX):
+    if not caller or (path := caller.f_code.co_filename).startswith(_JAX):
         return  # JAX's own code keeps its types consistent.
+    is_own = is_user_file(path) and "-packages" not in path
     names, rest, _, values = inspect.getargvalues(frame)
+    if is_own and "dtype" in names and code.co_filename.startswith(_JAX):
+        values["dtype"] = _wide_type(values["dtype"])
+    if code not in _STRICT or not (is_own or libraries):
+        return
     for name in [*names, rest] if rest else names:
         if name in ("f", "fn", "func", "solve", "tangent_solve") or name.endswith("_fun"):
             values[name] = _wide_body(values[name])
@@ -67,23 +86,33 @@ def _widen_arguments(frame: FrameType, event: str, _: Any) -> None:
             values[name] = jax.tree.map(_wide_array, values[name])
 
 
+def _is_mixed(error: Exception) -> bool:
+    cause = error.__cause__ or error
+    is_foreign = isinstance(cause, TypeError | ValueError) and not isinstance(cause, Error)
+    return is_foreign and bool(_NARROW_TYPE.search(str(cause)))
+
+
+# The calls that libraries make come last, since their custom derivatives are traced unwidened.
+_PROFILES = [functools.partial(_widen_arguments, libraries) for libraries in (False, True)]
+
+
 def widened_on_failure[**P, T](trace: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function that traces a model, so that it tries again if 32-bit types failed it."""
 
     @functools.wraps(trace)
     def attempt(*args: P.args, **kwargs: P.kwargs) -> T:
         profile = sys.getprofile()
+        left = [] if profile in _PROFILES else list(_PROFILES)
         try:
-            return trace(*args, **kwargs)
-        except Exception as error:
-            cause = error.__cause__
-            mixed = isinstance(cause, TypeError) and _NARROW_TYPE.search(str(cause))
-            if not mixed or profile is _widen_arguments:
-                raise
-        sys.setprofile(_widen_arguments)
-        try:
-            return trace(*args, **kwargs)
+            while True:
+                try:
+                    return trace(*args, **kwargs)
+                except Exception as error:
+                    if not (left and _is_mixed(error)):
+                        raise
+                sys.setprofile(left.pop(0))
         finally:
-            sys.setprofile(profile if callable(profile) else None)
+            if sys.getprofile() is not profile:
+                sys.setprofile(profile if callable(profile) else None)
 
     return attempt

@@ -22,7 +22,7 @@ POINTWISE = {
     "exp2", "exp2m1", "fma", "fmuladd", "igamma", "igamma_grad_a", "igammac", "imag",
     "integer_pow", "le_to", "log2p1", "lt_to", "nextafter", "one_minus_square", "polygamma",
     "real", "regularized_incomplete_beta", "round", "shift_left", "shift_right_arithmetic",
-    "shift_right_logical", "sinpi", "tanpi", "zeta",
+    "shift_right_logical", "sinpi", "tanpi", "zeta", "clz", "population_count", "reduce_precision",
 }  # fmt: skip
 # A function with a custom derivative has its shapes built in, and so must be traced again.
 RETRACED: dict[str, Callable[..., Any]] = {
@@ -110,12 +110,34 @@ def _in_scatter(node: Node, axis: int) -> Axes | None:
     return [axis, None, own] if updates.shape[own] == node.shape[axis] else None
 
 
+def _in_convolution(node: Node, axis: int) -> Axes | None:
+    params = node.params
+    signal, kernel, result = params["dimension_numbers"]
+    if params["batch_group_count"] > 1 or axis not in result[:2]:
+        return None
+    if axis == result[0]:
+        return [signal[0], None]
+    if params["feature_group_count"] == 1:
+        return [None, kernel[0]]
+    counts = {params["feature_group_count"], node.inputs[0].shape[signal[1]], node.shape[axis]}
+    return [signal[1], kernel[0]] if len(counts) == 1 else None  # as `vmap` makes it
+
+
+def _in_windows(node: Node, axis: int) -> Axes | None:
+    whole = operation(node)
+    names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
+    is_apart = all(whole.params[name][axis] == 1 for name in names)
+    is_apart &= not any(whole.params["padding"][axis])
+    return [axis if n.ndim else None for n in whole.inputs] if is_apart else None
+
+
 def input_axes(node: Node, axis: int) -> Axes | None:
     """For each input of the node's `operation`, the axis that lines up with this one, or None if
     all positions share that input. None for all if the positions are, or may be, mixed."""
     whole, count = operation(node), node.shape[axis]
     op, params, inputs = whole.op, whole.params, whole.inputs
-    if op in POINTWISE or custom_name(whole) in RETRACED:
+    is_recast = op == "bitcast_convert_type" and inputs[0].shape == node.shape
+    if op in POINTWISE or is_recast or custom_name(whole) in RETRACED:
         return [axis if n.ndim == node.ndim and n.shape[axis] == count else None for n in inputs]
     if op in ("squeeze", "argmax", "argmin") or (op.startswith("reduce_") and "axes" in params):
         return [_without(inputs[0].ndim, params.get("axes", params.get("dimensions")))[axis]]
@@ -131,6 +153,10 @@ def input_axes(node: Node, axis: int) -> Axes | None:
         left = [[a, None] for a in _without(inputs[0].ndim, (*left_sum, *left_batch))]
         right = [[None, a] for a in _without(inputs[1].ndim, (*right_sum, *right_batch))]
         return [*map(list, zip(left_batch, right_batch)), *left, *right][axis]
+    if op == "conv_general_dilated":
+        return _in_convolution(node, axis)
+    if op.startswith("reduce_window"):
+        return _in_windows(node, axis)
     if op.startswith("scatter"):
         return _in_scatter(node, axis)
     return _in_gather(node, axis) if op == "gather" else _in_moves(node, axis)
@@ -142,6 +168,9 @@ def resized_params(node: Node, shape: Sequence[int]) -> dict[str, Any]:
     changed = {axis: size for axis, size in enumerate(shape) if size != node.shape[axis]}
     if name := _SHAPES.get(node.op):
         params[name] = tuple(changed.get(axis, size) for axis, size in enumerate(params[name]))
+    if node.op == "conv_general_dilated" and params["feature_group_count"] > 1:
+        features = params["dimension_numbers"].out_spec[1]
+        params["feature_group_count"] = changed.get(features, params["feature_group_count"])
     if node.op == "gather":
         sizes = {own: shape[axis] for axis, own in _sliced_axes(node).items()}
         params["slice_sizes"] = tuple(sizes.get(*pair) for pair in enumerate(params["slice_sizes"]))

@@ -8,6 +8,7 @@ only where it meets something that differs by row. An operation without a rule r
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,19 +19,37 @@ from jax import lax
 
 from bayesjax.graph.axes import RETRACED, Axes, input_axes, operation, resized_params
 from bayesjax.graph.capture import apply, custom_name
-from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.lookups import overrun
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nested_repeats import RULES, Traced
 from bayesjax.graph.nodes import Node, variable, varying
 from bayesjax.graph.operations import is_guarded
-from bayesjax.graph.patterns import Classes, Repeated, distinct_shape, joined
+from bayesjax.graph.patterns import Classes, Repeated, distinct_shape, firsts_of, joined, pattern_of
 from bayesjax.graph.program import held_by
+
+_WORTH_SHARING = 10**7  # elements, which NumPy computes in about the time that the search takes
 
 
 def without_repeats(outputs: Sequence[Node], given: Mapping[Node, Repeated]) -> list[Node]:
     """The outputs, where some variables have the values `given`."""
     return [result.whole for result in _Walk(given)(outputs)]
+
+
+def evaluate_shared(outputs: Sequence[Node], point: Mapping[Node, Any]) -> list[Any]:
+    """As `evaluate`, but a large array that the discrete variables select is computed once for each
+    of their values. Row by row, a mixture's component may not fit in memory."""
+    order = varying(outputs)
+    discrete = [n for n in order if n.op == "variable" and n.dtype == np.int64 and n.size > 1]
+    if discrete and sum(node.size for node in order) > _WORTH_SHARING:
+        with contextlib.suppress(Exception):  # The model then runs as written.
+            values = {n: np.broadcast_to(point[n], n.shape) for n in discrete}
+            given = {
+                n: Repeated.variable(n.shape, n.dtype, pattern_of(a)) for n, a in values.items()
+            }
+            smaller = {x.distinct: firsts_of(values[n], x.pattern) for n, x in given.items()}
+            outputs, point = without_repeats(outputs, given), {**point, **smaller}
+    return evaluate(outputs, point)
 
 
 def _traced(function: Callable[..., Any], examples: Sequence[Repeated]) -> Traced:
@@ -85,8 +104,9 @@ class _Walk:
             wholes = [self._known[n].whole if n.varies else n for n in operands]
             return Repeated.plain(self._rebuilt(node, wholes, node.shape))
         inputs = [self._read(child) for child in operands]
-        if node.op == "reshape" and node.params["dimensions"] is None:
-            return inputs[0].reshaped(node.shape)
+        if node.op == "reshape":
+            order = node.params["dimensions"]
+            return (_transposed(inputs[0], order) if order else inputs[0]).reshaped(node.shape)
         if node.op in ("slice", "rev"):
             return _sliced(node, inputs[0])
         if node.op == "concatenate":
@@ -156,6 +176,15 @@ def _lined_up(
             for i, own in places:
                 wanted[i][own] = pattern[axis]
     return pattern, wanted
+
+
+def _in_order(order: tuple[int, ...], array: Any) -> Any:
+    return lax.transpose(array, order)
+
+
+def _transposed(array: Repeated, order: Sequence[int]) -> Repeated:
+    distinct = apply(Static(_in_order, tuple(order)), array.distinct)
+    return Repeated(distinct, [array.pattern[a] for a in order], [array.shape[a] for a in order])
 
 
 def _indexed(slices: tuple[slice, ...], array: Any) -> Any:

@@ -15,6 +15,7 @@ from bayesjax.errors import ModelError
 from bayesjax.frontend.layout import Layout
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node
+from bayesjax.graph.repeats import evaluate_shared
 
 type Fingerprint = dict[str, Any]
 
@@ -29,7 +30,7 @@ def take(layout: Layout, positions: np.ndarray) -> Fingerprint:
     terms = layout.trace.terms
     sums = np.zeros((len(terms), len(positions)))
     for row, position in enumerate(positions):
-        values = evaluate([term.elements for term in terms], _point(layout, position, row))
+        values = evaluate_shared([term.elements for term in terms], _point(layout, position, row))
         sums[:, row] = [np.sum(elements, where=np.isfinite(elements)) for elements in values]
     return {
         "positions": positions,
