@@ -9,6 +9,7 @@ from scipy import sparse
 import bayesjax as bj
 from bayesjax import dist, sample
 from tests.test_prediction import (
+    LABELS,
     NEW,
     Draws,
     G,
@@ -143,3 +144,33 @@ def test_a_sparse_matrix_stays_one():
     fit = Draws(model, sparse.csr_array(design), Y, count=2)
     for new in (2 * design, design[2:3]):
         assert_close(fit.predict(sparse.csr_array(new))["y"], fit["b"] @ new.T)
+
+
+def test_groups_listed_in_another_order_do_not_swap_their_effects():
+    def listed(labels, levels, y=None):
+        codes = np.array([list(levels).index(label) for label in labels])
+        observe(sample("u", N().expand([len(levels)]))[codes], y)
+
+    fit = Draws(listed, LABELS[G], list(LABELS), Y, count=2)
+    assert_close(fit.predict(LABELS[2:], list(LABELS))["y"], fit["u"][..., 2:])
+    with pytest.raises(bj.DataError, match=r"`levels`.*another order"):
+        fit.predict(LABELS[2:], sorted(LABELS))
+
+    def tabled(g, heights, y=None):
+        observe((sample("u", N().expand([4])) + heights.to_numpy())[g], y)
+
+    heights = pd.Series(X[:4], LABELS)
+    fit = Draws(tabled, G, heights, Y, count=2)
+    assert_close(fit.predict(G[:4], heights + 1)["y"], fit["u"] + X[:4] + 1)
+    with pytest.raises(bj.DataError, match=r"`heights`.*another order"):
+        fit.predict(G[:4], heights.sort_index() + 1)
+
+
+def test_the_fields_of_a_structured_array_match_by_name():
+    def model(rows, y=None):
+        matrix = np.column_stack([rows[name] for name in rows.dtype.names])
+        observe(matrix @ sample("b", N().expand([2])), y)
+
+    fit = Draws(model, np.rec.fromarrays([X, -Y], names="dose,age"), Y, count=2)
+    new = np.rec.fromarrays([0 * NEW, NEW], names="age,dose")
+    assert_close(fit.predict(new)["y"], fit["b"][..., :1] * NEW)

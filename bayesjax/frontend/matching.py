@@ -33,9 +33,16 @@ def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
     old = known.get(name)
     if (table := as_frame(old)) is not None and is_pandas(new):  # one row, as `df.iloc[0]` is
         return new[table.columns] if set(table.columns) <= set(new.index) else new
+    if (fields := _fields(old)) and set(fields) <= set(_fields(new)):
+        return new[fields]
     if containers.is_xarray(new) and containers.is_xarray(old):
         return _matched_xarray(name, new, old)
     return new if old is None or new is None else _matched_column(name, new, old, old)
+
+
+def _fields(leaf: Any) -> list[str]:
+    """The columns of a structured array. Anything else has none."""
+    return list(leaf.dtype.names or ()) if isinstance(leaf, np.ndarray) else []
 
 
 def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]) -> Any:

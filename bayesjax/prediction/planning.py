@@ -91,7 +91,19 @@ def _check_tables(change: Change, comparison: Comparison) -> None:
     if is_read and not (change.spans and change.has_same_units()):
         aligned = [name for name in training.by_single_rows if change.is_by_row(name)]
         comparison.check_inherited(f"`{change.tables[0]}`", aligned)
+    sizes = {size for value in training.points[0].values() for size in value.shape}
     for name in filter(change.is_by_group, change.tables):
+        old, new = change.old[name], change.new[name]
+        if (
+            is_read
+            and (tables.shape_of(old) or (0,))[0] in sizes
+            and tables.is_relabelled(old, new)
+        ):
+            raise DataError(
+                f"`{name}` lists other groups than the fit's, or lists them in another order, so "
+                "they would get each other's fitted values. Pass the fitted groups first, in their "
+                "order, and then any new ones."
+            )
         try:
             after = training.probe(change.with_one_entry(name))
         except Exception:  # Its entries are labels, say, or it has other columns.

@@ -93,6 +93,19 @@ def has_equal_rows(leaf: Any) -> bool:
     return all(equal(take(leaf, {0: first}), take(leaf, {0: second})) for first, second in pairs)
 
 
+def is_relabelled(old: Any, new: Any) -> bool:
+    """Whether a column or an index that names the rows of `old` has other names in `new`. Distinct
+    numbers count as names if they have only changed places."""
+    pairs = list(zip(columns("", old).values(), columns("", new).values()))
+    if containers.is_pandas(old) and containers.is_pandas(new):
+        pairs.append((old.index, new.index))
+    for first, second in ((values(a).tolist(), values(b).tolist()) for a, b in pairs):
+        names_rows = np.ndim(first) == 1 and len(set(first)) == len(first)
+        if names_rows and first != second and (is_labels(first) or set(first) == set(second)):
+            return True
+    return False
+
+
 def _table(leaf: Any) -> Any:
     frame = as_frame(leaf)
     return as_series(leaf) if frame is None else frame
