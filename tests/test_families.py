@@ -292,7 +292,12 @@ USES = {
         trials(lambda x: 1 / (1 + jnp.exp(-x))), in_trials(special.log_expit),
     ),
     "a sigmoid as odds": (
-        trials(lambda x: jnp.exp(x) / (jnp.exp(x) + 1)), in_trials(special.log_expit),
+        trials(lambda x: jnp.exp(2 * x - x) / (jnp.exp(2 * x - x) + 1)),
+        in_trials(special.log_expit),
+    ),
+    "a ratio that is no sigmoid": (
+        lambda s: bj.sample("y", dist.Bernoulli(jnp.exp(2 * s) / (1 + jnp.exp(3 * s))), obs=1),
+        lambda s: 2 * s - np.logaddexp(0, 3 * s),
     ),
     "a sigmoid by tanh": (
         trials(lambda x: 0.5 + jnp.tanh(x / 2) / 2), in_trials(special.log_expit),
@@ -317,6 +322,10 @@ USES = {
     "censored by gammainc": (
         lambda s: bj.factor("y", jnp.log1p(-gammainc(s, 30 * ENDS))),
         lambda s: gamma.logsf(30 * ENDS, s),
+    ),
+    "at least so many events, which may be none": (
+        lambda s: bj.factor("y", jnp.log(gammainc(1.0 * COUNTS, s)[:2])),
+        lambda s: stats.poisson.logsf(COUNTS[:2] - 1, s),
     ),
     "survival after a late entry": (
         lambda s: bj.factor(

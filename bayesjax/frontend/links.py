@@ -29,6 +29,9 @@ from bayesjax.graph.special import log_complement
 _PICKS = dict.fromkeys([*MOVES, "pad"], slice(None))
 _PICKS |= {"gather": slice(1), "dynamic_slice": slice(1), "select_n": slice(1, None)}
 _PICKS |= {"scatter": slice(0, 3, 2), "dynamic_update_slice": slice(2)}
+# Operations of linear predictors, which their parameters and operands determine.
+_PLAIN = {"add", "sub", "mul", "div", "neg", "exp", "dot_general", "gather", "broadcast_in_dim"}
+_PLAIN |= {"slice", "squeeze", "reshape"}
 
 
 class Chance(NamedTuple):
@@ -99,6 +102,24 @@ def _rescaled(part: _Scaled, offset: float, scale: float) -> _Scaled:
     return _Scaled(Chance(link, apply(jnp.negative, upper)), offset + scale, -scale)
 
 
+def _is_same(first: Node, second: Node) -> bool:
+    """Whether two nodes are one expression, written twice."""
+    pairs, seen = [(first, second)], set()
+    while pairs:
+        a, b = pair = pairs.pop()
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if not (a.varies or b.varies):
+            if not np.array_equal(value_of(a), value_of(b), equal_nan=True):
+                return False
+        elif a.op == b.op and a.op in _PLAIN and a.params == b.params:
+            pairs += zip(a.inputs, b.inputs)
+        else:
+            return False
+    return True
+
+
 def _sigmoid(top: Node, bottom: Node) -> _Scaled | None:
     """`1 / (1 + exp(x))` or `exp(x) / (1 + exp(x))`."""
     if bottom.op != "add":
@@ -107,7 +128,7 @@ def _sigmoid(top: Node, bottom: Node) -> _Scaled | None:
     if odds.op != "exp" or _number(one) != 1:
         return None
     share = _Scaled(Chance("logistic", odds.inputs[0]))
-    if top.op == "exp" and top.inputs == odds.inputs:
+    if _is_same(top, odds):
         return share
     return _rescaled(share, 1, -1) if _number(top) == 1 else None
 
@@ -121,6 +142,8 @@ def _spelled(node: Node) -> _Scaled | None:
     offset, scale, link, argument = _SPELLINGS[node.op]
     if argument is _exp_log_odds and bounds(node.inputs[0])[1] > 0:
         return None
+    if any(not shape.varies and bounds(shape)[0] <= 0 for shape in node.inputs[:-1]):
+        return None  # A shape of zero, as for "at least no events", has no distribution.
     upper = apply(argument, *node.inputs) if argument else node.inputs[0]
     return _rescaled(_Scaled(Chance(link, upper)), offset, scale)
 
@@ -176,14 +199,14 @@ def as_chance(output: Node) -> Chance | None:
         if is_leaf(node):
             return _spelled(node)
         operands = node.inputs[_PICKS.get(node.op, slice(None))]
-        known = [found.get(child) for child in operands if child.varies]
+        known: list[Any] = [found.get(child) for child in operands if child.varies]
         if not known or None in known:
             return None
         if _is_affine(node) and (scaled := _affine(node, known[0])):
             return scaled
         if node.op != "sub" and node.op not in _PICKS:
             return None
-        parts = [found[child] if child.varies else _certain(child) for child in operands]
+        parts: list[Any] = [found[child] if child.varies else _certain(child) for child in operands]
         return None if None in parts else _combined(node, parts)
 
     if output.op in _SPELLINGS.keys() - LOG_LINKS.keys():  # Alone, these lose no digits.
@@ -191,8 +214,8 @@ def as_chance(output: Node) -> Chance | None:
     found: dict[Node, Any] = {}
     for node in ancestors([output], is_leaf):
         if node.varies and node.dtype == np.float64 and (scaled := read(node)):
-            link, *ends = scaled.chance
-            upper, lower = (end and broadcast(end, node.shape) for end in ends)
+            link, upper, lower = scaled.chance
+            upper, lower = broadcast(upper, node.shape), lower and broadcast(lower, node.shape)
             found[node] = scaled._replace(chance=Chance(link, upper, lower))
     whole = found.get(output)
     return whole.chance if whole and (whole.offset, whole.scale) == (0, 1) else None
@@ -228,8 +251,8 @@ def _log_of_factors(node: Node) -> Node | None:
     """The log of a product or a ratio of chances, such as survival given late entry."""
     if node.op not in ("mul", "div") or not (first := as_chance(node.inputs[0])):
         return None
-    if not (second := as_chance(node.inputs[1])):
-        return None
+    if not (second := as_chance(node.inputs[1])) or (first.lower and second.lower):
+        return None  # Two differences could both be negative.
     return apply(jnp.add if node.op == "mul" else jnp.subtract, _log_of(first), _log_of(second))
 
 
