@@ -174,3 +174,31 @@ def test_the_fields_of_a_structured_array_match_by_name():
     fit = Draws(model, np.rec.fromarrays([X, -Y], names="dose,age"), Y, count=2)
     new = np.rec.fromarrays([0 * NEW, NEW], names="age,dose")
     assert_close(fit.predict(new)["y"], fit["b"][..., :1] * NEW)
+
+
+def test_sites_may_be_named_after_the_numbers_of_groups():
+    def model(x, g, y=None):
+        for k in np.unique(g):
+            mean = sample(f"b{k}", N()) * x[g == k]
+            sample(f"y{k}", dist.Delta(mean), obs=None if y is None else y[g == k])
+
+    fit = Draws(model, X, G, Y, count=2)
+    assert_close(fit.predict(NEW, np.full(3, 2))["y2"], fit["b2"] * NEW)
+
+
+def test_a_loop_of_observed_steps_describes_a_series_of_any_length():
+    def model(y):
+        last, step = 0.0, sample("step", N())
+        for t in range(len(y)):
+            last = sample(f"y{t}", N(last + step, 1e-9), obs=y[t])
+
+    fit = Draws(model, Y[:4], count=2)
+    assert_close(fit.predict(NEW)["y2"][..., None], 3 * fit["step"])
+
+
+def test_a_new_column_gets_no_coefficient_from_the_prior():
+    def model(matrix, y=None):
+        observe(sum(sample(f"b{j}", N()) * column for j, column in enumerate(matrix.T)), y)
+
+    with pytest.raises(bj.DataError, match=r"`matrix`.*'b2'"):
+        Draws(model, np.column_stack([X, G]), Y, count=2).predict(np.ones((2, 3)))

@@ -209,15 +209,17 @@ def _may_hide_overflow(arguments: Arguments, integers: Arrays, run: Run) -> bool
 
 
 def _with_most_floats(
-    rerun: Runner, arguments: Arguments, integers: Arrays
+    rerun: Runner, arguments: Arguments, integers: Arrays, first: Run
 ) -> tuple[Arrays, Run | None]:
-    """As many columns as the model accepts floats for, found by bisection, and that run."""
+    """As many columns as the model accepts floats for, found by bisection, and that run. It accepts
+    none for integers that name its sites."""
     accepted: dict[str, np.ndarray] = {}
     groups, last = [list(integers)] if integers else [], None
     while groups:
         names = groups.pop()
         tried = accepted | {name: integers[name] for name in names}
-        if run := _attempt(rerun, arguments.with_columns(_floats(tried))):
+        run = _attempt(rerun, arguments.with_columns(_floats(tried)))
+        if run and run.recorder.sites.keys() == first.recorder.sites.keys():
             accepted, last = tried, run
         elif len(names) > 1:
             groups += [names[len(names) // 2 :], names[: len(names) // 2]]
@@ -231,7 +233,7 @@ def _without_overflow(
     wrapped, integers = find_overflow(first.nodes), _integers(arguments)
     if integers and not wrapped:
         integers = _computed_with(integers, arguments, first)
-    accepted, floats = _with_most_floats(rerun, arguments, integers)
+    accepted, floats = _with_most_floats(rerun, arguments, integers, first)
     if wrapped:
         if floats and wrapped.reader != "rem" and not find_overflow(floats.nodes):
             return floats

@@ -143,6 +143,13 @@ def _with_settings(change: Change, comparison: Comparison) -> Plan:
 
 def _check_padding(posterior: Posterior, change: Change, settled: Probe) -> None:
     """New columns of a matrix may be the indicators of new groups, but not new predictors."""
+    fitted = change.training.reference(change.training.arguments).sites
+    for name, site in settled.sites.items():
+        if site.kind == "drawn" and name not in fitted:
+            raise DataError(
+                f"The new columns of {change.names} add the site '{name}', which was not fitted. "
+                "Pass the fitted columns."
+            )
     for name in Comparison(change.training, None).grown(settled):
         if name not in posterior._whole._effects and not any(change.training.trace.plates[name]):
             raise DataError(

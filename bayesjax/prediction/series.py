@@ -11,6 +11,7 @@ from collections.abc import Collection
 import numpy as np
 
 from bayesjax.errors import DataError
+from bayesjax.graph.mapping import downstream
 from bayesjax.prediction.changes import NEW, OLD
 from bayesjax.prediction.growth import Plan
 from bayesjax.prediction.layouts import Layouts
@@ -94,14 +95,18 @@ def plan_numbered(layouts: Layouts, joined: Probe) -> Plan:
         return _restarted(layouts, [])
     change, found = layouts.change, _restarted(layouts, layouts.local)
     alone = layouts.require_alone(layouts.local)
+    # Sites that read earlier draws state their own start, as those of a scan do.
+    parameters = [node for site in alone.sites.values() for node in site.parameters]
+    is_chain = bool(downstream(parameters, {alone.simulation.bits}))
+    is_own_series = is_chain or change.has_same_length() or change.starts_alike()
+    if is_own_series and not (layouts.local or change.continues()):
+        return found
     for kind in dict.fromkeys(map(stem, alone.simulation.outputs)):
-        own, later = ([n for n in p.sites if stem(n) == kind] for p in (alone, joined))
-        after = dict(zip(own[::-1], [*layouts.values(joined, later).values()][::-1]))
-        is_numbered = len(later) > len(own)
-        for name in differing(layouts.values(alone, own), after, trailing) * is_numbered:
-            is_own_series = change.has_same_length() or change.starts_alike()
-            if layouts.local or change.continues() or not is_own_series:
-                raise _ambiguity(layouts, name)
+        own, both = ([n for n in p.sites if stem(n) == kind] for p in (alone, joined))
+        later = dict(zip(own[::-1], [*layouts.values(joined, both).values()][::-1]))
+        moved = differing(layouts.values(alone, own), later, trailing)
+        if moved and len(both) > len(own):
+            raise _ambiguity(layouts, moved[0])
     return found
 
 
