@@ -246,6 +246,10 @@ def test_columns_with_no_label_in_common_are_other_rows():
     assert_computes(X[:3] + X[3:].sum(), lambda b, x, z: b * x.values + z.sum(), first, second)
 
 
+def test_each_run_gets_all_of_an_iterator():
+    assert_computes(6 * X, lambda b, items, x: sum(items) * b * x, iter([1, 2, 3]), pd.Series(X))
+
+
 def test_a_query_sees_the_model_s_variables():
     def feature(b, df, limit):
         return b * df.query("x > @limit").x

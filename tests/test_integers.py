@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import bayesjax as bj
+from bayesjax.frontend import overflow
 from tests.features import assert_computes, computed, mean_of, model_of
 
 BIG = [3_000_000, 1_200_000, 4_000_000, 2_500_000]
@@ -234,3 +235,13 @@ def test_new_rows_and_batches_do_not_overflow():
     np.testing.assert_allclose(mean_of(batch[1]), expected)
     errors = bj.find_map(batch, seed=0).standard_errors["b"]
     assert errors[1] == pytest.approx((1 + expected @ expected) ** -0.5)
+
+
+def test_a_long_loop_that_stays_small_is_not_checked_step_by_step(monkeypatch):
+    def runs(b, wet):
+        return b * lax.scan(lambda c, w: (w * (c + 1) + (1 - w) * (c - c), c), 0, wet)[1]
+
+    checked, wrapped = [], overflow._wrapped
+    monkeypatch.setattr(overflow, "_wrapped", lambda *a: checked.append(1) or wrapped(*a))
+    assert_computes(np.arange(300) % 3, runs, np.tile([1, 1, 0], 100))
+    assert len(checked) < 300

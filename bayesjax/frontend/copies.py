@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import array as stdlib_array
 import copy
+import itertools
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -125,6 +126,8 @@ def fresh(value: Any, writable: bool = False) -> Any:
         return value.copy(deep=True)
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return copy.deepcopy(value)
+    if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+        return itertools.tee(value, 1)[0]  # such as a `zip`, which one run would use up
     is_mutable = isinstance(value, set | deque | bytearray | stdlib_array.array)
     return copy.copy(value) if is_mutable else value
 

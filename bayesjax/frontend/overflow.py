@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 from bayesjax.frontend.integers import out_of_range
-from bayesjax.graph.capture import Body
+from bayesjax.graph.capture import Body, apply
 from bayesjax.graph.evaluate import MOVES, compute, evaluate, running_body
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key
-from bayesjax.graph.program import Scan
+from bayesjax.graph.program import Program, Scan, frontier
 
 _ARITHMETIC = {
     "add", "convert_element_type", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "neg",
@@ -237,6 +237,22 @@ def _wrapped(outputs: Sequence[Node], point: Mapping[Node, np.ndarray]) -> Wrapp
     return next((Wrapped(cause[node], "") for node in outputs if node in exact), None)
 
 
+def _reached(loop: _Loop, values: Mapping[Node, np.ndarray]) -> dict[Node, float]:
+    """The magnitudes of a loop's integers, by running just those. Bounds alone may be far too wide,
+    and it is slow to check every step."""
+    sizes = {node: largest(value) for node, value in values.items()}
+    if not loop.carries or len(loop.steps) <= _FOLLOWED:
+        return _carried_bounds(loop, sizes)
+    rows = [node for node, value in values.items() if value.ndim > node.ndim]
+    fixed = [node for node in values if node not in loop.carries and node not in rows]
+    outputs, inner = [*loop.carries.values(), *loop.carries], [*fixed, *loop.carries, *rows]
+    lifted, count = frontier(outputs), len(loop.carries)
+    body, reverse = Program(outputs, [*lifted, *inner]), loop.steps.step < 0
+    scan = Scan(body, len(lifted) + len(fixed), count, len(loop.steps), reverse, 1)
+    paths = evaluate(apply(scan, *lifted, *map(loop.operands.get, inner))[count:])
+    return sizes | dict(zip(loop.carries, map(largest, paths)))
+
+
 def _is_unknown(node: Node, point: Mapping[Node, Any]) -> bool:
     return node.varies and any(n.op == "variable" and n not in point for n in ancestors([node]))
 
@@ -250,6 +266,8 @@ def find_overflow(outputs: Sequence[Node]) -> Wrapped | None:
         return found
     for loop in _loops(order, {}):
         values = dict(zip(loop.operands, evaluate(list(loop.operands.values()))))
+        if not may_overflow(loop.outputs, _reached(loop, values)):
+            continue
         stepped = [node for node, value in values.items() if value.ndim > node.ndim]
         for step in loop.steps if stepped or loop.carries else [0]:
             point = values | {node: np.asarray(values[node][step]) for node in stepped}
