@@ -220,8 +220,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
     if op == "cond" and (branch := _common_branch(params)):
         return inline(branch, inputs[1:], numbers, source)
     if op == "pow" and inputs[1].op == "constant" and not inputs[1].shape:
-        plain = float(inputs[1].value) in _PLAIN_POWERS
-        inputs[1] = constant(inputs[1].value, "literal") if plain else inputs[1]
+        is_plain = float(inputs[1].value) in _PLAIN_POWERS
+        inputs[1] = constant(inputs[1].value, "literal") if is_plain else inputs[1]
     if op not in _CONTROL:
         return _results(equation.primitive, params, inputs, types, source)
     function, lifted, body = _CONTROL[op](equation, inputs, numbers, source)
