@@ -16,28 +16,33 @@ from bayesjax.api.metropolis import metropolis
 from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
 from bayesjax.api.variational import variational
-from bayesjax.batch import Batch
 from bayesjax.compat import VERSION
+from bayesjax.core.findings import Finding
+from bayesjax.core.pickling import restore
 from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import enable_cache
 from bayesjax.frontend.datasets import shared
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.batch import Batch
+from bayesjax.posterior.posterior import Posterior
 from bayesjax.results.batches import BatchFit, BatchMode
 from bayesjax.results.calibration import Calibration
 from bayesjax.results.comparison import Comparison
 from bayesjax.results.diagnostics import Diagnostics
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
+from bayesjax.results.migration import register_old_names
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
 
 __version__ = VERSION
+_restore = restore  # the one name that pickles hold
+register_old_names()
 
 __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",
-    "ConvergenceError", "DataError", "Diagnostics", "Error", "Evidence", "Fit", "InferenceWarning",
-    "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor", "calibrate", "compare",
-    "deterministic", "dist", "enable_cache", "evidence", "exact", "factor", "find_map",
-    "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize", "metropolis", "model",
-    "nuts", "plate", "prior_predictive", "sample", "shared", "variational",
+    "ConvergenceError", "DataError", "Diagnostics", "Error", "Evidence", "Finding", "Fit",
+    "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor",
+    "calibrate", "compare", "deterministic", "dist", "enable_cache", "evidence", "exact", "factor",
+    "find_map", "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize",
+    "metropolis", "model", "nuts", "plate", "prior_predictive", "sample", "shared", "variational",
 ]  # fmt: skip

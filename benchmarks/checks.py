@@ -19,9 +19,9 @@ from benchmarks.problems import load_case, suite_parser
 from benchmarks.tables import TARGET_HEADER, number, table, target_row
 
 CHECKS = {
-    "bayesjax.posterior": "check",
-    "bayesjax.mcmc.start": "_is_typical",
-    "bayesjax.api.nuts": "_diagnose",
+    "bayesjax.posterior.bound": "check",
+    "bayesjax.mcmc.initialisation": "_is_typical",
+    "bayesjax.inference.nuts": "_diagnose",
 }
 spent: list[float] = []
 

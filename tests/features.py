@@ -18,7 +18,7 @@ def model_of(feature):
 
 def mean_of(posterior):
     """The feature at b = 1."""
-    return posterior._params(np.ones(1))["mean"]
+    return posterior.target().model.params(np.ones(1))["mean"]
 
 
 def computed(feature, *args):

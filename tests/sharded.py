@@ -37,7 +37,7 @@ def devices():
     warnings.simplefilter("error", bj.InferenceWarning)
     x, y, *truth = simulated(9001, 3)
     posterior = bj.model(logistic, shard="rows")(x, y)
-    largest = max(jax.tree.leaves(posterior._density), key=np.size)
+    largest = max(jax.tree.leaves(posterior.target().density), key=np.size)
     assert [part.data.shape for part in largest.addressable_shards] == [(2251, 3)] * 4
     agree(posterior, x, y, *truth)
 
@@ -53,7 +53,8 @@ def devices():
 
     placed = bj.model(line, device="cpu:2")(*data[:, 0])
     assert all(
-        leaf.devices() == {jax.devices()[2]} for leaf in jax.tree.leaves(placed._density.function)
+        leaf.devices() == {jax.devices()[2]}
+        for leaf in jax.tree.leaves(placed.target().density.function)
     )
     np.testing.assert_allclose(bj.find_map(placed).params["b"], modes.params["b"][0])
     print("passed")

@@ -157,7 +157,7 @@ def test_searches_start_inside_a_narrow_prior_and_spare_the_ode_solver():
         fit = bj.nuts(predators(y), seed=seed).summary()
         assert np.all(np.abs(fit["mean"] - rates) < fit["sd"])
     narrow = bj.model(lambda: bj.sample("rate", dist.Gamma(400, 2)))()
-    assert np.exp(narrow._centre) == pytest.approx(200, rel=0.01)
+    assert np.exp(narrow.target().centre) == pytest.approx(200, rel=0.01)
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -1,7 +1,6 @@
 """Angles have no seam: every method gives the same answer wherever on the circle the data lie."""
 
 import pickle
-import sys
 
 import jax.numpy as jnp
 import numpy as np
@@ -202,7 +201,7 @@ def of_angles(function, prior=None):
 )
 def test_a_site_is_an_angle_only_if_the_density_joins_its_ends(model, is_angle):
     posterior = bj.model(model)()
-    assert np.all((posterior._layout.kinds == Kind.CIRCULAR) == is_angle)
+    assert np.all((posterior.target().layout.kinds == Kind.CIRCULAR) == is_angle)
     position = np.sin(1.0 + np.arange(len(posterior.coordinates)))
     np.testing.assert_allclose(posterior.unconstrain(posterior.constrain(position)), position)
 
@@ -266,7 +265,7 @@ def test_a_batch_finds_every_direction():
 
 
 def test_a_batch_samples_vague_angles_together(monkeypatch):
-    monkeypatch.delattr(sys.modules["bayesjax.api.nuts"], "begin")  # No data set is fitted alone.
+    monkeypatch.delattr("bayesjax.inference.nuts.initialise")  # No data set is fitted alone.
     y = turned(SYMMETRIC, np.array([[2.0], [np.pi]]))
     fits = bj.nuts(bj.model(direction).batch(y, bj.shared(0.05)), seed=0)
     for angles, row, size in zip(fits.draws["mu"], y, fits.checks["min_ess"]):

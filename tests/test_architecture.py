@@ -5,10 +5,9 @@ import bayesjax
 
 # A module imports only from its own layer and from those before it.
 LAYERS = [
-    "compat", "errors", "options", "density", "devices", "execution", "linalg", "graph", "families",
-    "frontend", "compiler", "optimize", "mcmc", "approximate", "conjugacy", "draws", "variances",
-    "definition", "storage", "posterior", "marginal", "batch", "prediction", "results", "api",
-    "__init__", "demo",
+    "compat", "errors", "options", "density", "devices", "execution", "core", "linalg", "graph",
+    "families", "frontend", "compiler", "optimize", "mcmc", "approximate", "conjugacy", "storage",
+    "posterior", "prediction", "results", "inference", "api", "__init__", "demo",
 ]  # fmt: skip
 ALGORITHMS = {"optimize", "mcmc", "approximate"}
 ROOT = Path(bayesjax.__file__).parent

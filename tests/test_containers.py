@@ -372,7 +372,7 @@ def test_clean_arrays_are_traced_once_and_copied_once():
         return b * x[:, 0] + (b * jnp.ones(3))[g - 1] + b * n
 
     posterior = model_of(feature)(np.c_[X, Z], CODES + 1, N)
-    assert len(seen) == 1 and np.shares_memory(seen[0], posterior._arguments.args[0])
+    assert len(seen) == 1 and np.shares_memory(seen[0], posterior.target().model.arguments.args[0])
     assert traces(lambda b, x: b * x, X.tolist()) == 1
     assert traces(lambda b, df: b * df.x, pandas_frame()[["x", "g"]]) == 2
 

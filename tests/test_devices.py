@@ -4,6 +4,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +57,7 @@ def test_a_fit_from_a_device_that_is_gone_still_predicts():
     posterior = line(X, Y)
     fit = bj.laplace(posterior, draws=10, seed=0)
     expected = fit.predict()["y"]
-    posterior._definition = type(posterior._definition)(
-        line._definition.function, device=[("tpu", 3)]
-    )
+    posterior.target().model.definition = replace(line.definition, device=[("tpu", 3)])
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(fit)).predict()["y"], expected)
 
 

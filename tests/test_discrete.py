@@ -17,9 +17,9 @@ import bayesjax as bj
 from bayesjax import dist, sample
 from bayesjax.compiler.discrete.elimination import Elimination
 from bayesjax.compiler.discrete.factors import Factors
-from bayesjax.draws import at_draws, random_bits
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import owned, variable
+from bayesjax.posterior.draws import at_draws, random_bits
 
 Y = np.array([-1.3, 0.4, 2.2, 0.9, -0.2, 1.7, -0.8, 1.1, 0.1])
 GROUP = np.array([2, 0, 1, 1, 2, 2])
@@ -219,7 +219,7 @@ def somewhere(posterior):
 
 def brute_force(model, posterior, position):
     """Every joint value of the discrete sites, and NumPyro's log density at each."""
-    shapes = {site.name: site.value.shape for site in posterior._trace.discretes}
+    shapes = {site.name: site.value.shape for site in posterior.target().model.trace.discretes}
     counts = [MODELS[model][name] for name in shapes for _ in np.ndindex(shapes[name])]
     states = np.array(list(itertools.product(*map(range, counts))))
     pieces = np.split(
@@ -239,10 +239,12 @@ def brute_force(model, posterior, position):
 
 def recovered(posterior, position, count):
     """Joint draws of the discrete sites at one position, then their best value, as rows."""
-    summed, bits = posterior._compilation.summed, variable((2,), np.uint32)
+    summed, bits = posterior.target().model.compilation.summed, variable((2,), np.uint32)
     drawn, best = summed.draw(bits), summed.draw(None)
     outputs = {f"{i}": node for i, node in enumerate([*drawn.values(), *best.values()])}
-    given = posterior._variables_at(np.broadcast_to(position, (1, count, position.size)))
+    given = posterior.target().model.variables_at(
+        np.broadcast_to(position, (1, count, position.size))
+    )
     given[bits] = random_bits(np.random.SeedSequence(0), (1, count))
     rows = np.hstack([a.reshape(count, -1) for a in at_draws(outputs, given, "").values()])
     return rows[:, : rows.shape[1] // 2], rows[0, rows.shape[1] // 2 :]
@@ -250,9 +252,9 @@ def recovered(posterior, position, count):
 
 def uncompiled(posterior, position):
     """The log density, without the second that compiling it takes."""
-    summed = posterior._compilation.summed
+    summed = posterior.target().model.compilation.summed
     parts = [*summed.parts, *(term.elements for term in summed.terms)]
-    return sum(map(np.sum, evaluate(parts, posterior._layout.point(position))))
+    return sum(map(np.sum, evaluate(parts, posterior.target().layout.point(position))))
 
 
 DRAWN = {two_per_row, ragged_totals, nested, markov_in_a_plate, uneven_chains, grid}
@@ -370,7 +372,7 @@ def test_new_data_of_the_same_shape_give_the_same_program():
         sample("y", dist.Normal(normal("a") * coins("z", 3)[group]), obs=y)
 
     first, second = (bj.model(model)(g, y) for g, y in [(GROUP, Y[:6]), (GROUP[::-1] % 2, Y[3:])])
-    assert first._density.function.program == second._density.function.program
+    assert first.target().density.function.program == second.target().density.function.program
 
 
 def test_pointwise_likelihood_is_kept_only_for_independent_observations():
@@ -382,10 +384,10 @@ def test_pointwise_likelihood_is_kept_only_for_independent_observations():
         sample("shared", dist.Normal(coins("w") * mu[0]), obs=Y)
 
     posterior = bj.model(model)()
-    nodes, mu = posterior._compilation.pointwise(), somewhere(posterior)
+    nodes, mu = posterior.target().model.compilation.pointwise(), somewhere(posterior)
     assert list(nodes) == ["pairs"]
     table = stats.norm.logpdf(Y[:8].reshape(4, 2, 1), mu).sum(axis=1) + np.log([0.6, 0.4])
-    (found,) = evaluate([nodes["pairs"]], posterior._layout.point(mu))
+    (found,) = evaluate([nodes["pairs"]], posterior.target().layout.point(mu))
     np.testing.assert_allclose(found, special.logsumexp(table, axis=1))
 
 

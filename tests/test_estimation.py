@@ -44,7 +44,7 @@ def test_maximum_likelihood_drops_the_prior():
     np.testing.assert_allclose(mode.params["beta"], truth.params, rtol=1e-7)
     np.testing.assert_allclose(mode.standard_errors["beta"], truth.bse, rtol=1e-5)
     assert mode.log_density == pytest.approx(truth.llf) and "likelihood" in repr(mode)
-    assert mode._source.get().log_density(mode.params) == pytest.approx(truth.llf)
+    assert bj.Posterior(mode.source.get()).log_density(mode.params) == pytest.approx(truth.llf)
     assert abs(bj.find_map(posterior).params["beta"][1]) < 0.5 * abs(truth.params[1])
 
 

@@ -115,7 +115,7 @@ def test_solvers_are_pure_and_vectorise(solver):
     def rosenbrock(v):
         return -100 * (v[1] - v[0] ** 2) ** 2 - (1 - v[0]) ** 2
 
-    density = bj.from_log_density(rosenbrock, np.zeros(2))._density
+    density = bj.from_log_density(rosenbrock, np.zeros(2)).target().density
     starts = np.array([[-1.2, 1.0], [0.0, 3.0], [5.0, -5.0], [np.nan, 0.0]])
     limits = Limits(np.int32(1000), np.full(2, np.inf))
     with jax.enable_x64():

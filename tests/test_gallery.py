@@ -198,8 +198,10 @@ def numpyros(model, posterior):
         model = enum(model, -3)
 
     def log_density(position):
-        pieces = bj.density.split(position, posterior._layout.shapes)
-        params = {site.name: piece for site, piece in zip(posterior._trace.latents, pieces)}
+        pieces = bj.density.split(position, posterior.target().layout.shapes)
+        params = {
+            site.name: piece for site, piece in zip(posterior.target().model.trace.latents, pieces)
+        }
         with numpyro.validation_enabled(False):
             return -potential_energy(model, (), {}, params, enum=summed)
 

@@ -83,5 +83,7 @@ class TestGPU(Checks, unittest.TestCase):
     device, rows = "gpu", 500_000
 
     def test_the_data_are_on_the_gpu(self):
-        leaves = jax.tree.leaves(self.on(logistic)(*simulated(1000, 3)[:2])._density.function)
+        leaves = jax.tree.leaves(
+            self.on(logistic)(*simulated(1000, 3)[:2]).target().density.function
+        )
         assert {device.platform for leaf in leaves for device in leaf.devices()} == {"gpu"}

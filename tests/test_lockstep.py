@@ -15,7 +15,7 @@ from tests.problems import assert_moments, skewed, skewed_truth
 def test_lockstep_takes_the_same_transitions_as_the_nested_kernel(step_size):
     windows, tuning = [], Tuning(metric.from_scales(np.ones(2), True), step_size, 0.8, 5)
     for placement in (None, Placement()):
-        chains = Chains(skewed()._density, 5, np.random.SeedSequence(0), placement)
+        chains = Chains(skewed().target().density, 5, np.random.SeedSequence(0), placement)
         chains.points = chains.evaluate(np.arange(10).reshape(5, 2) / 5 - 1)
         windows.append(chains.adapt(12, tuning, gain=0.1))
     nested, flat = windows

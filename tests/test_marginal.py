@@ -41,8 +41,10 @@ def dense_laplace(whole, inner, outer, start):
 def test_matches_dense_algebra_in_any_spelling(name):
     whole, (_, sites, dense) = hierarchies.bound(name), MODELS[name]
     marginal = bj.marginalize(whole)
-    plan, inner = marginal._joint.plan, whole._layout.coordinates_of(sites)
-    assert list(marginal._integrated) == sites and plan.tail.size + plan.border.size <= dense
+    plan, inner = marginal.target().joint.plan, whole.target().layout.coordinates_of(sites)
+    assert (
+        list(marginal.target().integrated) == sites and plan.tail.size + plan.border.size <= dense
+    )
     mode = bj.find_map(marginal, jacobian=True, seed=0)
     start = whole.unconstrain(mode.params)
     value, position, hessian = dense_laplace(whole, inner, mode.position, start)
@@ -59,7 +61,7 @@ def test_matches_dense_algebra_in_any_spelling(name):
 
     if name in ("centred", "slopes", "crossed", "summed_steps", "neighbours"):
         conditional = np.linalg.inv(hessian[np.ix_(inner, inner)])
-        following = conditional @ hessian[np.ix_(inner, ~inner)] @ mode._factor
+        following = conditional @ hessian[np.ix_(inner, ~inner)] @ mode.factor
         found = np.concatenate([mode.standard_errors[site].ravel() for site in sites])
         np.testing.assert_allclose(
             found**2, np.diag(conditional) + np.sum(following**2, 1), rtol=1e-6
@@ -244,7 +246,9 @@ def test_init_reaches_the_inner_search():
 def test_a_marginal_mode_pickles_and_new_data_compile_nothing(compilations):
     mode = bj.find_map(bj.marginalize(areas(3 * EFFECTS, ERRORS)), seed=0)
     restored = pickle.loads(pickle.dumps(mode))
-    assert "theta integrated out" in repr(restored) and "'theta'" in repr(restored._source.get())
+    assert "theta integrated out" in repr(restored) and restored.source.get().integrated == (
+        "theta",
+    )
     compilations.clear()
     bj.find_map(bj.marginalize(areas(4 * EFFECTS, ERRORS)), seed=0).summary()
     assert not compilations

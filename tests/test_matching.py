@@ -11,7 +11,8 @@ import xarray as xr
 import bayesjax as bj
 from bayesjax import dist
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.target import ModelTarget
 from tests.features import mean_of, model_of
 
 EFFECTS, WEIGHTS = np.array([10.0, 20.0, 30.0]), np.array([1.0, 100.0])
@@ -28,10 +29,10 @@ STRINGS = {"list": list, "array": np.array, "series": pd.Series, "polars strings
 
 def on_new(feature, old, new):
     """The feature of new data, matched with the old as `predict` does it."""
-    posterior = model_of(feature)(old)
-    definition = posterior._definition
-    arguments = Arguments.snapshot(definition.function, (new,), {}).coded_like(posterior._arguments)
-    return mean_of(Posterior(definition, arguments)).tolist()
+    model = model_of(feature)(old).target().model
+    arguments = Arguments.snapshot(model.definition.function, (new,), {})
+    matched = BoundModel(model.definition, arguments.coded_like(model.arguments))
+    return mean_of(bj.Posterior(ModelTarget(matched))).tolist()
 
 
 def effect(b, g):

@@ -98,7 +98,7 @@ COSTLY = {"conv_general_dilated", "bessel_i0e", "cholesky", "eigh", "lu", "while
 def costly_work_by_row(posterior):
     return [
         node
-        for node in ancestors(posterior._compilation.summed.parts)
+        for node in ancestors(posterior.target().model.compilation.summed.parts)
         if held_by(node) & COSTLY
         if any(size % ROWS == 0 for child in node.inputs for size in child.shape)
     ]

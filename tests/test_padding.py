@@ -25,8 +25,8 @@ def regression(feature):
 
 def log_densities(batch, position):
     """Of each data set, as the batch's solvers see it."""
-    found = {index: batch[index].log_density({"b": position[0]}) for index in batch._alone}
-    for group in batch._groups:
+    found = {index: batch[index].log_density({"b": position[0]}) for index in batch.unstacked}
+    for group in batch.groups:
         for row, index in enumerate(group.indices):
             found[index] = group.template.member([a[row] for a in group.rows]).density(position)
     return np.array([found[index] for index in range(len(batch))])
@@ -69,7 +69,7 @@ def test_a_length_that_matters_only_beyond_a_threshold():
 
 
 def test_a_plate_of_the_rows_still_makes_one_group():
-    (group,) = regression(lambda y: 1.0).batch(SERIES)._groups
+    (group,) = regression(lambda y: 1.0).batch(SERIES).groups
     assert len(group.indices) == len(SERIES)
 
 

@@ -12,7 +12,7 @@ from numpyro.contrib.control_flow import scan
 
 import bayesjax as bj
 from bayesjax import dist, prediction, sample
-from bayesjax.draws import at_draws
+from bayesjax.posterior.draws import at_draws
 from bayesjax.prediction import training
 from tests.problems import assert_moments, flat
 
@@ -29,9 +29,9 @@ class Draws:
 
     def __init__(self, model, *args, factors=None, count=300, **kwargs):
         self.posterior = bj.model(model, factors=factors)(*args, **kwargs)
-        rng, trace = np.random.default_rng(0), self.posterior._trace
+        rng, trace = np.random.default_rng(0), self.posterior.target().model.trace
         size = len(self.posterior.coordinates)
-        positions = self.posterior._variables_at(rng.normal(0, 0.7, (1, count, size)))
+        positions = self.posterior.target().model.variables_at(rng.normal(0, 0.7, (1, count, size)))
         self.draws = at_draws({site.name: site.value for site in trace.latents}, positions, "")
         for site in trace.discretes:
             self.draws[site.name] = rng.integers(2, size=(1, count, *site.value.shape))

@@ -46,7 +46,7 @@ def test_values_and_gradients_under_our_own_vmap(name):
         )
     posterior, tolerance = regression(PROGRAMS[name])(X, Y), ROUGH.get(name, 1e-6)
     assert posterior.log_likelihood({"k": np.exp(positions[0])}) == pytest.approx(at[0], 1e-10)
-    values, slopes = mapped_slopes(posterior._density, positions)
+    values, slopes = mapped_slopes(posterior.target().density, positions)
     np.testing.assert_allclose(values, at + stats.norm.logpdf(positions), rtol=tolerance)
     expected = (above - below) / (2 * step) - positions
     np.testing.assert_allclose(np.ravel(slopes), expected, rtol=tolerance)
@@ -89,7 +89,7 @@ def lowered(program, mapped=False):
 
     with jax.enable_x64():
         position = np.zeros((3, 1) if mapped else 1)
-        return jax.jit(value).lower(regression(program)(X, Y)._density, position)
+        return jax.jit(value).lower(regression(program)(X, Y).target().density, position)
 
 
 def test_the_platform_is_chosen_when_compiling():

@@ -190,7 +190,7 @@ def test_the_parts_of_streamed_rows_have_the_whole_as_their_mean():
     rng = np.random.default_rng(0)
     x, position = rng.normal(size=(60_001, 9)), rng.normal(size=9)
     y = rng.random(len(x)) < special.expit(x @ position)
-    density = logistic(x, y)._density
+    density = logistic(x, y).target().density
     parts = [slopes_of(density)(density.configured(part=k, parts=7), position) for k in range(7)]
     values, gradients = map(np.array, zip(*parts))
     assert np.ptp(values) > 10

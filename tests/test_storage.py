@@ -192,7 +192,7 @@ def test_a_mode_without_its_model_still_has_a_summary(monkeypatch):
 
 def test_draws_with_no_stored_density_are_checked_by_their_scores():
     def normal(mean, sd):
-        return bj.model(lambda: bj.sample("x", dist.Normal(jnp.array([0.0, mean]), sd)))()
+        return bj.model(lambda: bj.sample("x", dist.Normal(jnp.array([0.0, mean]), sd)))().target()
 
     draws = np.random.default_rng(0).normal(size=(1000, 2))
     migration._verify_scores(draws, normal(0.0, 1.0))
@@ -238,4 +238,4 @@ def test_an_angle_at_its_seam_is_summarised_and_compared_without_the_model():
     truth = stats.vonmises(4 * np.cos(0.5 * X).sum() - 0.01)
     assert abs(abs(row["mean"]) - np.pi) < 4 * row["mcse_mean"]
     assert row["sd"] == pytest.approx(truth.std(), rel=4 / (2 * row["ess_tail"]) ** 0.5)
-    assert comparison.results["nuts"]._source._posterior is None
+    assert comparison.results["nuts"].source._target is None

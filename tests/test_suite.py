@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
-from bayesjax.api.beginning import begin
-from bayesjax.api.coordinates import Coordinates
+from bayesjax.inference.initialisation import initialise
 from benchmarks.accuracy import least_ess, worst_error
 from tests.conftest import shared_module
 
@@ -32,7 +31,7 @@ def test_rounding_does_not_decide_whether_crossed_effects_are_rescaled():
     model = bj.model(function)
     for step in range(20):  # The search is chaotic, so that each of these takes its own path.
         posterior = model(**{**data, "x": data["x"] * (1 + 1e-9 * step)})
-        assert "rescale" in begin(Coordinates(posterior), 0, 4, "auto", None).where
+        assert "rescale" in initialise(posterior.target(), 0, 4, "auto", None).start.description
 
 
 @pytest.mark.parametrize(

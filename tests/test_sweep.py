@@ -142,9 +142,9 @@ def test_a_distribution_has_its_density_or_is_refused_by_name(name, role, expect
             model().log_density({"s": S, "x": value})
         return
     posterior = model()
-    trace = posterior._trace
+    trace = posterior.target().model.trace
     values = {site.name: {"s": S, "x": value}[site.name] for site in trace.latents}
-    point = posterior._layout.point(posterior.unconstrain(values))
+    point = posterior.target().layout.point(posterior.unconstrain(values))
     point |= {site.value: value for site in trace.discretes}
     found = evaluate([trace.terms[-1].elements], point)[0].sum()
     assert np.isfinite(found) and found == pytest.approx(expected[name], rel=1e-9)

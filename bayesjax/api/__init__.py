@@ -1,1 +1,1 @@
-"""The public functions: wiring, defaults and messages."""
+"""The public functions: their signatures, their checks of options and their documentation."""

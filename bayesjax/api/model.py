@@ -13,12 +13,12 @@ import numpyro
 from numpyro.distributions import ImproperUniform, constraints
 
 from bayesjax import devices, prediction
-from bayesjax.batch import Batch
-from bayesjax.definition import Definition
+from bayesjax.core.pickling import Stored
 from bayesjax.devices import Placement
-from bayesjax.errors import Error, ModelError, suggestion
+from bayesjax.errors import Error, ModelError
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.running import inside_model
 from bayesjax.options import (
     Stream,
@@ -27,28 +27,32 @@ from bayesjax.options import (
     require_count,
     require_flag,
     require_mapping,
-    require_names,
     resolve_seed,
     stream,
 )  # fmt: skip
-from bayesjax.posterior import Posterior
-from bayesjax.storage.parcels import Lost, Parcel, pack, require_packed, unlabelled, unpack
-from bayesjax.storage.records import Detached
+from bayesjax.posterior.batch import Batch
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.posterior import Posterior
+from bayesjax.posterior.target import ModelTarget
+from bayesjax.posterior.validation import target_of
+from bayesjax.storage.parcels import Lost, Parcel, pack, require_packed, unpack
 
 
-class Model:
+class Model(Stored):
     """A model function. Called with its arguments it gives a `Posterior`; called inside another
     model, it runs as a part of that one and returns what the function returns."""
 
     def __init__(self, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function, updated=())
-        self._definition = definition
+        self.definition = definition
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        function = self._definition.function
+        function = self.definition.function
         if inside_model() or isinstance(function, Lost):
             return function(*args, **kwargs)
-        return Posterior(self._definition, Arguments.snapshot(function, args, kwargs))
+        return Posterior(
+            ModelTarget(BoundModel(self.definition, Arguments.snapshot(function, args, kwargs)))
+        )
 
     def batch(self, /, *args: Any, **kwargs: Any) -> Batch:
         """Bind many data sets, for `find_map`, `laplace` or `nuts` to fit together.
@@ -56,26 +60,25 @@ class Model:
         Every argument has a leading axis over the data sets, or is a list with an item for each,
         whose lengths may differ. Wrap one that all of them share in `bj.shared`.
         """
-        return Batch(self._definition, args, kwargs)
+        return Batch(self.definition, args, kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        parcel = pack(vars(self._definition))
+    def _state(self) -> Parcel:
+        parcel = pack(vars(self.definition))
         require_packed(parcel)
-        return _load_model, (parcel,)
+        return parcel
+
+    @classmethod
+    def _from_state(cls, state: Parcel) -> Model:
+        fields = unpack(state)
+        fields = {"function": fields} if isinstance(fields, Lost) else fields
+        if isinstance(lost := fields["function"], Lost):
+            reason = f"A stored model cannot be run, since {lost.reason}. Define it again."
+            fields["function"] = Lost(reason)
+        return Model(Definition(**fields))
 
     def __repr__(self) -> str:
-        function = self._definition.function
+        function = self.definition.function
         return f"<Model {getattr(function, '__name__', '')}{inspect.signature(function)}>"
-
-
-def _load_model(stored: Parcel | bytes) -> Model:
-    """Pickles name this function. Those of formats 1 and 2 pass it bytes."""
-    fields = unpack(unlabelled(stored) if isinstance(stored, bytes) else stored)
-    fields = {"function": fields} if isinstance(fields, Lost) else fields
-    if isinstance(fields["function"], Lost):
-        reason = fields["function"].reason
-        fields["function"] = Lost(f"A stored model cannot be run, since {reason}. Define it again.")
-    return Model(Definition(**fields))
 
 
 @checked_names
@@ -131,7 +134,7 @@ def model(
     def decorate(function: Callable[..., Any]) -> Model:
         if not callable(function):
             raise Error(f"`bj.model` takes a function, not {type(function).__name__}.")
-        inner = function._definition.function if isinstance(function, Model) else function
+        inner = function.definition.function if isinstance(function, Model) else function
         return Model(Definition(inner, *options, **placing))
 
     return decorate if fn is None else decorate(fn)
@@ -164,33 +167,9 @@ def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
             raise ModelError(f"The log density has shape {np.shape(value)}. Sum it to a scalar.")
         numpyro.factor("log density", value)
 
-    return Posterior(Definition(log_density, start=start), Arguments((), {}, ()))
-
-
-def require_posterior(posterior: Any) -> None:
-    if isinstance(posterior, Detached):
-        raise Error(posterior.problem)
-    if isinstance(posterior, Batch):
-        raise Error(
-            "Only `find_map`, `laplace` and `nuts` take a batch. `batch[i]` is a posterior."
-        )
-    if not isinstance(posterior, Posterior):
-        raise Error(
-            f"Expected a posterior, not a {type(posterior).__name__}. Call the model with its data "
-            "to get one: `bj.model(fn)(x, y)`."
-        )
-
-
-def require_sites(posterior: Posterior, sites: Collection[str]) -> list[str]:
-    """The names in the user's `sites` option, which must be continuous sites with priors."""
-    known = [site.name for site in posterior._trace.latents if site.initial is None]
-    names = require_names("sites", sites)
-    for name in names:
-        if name not in known:
-            raise Error(
-                f"{name!r} is not a continuous latent site with a prior. {suggestion(name, known)}"
-            )
-    return names
+    return Posterior(
+        ModelTarget(BoundModel(Definition(log_density, start=start), Arguments((), {}, ())))
+    )
 
 
 @checked_names
@@ -211,6 +190,6 @@ def prior_predictive(
         >>> bj.prior_predictive(coin([1, 0, 1]))["flips"].shape
         (1, 1000, 3)
     """
-    require_posterior(posterior)
+    model = target_of(posterior).model
     random = stream(resolve_seed(seed), Stream.PREDICT)
-    return prediction.from_prior(posterior, require_count("draws", draws), random, sites)
+    return prediction.from_prior(model, require_count("draws", draws), random, sites)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import expit, logsumexp
 
 from bayesjax.approximate import importance
-from bayesjax.approximate.proposal import Proposal, Target, fitted
+from bayesjax.approximate.proposal import Estimator, Proposal, fitted
 from bayesjax.linalg.factors import Factor
 
 _PILOT = 2000
@@ -29,7 +29,7 @@ def _log_mean(logs: np.ndarray, effective: float) -> tuple[float, float]:
 
 
 def by_importance(
-    rng: np.random.Generator, target: Target, proposal: Proposal, most: int
+    rng: np.random.Generator, target: Estimator, proposal: Proposal, most: int
 ) -> Estimate:
     """From `most` draws at most. The pilots, which the proposal was chosen by, do not count."""
     count = min(_PILOT, most // 4)

@@ -16,7 +16,7 @@ from bayesjax.approximate import importance
 
 # From positions to the log density, or the log of an unbiased estimate of it, and then anything
 # else.
-type Target = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+type Estimator = Callable[[np.ndarray], tuple[np.ndarray, ...]]
 
 _PILOTS = 4
 _FITS = 0.6  # the share of effective draws that is not worth another pilot
@@ -65,13 +65,13 @@ class Proposal(NamedTuple):
             parts.append(np.log(share) - np.linalg.slogdet(factor)[1] - (freedom + 1) / 2 * tails)
         return np.array(parts) - points.shape[1] * (np.log(freedom) / 2 + betaln(0.5, freedom / 2))
 
-    def ratios(self, target: Target, points: np.ndarray) -> Sample:
+    def ratios(self, target: Estimator, points: np.ndarray) -> Sample:
         values, *extras = target(points)
         ratios = values - logsumexp(self._parts(points), axis=0)
         return Sample(points, np.where(np.isfinite(ratios), ratios, -np.inf), tuple(extras))
 
     def sample(
-        self, rng: np.random.Generator, target: Target, count: int, even: bool = False
+        self, rng: np.random.Generator, target: Estimator, count: int, even: bool = False
     ) -> Sample:
         """Independent draws, or `even` ones, which integrate better but give no error."""
         size = self.centres.shape[1]
@@ -109,7 +109,7 @@ def mixture(centres: Any, factors: Any, masses: np.ndarray) -> Proposal:
 
 
 def fitted(
-    rng: np.random.Generator, target: Target, proposal: Proposal, count: int, even: bool = False
+    rng: np.random.Generator, target: Estimator, proposal: Proposal, count: int, even: bool = False
 ) -> tuple[Proposal, Sample]:
     """The proposal after as many pilots of `count` draws as help, and a last sample from it."""
     for _ in range(_PILOTS):

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler import kinks
-from bayesjax.compiler.centring import Change
+from bayesjax.compiler.derivatives import may_lack_derivatives
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
-from bayesjax.compiler.lowering import Knobs, cost, lower, may_lack_derivatives, total
+from bayesjax.compiler.hierarchy import random_effects
+from bayesjax.compiler.lowering import Knobs, cost, lower, total
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.compiler.placing import placed
+from bayesjax.compiler.reparameterisation import Reparameterisation
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.density import Density
@@ -39,6 +41,10 @@ class Compilation:
     @cached_property
     def summed(self) -> SummedOut:
         return sum_out(self.trace)
+
+    @cached_property
+    def random_effects(self) -> list[str]:
+        return random_effects(self.trace)
 
     @cached_property
     def rewritten(self) -> dict[str, tuple[Node, list[str]]]:
@@ -110,13 +116,12 @@ class Compilation:
             lower(self.trace.variables, likelihood, total([]), self._knobs),
         )
 
-    def recentred(self, change: Change, guesses: Sequence[np.ndarray]) -> Density:
-        """The density in other coordinates. `supplied` gives it other guesses."""
+    def reparameterised(self, change: Reparameterisation) -> Density:
+        """The density in other coordinates. `supplied` gives it other pseudo-data."""
         whole, log_det = substitute(self._totals, change.replaced)
         whole, log_det = self._with_small_loops([whole, total([log_det, *change.log_dets])])
-        return lower(
-            change.variables, whole, log_det, self._knobs, dict(zip(change.guesses, guesses))
-        )
+        supplies = dict(zip(change.data, change.no_data))
+        return lower(change.variables, whole, log_det, self._knobs, supplies)
 
     @cached_property
     def _rough(self) -> tuple[Node, dict[Node, Node], list[Node]]:

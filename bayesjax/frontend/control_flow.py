@@ -13,7 +13,7 @@ from numpyro.handlers import scope
 from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.compat import SCAN_STACKS_BY_POSITION
-from bayesjax.frontend.arguments import to_array
+from bayesjax.frontend.containers import to_array
 
 type Message = dict[str, Any]
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from bayesjax.errors import DataError
-from bayesjax.frontend.arguments import Arguments, to_array
+from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.containers import to_array
 from bayesjax.graph.nodes import Node, variable
 
 _WASTE = 4  # the most that padding may multiply the rows by

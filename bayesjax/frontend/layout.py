@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesjax.density import Kind, split
 from bayesjax.errors import Error, ModelError, suggestion
-from bayesjax.frontend.arguments import to_array
+from bayesjax.frontend.containers import to_array
 from bayesjax.frontend.sites import Latent, Trace, element_name
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate, value_of
@@ -186,6 +186,12 @@ class Layout:
                 return latent, coordinate
             coordinate -= latent.position.size
         raise IndexError(coordinate)
+
+    def sites(self, coordinates: Any) -> list[str]:
+        """The names of the sites that hold any of these coordinates."""
+        ends = np.cumsum([latent.position.size for latent in self.trace.latents])
+        owners = np.unique(np.searchsorted(ends, coordinates, side="right"))
+        return [self.trace.latents[index].name for index in owners]
 
     def name(self, coordinate: int) -> str:
         """Such as `beta[2]`; the site alone, where coordinates are not its elements."""

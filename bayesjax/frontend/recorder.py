@@ -12,7 +12,7 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.errors import ModelError, warn
 from bayesjax.frontend import control_flow
-from bayesjax.frontend.arguments import to_array
+from bayesjax.frontend.containers import to_array
 from bayesjax.graph.capture import Declare, current_trace
 from bayesjax.graph.nodes import Node, ancestors, constant
 

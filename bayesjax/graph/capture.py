@@ -211,8 +211,8 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
     if op in _CALLS:
         return inline(params[_CALLS[op]], inputs, "literal", source)
     if op in _RULED and not _has_derivative(inputs, types):
-        plain = cast(core.Jaxpr, primal(equation.primitive, params, inputs))
-        return inline(plain, inputs, "literal", source)
+        unruled = cast(core.Jaxpr, primal(equation.primitive, params, inputs))
+        return inline(unruled, inputs, "literal", source)
     if op == "empty_ref":
         return [constant(np.zeros(types[0].shape, types[0].dtype))]
     if op == "platform_index":  # `Switch` asks again when it is compiled.

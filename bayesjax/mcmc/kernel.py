@@ -21,7 +21,7 @@ from bayesjax.density import Density
 from bayesjax.linalg.factors import Factor
 from bayesjax.linalg.random import random_bits, uniform
 
-type Target = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
+type Slope = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
 
 DEPTH_LIMIT = 15  # rows of checkpoints, and so the largest `max_depth`
 DIVERGENCE = 1000.0  # the energy error past which a trajectory is abandoned, as in Stan
@@ -120,7 +120,7 @@ def _log_add(left: Array, right: Array) -> Array:
     return lax.max(left, right) + lax.log1p(lax.exp(-lax.abs(left - right)))
 
 
-def leapfrog(target: Target, metric: Factor, step_size: Array, edge: Edge) -> tuple[Edge, Point]:
+def leapfrog(target: Slope, metric: Factor, step_size: Array, edge: Edge) -> tuple[Edge, Point]:
     """One step of the integrator."""
     momentum = edge.momentum + 0.5 * step_size * edge.force
     position = edge.position + step_size * metric.apply(momentum)
@@ -174,7 +174,7 @@ class Builder(NamedTuple):
 
     seed: Any
     start_energy: Any
-    target: Target
+    target: Slope
     metric: Factor
     control: Control
 
@@ -248,7 +248,7 @@ class Builder(NamedTuple):
 
 
 def transition(
-    seed: Array, momentum: Array, point: Point, target: Target, metric: Factor, control: Control
+    seed: Array, momentum: Array, point: Point, target: Slope, metric: Factor, control: Control
 ) -> tuple[Point, Stats]:
     """One NUTS transition, given a standard normal `momentum` and a random 64-bit `seed`."""
     sapling = Builder(seed, None, target, metric, control).sapling(point, momentum)

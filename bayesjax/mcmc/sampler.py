@@ -28,7 +28,8 @@ _DEEP = 128  # mean steps of a transition, past which a smaller step costs more 
 
 @dataclass(frozen=True)
 class Settings:
-    draws: int
+    chains: int = 4
+    draws: int = 1000
     warmup: int = 0  # the least number of transitions
     target_accept: float | None = None
     max_depth: int = 10

@@ -13,11 +13,12 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import rq
 
+from bayesjax.core.hints import Hints
 from bayesjax.density import Density, Kind, has_edges
 from bayesjax.mcmc.chains import Chains
 from bayesjax.optimize.differences import DIFFERENCE, measured
 from bayesjax.optimize.outcome import FAR, History, Outcome, Verdict
-from bayesjax.optimize.search import Landscape, Survey, dispersed, ranked
+from bayesjax.optimize.search import Survey, dispersed, ranked
 from bayesjax.optimize.solver import reach
 
 LARGEST = 150  # coordinates, past which the compiled L-BFGS repays its compiling
@@ -109,11 +110,11 @@ class Scout:
         return self._climb(position[None], steps)[0]
 
     def survey(
-        self, rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
+        self, rng: np.random.Generator, hints: Hints, start: np.ndarray, fixed: np.ndarray
     ) -> Survey | None:
         """As `optimize.search.survey`, or None if that is needed."""
-        pairs = 0 if landscape.concave or start.size > 50 else max(2, 12 // start.size)
-        others = dispersed(rng, landscape, None)[: 2 * pairs] if pairs else []
+        pairs = 0 if hints.concave or start.size > 50 else max(2, 12 // start.size)
+        others = dispersed(rng, self.chains.density, hints, None)[: 2 * pairs] if pairs else []
         first, *ends = self._climb(np.array([start, *others]), _STEPS)
         travel = np.where(has_edges(self.kinds), first.position - start, 0.0)
         if not first.found and np.isfinite(first.log_density) and travel.min() < -FAR:

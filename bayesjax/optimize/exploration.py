@@ -7,10 +7,11 @@ from functools import partial
 
 import numpy as np
 
+from bayesjax.core.hints import Hints
 from bayesjax.density import Kind
 from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import Outcome, log_densities
-from bayesjax.optimize.search import Landscape, Survey, dispersed, ranked
+from bayesjax.optimize.search import Survey, dispersed, ranked
 from bayesjax.optimize.solver import Solver
 
 MOST_MODES = 150  # five exchangeable components have 120
@@ -50,15 +51,15 @@ class _Explorer:
             done = len(modes)
 
 
-def _from_prior(rng: np.random.Generator, landscape: Landscape, count: int) -> np.ndarray:
-    real = np.nan_to_num(landscape.width, nan=np.fmax(landscape.span, 1.0))
-    width = np.where(landscape.kinds == Kind.REAL, real, 1.7)  # a uniform's, in logits
-    return landscape.centre + width * rng.standard_normal((count, width.size))
+def _from_prior(rng: np.random.Generator, hints: Hints, count: int) -> np.ndarray:
+    real = np.nan_to_num(hints.width, nan=np.fmax(hints.span, 1.0))
+    width = np.where(hints.kinds == Kind.REAL, real, 1.7)  # a uniform's, in logits
+    return hints.centre + width * rng.standard_normal((count, width.size))
 
 
 def explore(
     rng: np.random.Generator,
-    landscape: Landscape,
+    hints: Hints,
     solver: Solver,
     found: Survey,
     count: int,
@@ -71,13 +72,13 @@ def explore(
     """
     explorer, heights, complete = _Explorer(solver, found), list[float](), False
     for _ in range(_ROUNDS):
-        starts = list(_from_prior(rng, landscape, count // 4))
+        starts = list(_from_prior(rng, hints, count // 4))
         while len(starts) < count:
-            starts += dispersed(rng, landscape, found.best)
+            starts += dispersed(rng, solver.density, hints, found.best)
         heights += explorer.run(starts)
         if len(explorer.modes) > 1:  # The highest may have a narrow basin, but not a low one.
-            trials = _from_prior(rng, landscape, _SCREENED * count)
-            explorer.run(list(trials[np.argsort(-log_densities(landscape.density, trials))[:8]]))
+            trials = _from_prior(rng, hints, _SCREENED * count)
+            explorer.run(list(trials[np.argsort(-log_densities(solver.density, trials))[:8]]))
         reached = np.unique(np.round(heights, 2), return_counts=True)[1]
         complete = np.sum(reached == 1) <= _UNSEEN * len(heights) + 1
         if complete or len(explorer.modes) >= MOST_MODES:

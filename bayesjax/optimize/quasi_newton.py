@@ -7,13 +7,13 @@ they mislead, and has the last word on convergence.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import rq
 
+from bayesjax.core.hints import Nested, Slopes
 from bayesjax.density import Density, Kind, Settings
 from bayesjax.optimize.ascent import NEAR, TOLERANCE, Search, Status
 from bayesjax.optimize.differences import DIFFERENCE, Measured, bfgs_updated, measured
@@ -21,21 +21,10 @@ from bayesjax.optimize.newton import SINGULAR, Curvature
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
 
-type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
-
 # By `Kind`. A scale that is far too small has no gradient to bring it back.
 _REACH = np.array([np.inf, 3.0, 2.0, 2.0])
 _LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3, 1e-3])
 _PATIENCE = 5  # Hessians that find nothing left to gain, and yet no mode
-
-
-class Nested(Protocol):
-    """A density with an inner search. `slopes` gives a new function for each outer search, and
-    that is cheap for a position that differs from the best so far only in `locations`."""
-
-    locations: np.ndarray
-
-    def slopes(self, jacobian: bool) -> Slopes: ...
 
 
 class _Point(NamedTuple):

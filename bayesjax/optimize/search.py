@@ -3,51 +3,23 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from bayesjax.core.hints import Hints
 from bayesjax.density import Density, Kind
 from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
-from bayesjax.optimize.quasi_newton import Nested, QuasiNewton
+from bayesjax.optimize.quasi_newton import QuasiNewton
 from bayesjax.optimize.solver import DENSE_LIMIT, Solver
-
-type Locate = Callable[[np.ndarray, float], Verdict | None]
 
 _DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
 _SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
 _RETREATS = 6  # halvings of the way to where a gradient is NaN
 _ROUNDS = 3  # of further starts, where modes of unequal height suggest that there are more
-
-
-@dataclass(frozen=True)
-class Landscape:
-    """A density, and what is known of it before any search.
-
-    `centre` and `width` describe the prior, with a NaN width where it says nothing. `span` is the
-    range of the observations. If the density has kinks or walls, `smoothed(positions)` gives a
-    version without them that suits those, and a function that says which of the two, if either,
-    holds a mode found at some width of smoothing. `marginal` evaluates a density with an inner
-    search more cheaply than the density itself can.
-    """
-
-    density: Density
-    kinds: np.ndarray
-    centre: np.ndarray
-    width: np.ndarray
-    span: float = np.nan
-    concave: bool = False
-    thorough: bool = True  # whether a failure is worth compiling another solver for
-    smoothed: Callable[[list[np.ndarray]], tuple[Density, Locate] | None] = lambda positions: None
-    marginal: Nested | None = None
-
-    @property
-    def costly(self) -> bool:
-        """Whether further starts would cost far more than they are likely to find."""
-        return self.marginal is not None and self.density.traits.work > 500_000
 
 
 @dataclass(frozen=True)
@@ -59,40 +31,47 @@ class Survey:
     starts: int
 
 
-def make_solver(landscape: Landscape, method: str, max_steps: int, exact: bool = True) -> Solver:
-    if landscape.marginal and method in ("auto", "dense") and landscape.density.size <= DENSE_LIMIT:
-        return QuasiNewton(landscape.density, landscape.kinds, max_steps, landscape.marginal)
+def make_solver(
+    density: Density, hints: Hints, method: str, max_steps: int, exact: bool = True
+) -> Solver:
+    if hints.nested and method in ("auto", "dense") and density.size <= DENSE_LIMIT:
+        return QuasiNewton(density, hints.kinds, max_steps, hints.nested)
     if method == "auto":
-        cheap = landscape.density.size <= _SMALL or landscape.density.traits.thins
-        method = "newton" if cheap or landscape.concave else "lbfgs"
-    return Solver(landscape.density, landscape.kinds, method, max_steps, exact)
+        cheap = density.size <= _SMALL or density.traits.thins
+        method = "newton" if cheap or hints.concave else "lbfgs"
+    return Solver(density, hints.kinds, method, max_steps, exact)
+
+
+def _is_costly(density: Density, hints: Hints) -> bool:
+    """Whether further starts would cost far more than they are likely to find."""
+    return hints.nested is not None and density.traits.work > 500_000
 
 
 def _alternatives(
-    rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
+    rng: np.random.Generator, hints: Hints, start: np.ndarray, fixed: np.ndarray
 ) -> Iterator[np.ndarray]:
     """The start, then points ever further from it, and a few much nearer."""
     yield start
     if fixed.all():
         return
     yield np.where(fixed, start, 0.0)
-    width = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
+    width = np.where(hints.kinds == Kind.REAL, np.nan_to_num(hints.width, nan=1.0), 1.0)
     for radius in [0.1, 1e-3, 1e-9, *np.repeat([1.0, 2.0, 4.0, 8.0, 16.0], 8)]:
         noise = np.where(fixed, 0.0, radius * np.minimum(width, 1.0) * rng.normal(size=start.size))
         yield from (start + noise, start + np.abs(noise))
     for size in 10.0 ** np.arange(2, 13):  # A real parameter may bound the data, in any units.
-        shift = np.where(landscape.kinds == Kind.REAL, size, np.log(size)) * ~fixed
+        shift = np.where(hints.kinds == Kind.REAL, size, np.log(size)) * ~fixed
         signs = rng.choice([-1.0, 1.0], (6, start.size))
         yield from (start + shift, start - shift, *(start + signs * shift))
 
 
 def scattered(
-    rng: np.random.Generator, landscape: Landscape, start: np.ndarray, fixed: np.ndarray
+    rng: np.random.Generator, density: Density, hints: Hints, start: np.ndarray, fixed: np.ndarray
 ) -> Iterator[np.ndarray]:
     """Starts for a gradient that is NaN at `start`, ever further from it. Some move all coordinates
     one way, since what overflows for one large scale does so for each."""
-    effort = landscape.density.size * landscape.density.traits.work
-    prior = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=1.0), 1.0)
+    effort = density.size * density.traits.work
+    prior = np.where(hints.kinds == Kind.REAL, np.nan_to_num(hints.width, nan=1.0), 1.0)
     for index in range(0 if fixed.all() else 6 if effort < 1e7 else 2):
         for radius in (1.0, 2.0, 4.0, 8.0):
             width = radius * (prior / 2 if index % 2 else np.minimum(prior, 1.0))
@@ -115,7 +94,7 @@ def _retreating(solver: Solver, failed: Outcome) -> Outcome:
 
 def _first(
     rng: np.random.Generator,
-    landscape: Landscape,
+    hints: Hints,
     solver: Solver,
     start: np.ndarray,
     fixed: np.ndarray,
@@ -128,18 +107,24 @@ def _first(
         steep = [end for end in failures if end.verdict is Verdict.BAD_DERIVATIVE]
         return sorted(steep, key=lambda end: end.log_density)[-1:]
 
-    for position in _alternatives(rng, landscape, start, fixed):
+    for position in _alternatives(rng, hints, start, fixed):
         if (outcome := solver.run(position)).verdict not in UNUSABLE:
             return outcome, highest()
         failures.append(outcome)
-        if sum(f.verdict is Verdict.BAD_DERIVATIVE or landscape.costly for f in failures) > 4:
+        if (
+            sum(
+                f.verdict is Verdict.BAD_DERIVATIVE or _is_costly(solver.density, hints)
+                for f in failures
+            )
+            > 4
+        ):
             break
     if not highest():
         return failures[0], []
     if highest()[0].lacks_hessian:  # Chains can start there, and a solver can do without it.
         return highest()[0], []
     moved = 0
-    for position in itertools.chain([start], scattered(rng, landscape, start, fixed)):
+    for position in itertools.chain([start], scattered(rng, solver.density, hints, start, fixed)):
         outcome = solver.run(position)
         if outcome.verdict is Verdict.BAD_DERIVATIVE:
             failures.append(outcome)
@@ -152,17 +137,17 @@ def _first(
     return highest()[0], []
 
 
-def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -> Outcome:
+def _through_smoothing(hints: Hints, solver: Solver, stalled: Outcome) -> Outcome:
     """Follow the mode of the smoothed density as the smoothing is taken away."""
-    if stalled.verdict is not Verdict.UNFINISHED or not landscape.thorough:
+    if stalled.verdict is not Verdict.UNFINISHED:
         return stalled
     # About one unit of log density away, whether or not there is any curvature.
     aside = 1 / np.fmax(np.abs(stalled.gradient), 1 / stalled.spread)
-    if (smoothed := landscape.smoothed([stalled.position, stalled.position + aside])) is None:
+    if (smoothed := hints.smoothed([stalled.position, stalled.position + aside])) is None:
         return stalled
     density, locate = smoothed
-    density = replace(density, settings=landscape.density.settings)
-    smooth = Solver(density, landscape.kinds, "newton", solver.max_steps)
+    density = replace(density, settings=solver.density.settings)
+    smooth = Solver(density, hints.kinds, "newton", solver.max_steps)
     # A step back towards the start, since the barrier is infinite on a wall itself.
     position = stalled.position + 1e-3 * (stalled.start - stalled.position)
     history, height, change, width = list(stalled.history), -np.inf, np.inf, 10.0
@@ -178,44 +163,41 @@ def _through_smoothing(landscape: Landscape, solver: Solver, stalled: Outcome) -
     exact = solver.inspect(position)
     if not exact.log_density > height - 1e-3:  # a jump, which smoothing cannot stand in for
         return stalled
-    if (verdict := locate(position, width)) is None:
+    if (obstacle := locate(position, width)) is None:
         return solver.run(position)
+    verdict = Verdict.WALL if obstacle == "wall" else Verdict.KINK
     return replace(exact, verdict=verdict, history=history, out_of_steps=False)
 
 
-def _with_dense_hessian(landscape: Landscape, solver: Solver, failed: Outcome) -> Outcome:
+def _with_dense_hessian(solver: Solver, failed: Outcome) -> Outcome:
     """Conjugate gradients give out long before a dense factor does, so ask that where it fits."""
     doubtful = failed.verdict in (Verdict.UNFINISHED, Verdict.SINGULAR)
-    if not (
-        doubtful and landscape.thorough and DENSE_LIMIT < failed.position.size <= _DENSE_AT_NEED
-    ):
+    if not (doubtful and DENSE_LIMIT < failed.position.size <= _DENSE_AT_NEED):
         return failed
-    dense = Solver(landscape.density, landscape.kinds, "dense", min(solver.max_steps, 30))
+    dense = Solver(solver.density, solver.kinds, "dense", min(solver.max_steps, 30))
     outcome = dense.run(failed.position)
     return replace(outcome, history=failed.history + outcome.history)
 
 
 def dispersed(
-    rng: np.random.Generator, landscape: Landscape, first: Outcome | None
+    rng: np.random.Generator, density: Density, hints: Hints, first: Outcome | None
 ) -> list[np.ndarray]:
     """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, or
     as the data if it is flat, and tens of standard errors from the first answer."""
-    density, real = landscape.density, landscape.kinds == Kind.REAL
+    real = hints.kinds == Kind.REAL
     effort = density.size * density.traits.work
     pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
-    pairs = 1 if landscape.marginal else pairs
+    pairs = 1 if hints.nested else pairs
     mode = first if first is not None and first.verdict is Verdict.MODE else None
     starts = []
     for index in range(pairs):
         noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
         noise += 1.5 * np.sign(noise) * (real & (index == 2))  # one pair in the prior's tails
         local = np.ones(density.size) if mode is None else mode.spread * 10.0 ** (1 + index // 2)
-        local = local if index % 2 else np.fmax(local, landscape.span)
-        from_prior = np.isfinite(landscape.width) & (index % 2 == 0 or mode is None)
-        centre = np.where(
-            from_prior, landscape.centre, landscape.centre if mode is None else mode.position
-        )
-        width = np.where(from_prior, landscape.width, local)
+        local = local if index % 2 else np.fmax(local, hints.span)
+        from_prior = np.isfinite(hints.width) & (index % 2 == 0 or mode is None)
+        centre = np.where(from_prior, hints.centre, hints.centre if mode is None else mode.position)
+        width = np.where(from_prior, hints.width, local)
         width = np.where(real, width, np.minimum(width, 2.0))
         starts += [centre + width * noise, centre - width * noise]
     return starts
@@ -223,41 +205,44 @@ def dispersed(
 
 def survey(
     rng: np.random.Generator,
-    landscape: Landscape,
+    hints: Hints,
     solver: Solver,
     start: np.ndarray,
     fixed: np.ndarray,
+    thorough: bool = True,
 ) -> Survey:
     """Search from `start` and, unless the density is known to have one mode, from further starts.
 
-    `fixed` marks the coordinates that the user chose.
+    `fixed` marks the coordinates that the user chose. A `thorough` search compiles another solver
+    where the first fails.
     """
     solver.wait()
-    first, undefined = _first(rng, landscape, solver, start, fixed)
-    if first.lacks_hessian and landscape.thorough and solver.density.traits.second != "differences":
+    first, undefined = _first(rng, hints, solver, start, fixed)
+    if first.lacks_hessian and thorough and solver.density.traits.second != "differences":
         density = replace(
             solver.density, traits=replace(solver.density.traits, second="differences")
         )
         solver = Solver(density, solver.kinds, solver.method, solver.max_steps, solver.exact)
-        return survey(rng, replace(landscape, density=density), solver, start, fixed)
-    first = _with_dense_hessian(landscape, solver, _through_smoothing(landscape, solver, first))
-    hopeless = first.verdict in UNUSABLE or (not first.found and landscape.density.size > _SMALL)
-    if landscape.concave or landscape.costly or hopeless:
+        return survey(rng, hints, solver, start, fixed)
+    if thorough:
+        first = _with_dense_hessian(solver, _through_smoothing(hints, solver, first))
+    hopeless = first.verdict in UNUSABLE or (not first.found and solver.density.size > _SMALL)
+    if hints.concave or _is_costly(solver.density, hints) or hopeless:
         return Survey(first, undefined, 1)
     ends, tried, rival = [first, *undefined], 1, first if first.found else None
-    effort = landscape.density.size * landscape.density.traits.work
+    effort = solver.density.size * solver.density.traits.work
     for _ in range(_ROUNDS if effort < 1e6 else 1):
-        starts = dispersed(rng, landscape, first)
+        starts = dispersed(rng, solver.density, hints, first)
         for outcome in in_parallel(partial(solver.run, rival=rival), starts, effort > 2e4):
-            if outcome.log_density > max(end.log_density for end in ends) + 1e-3:
-                outcome = _through_smoothing(landscape, solver, outcome)
+            if thorough and outcome.log_density > max(end.log_density for end in ends) + 1e-3:
+                outcome = _through_smoothing(hints, solver, outcome)
             known = any(end.is_at(outcome.position, outcome.log_density) for end in ends)
             if np.isfinite(outcome.log_density) and not known:
                 ends.append(outcome)
         tried += len(starts)
         heights = [end.log_density for end in ends if end.found]
         # Without forward mode the model may be an ODE, whose best mode often has a small basin.
-        if not heights or (np.ptp(heights) < 1e-3 and landscape.density.traits.second == "forward"):
+        if not heights or (np.ptp(heights) < 1e-3 and solver.density.traits.second == "forward"):
             break
     return ranked(ends, fixed, tried)
 

@@ -11,8 +11,8 @@ import numpy as np
 from bayesjax.density import Density
 from bayesjax.execution import Compiled, require_memory
 from bayesjax.optimize.ascent import HISTORY, TOLERANCE, Limits, Search, Status
+from bayesjax.optimize.classification import collapsing, judge, pulled_inwards
 from bayesjax.optimize.first_order import bfgs, gradient_descent
-from bayesjax.optimize.judging import collapsing, judge, pulled_inwards
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged

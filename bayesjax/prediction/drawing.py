@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from bayesjax.conjugacy.solution import Solution, distribution
-from bayesjax.draws import at_draws, random_bits
 from bayesjax.errors import DataError, Error, ModelError, suggestion
 from bayesjax.execution import require_memory
 from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
 from bayesjax.options import require_names
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.draws import at_draws, random_bits
 from bayesjax.prediction.planning import Call, plan
 
 type Draws = dict[str, np.ndarray]
@@ -64,28 +64,28 @@ def _run(
 
 
 def from_prior(
-    posterior: Posterior,
+    model: BoundModel,
     count: int,
     seed: np.random.SeedSequence,
     sites: Collection[str] | None = None,
 ) -> Draws:
     """The sites, by default all, drawn from the prior for the posterior's own arguments."""
-    posterior._require_roles("The prior")
-    for _, names in posterior._definition.priors:
+    model.require_roles("The prior")
+    for _, names in model.definition.priors:
         raise ModelError(f"Site '{names[0]}' has an improper prior, which cannot be drawn from.")
-    for term in posterior._trace.terms:
+    for term in model.trace.terms:
         if term.is_factor and term.role is Role.PRIOR:
             raise ModelError(
                 f"The factor '{term.name}' is part of the prior, which therefore cannot be drawn "
                 "from directly. Write it as the distribution of a `sample` site."
             )
-    simulation = simulate(posterior._definition.function, posterior._arguments, Known())
+    simulation = simulate(model.definition.function, model.arguments, Known())
     simulation.check({})
     return _run(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
 
 
 def from_draws(
-    posterior: Posterior,
+    model: BoundModel,
     draws: Mapping[str, np.ndarray],
     call: Call,
     seed: np.random.SeedSequence,
@@ -93,23 +93,23 @@ def from_draws(
 ) -> Draws:
     """The observed and deterministic sites, for the arguments in `call` or the training data."""
     sites = None if sites is None else require_names("sites", sites)
-    simulation = plan(posterior, draws, call, sites).simulation
+    simulation = plan(model, draws, call, sites).simulation
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
-    shape = draws[posterior._trace.unknowns[0]].shape[:2]
+    shape = draws[model.trace.unknowns[0]].shape[:2]
     return _run(simulation, sites, draws, seed, shape, remedy)
 
 
 def in_closed_form(
-    posterior: Posterior, call: Call, draws: Mapping[str, np.ndarray]
+    model: BoundModel, call: Call, draws: Mapping[str, np.ndarray]
 ) -> dict[str, Any]:
     """The predictive distribution of each observed site of a conjugate model."""
-    trace, observed = posterior._trace, list(posterior._observed)
+    trace, observed = model.trace, list(model.observed)
     if not trace.latents:
         raise Error("A discrete model has no predictive family. `predict` draws from it.")
     if any(call):
-        simulation, reason = plan(posterior, draws, call, observed)
+        simulation, reason = plan(model, draws, call, observed)
         if reason:
             raise DataError(f"{reason}, which `predict` allows for and `predictive` cannot.")
-        trace = Posterior(posterior._definition, simulation.arguments)._trace
-    laws = Solution(posterior._trace).predictive(trace, observed)
+        trace = BoundModel(model.definition, simulation.arguments).trace
+    laws = Solution(model.trace).predictive(trace, observed)
     return {name: distribution(law) for name, law in laws.items()}

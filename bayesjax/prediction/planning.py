@@ -13,7 +13,7 @@ from bayesjax.frontend.gaps import Outputs, check_gaps
 from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import ancestors
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import OLD, Change
 from bayesjax.prediction.growth import Comparison, Plan
@@ -141,7 +141,7 @@ def _with_settings(change: Change, comparison: Comparison) -> Plan:
     return comparison.extension(before, after, cause or f"`{sizes[0]}`", bool(change.extended))
 
 
-def _check_padding(posterior: Posterior, change: Change, settled: Probe) -> None:
+def _check_padding(model: BoundModel, change: Change, settled: Probe) -> None:
     """New columns of a matrix may be the indicators of new groups, but not new predictors."""
     fitted = change.training.reference(change.training.arguments).sites
     for name, site in settled.sites.items():
@@ -151,7 +151,7 @@ def _check_padding(posterior: Posterior, change: Change, settled: Probe) -> None
                 "Pass the fitted columns."
             )
     for name in Comparison(change.training, None).grown(settled):
-        if name not in posterior._whole._effects and not any(change.training.trace.plates[name]):
+        if name not in model.effects and not any(change.training.trace.plates[name]):
             raise DataError(
                 f"Latent site '{name}' was fitted with shape "
                 f"{change.training.points[0][name].shape}, and {change.names} gives it "
@@ -159,7 +159,7 @@ def _check_padding(posterior: Posterior, change: Change, settled: Probe) -> None
             )
 
 
-def _plan_change(posterior: Posterior, change: Change, comparison: Comparison) -> Plan:
+def _plan_change(model: BoundModel, change: Change, comparison: Comparison) -> Plan:
     found = _with_settings(change, comparison)
     if not change.spans:
         return found
@@ -167,7 +167,7 @@ def _plan_change(posterior: Posterior, change: Change, comparison: Comparison) -
     if found.simulation is not settled.simulation:
         settled = Probe(found.simulation, settled.points)
     if change.is_padded:
-        _check_padding(posterior, change, settled)
+        _check_padding(model, change, settled)
     return plan_new_rows(Layouts(change, comparison, settled))
 
 
@@ -223,24 +223,24 @@ def _check_gaps(training: Training, found: Simulation) -> None:
 
 
 def plan(
-    posterior: Posterior,
+    model: BoundModel,
     draws: Mapping[str, np.ndarray],
     call: Call,
     wanted: Collection[str] | None,
 ) -> Plan:
     """How to predict the `wanted` sites, by default all, for the arguments in `call`."""
-    function = posterior._definition.function
-    example = {name: draws[name][0, 0] for name in posterior._trace.unknowns}
+    function = model.definition.function
+    example = {name: draws[name][0, 0] for name in model.trace.unknowns}
     if not any(call):
-        simulation = simulate(function, posterior._arguments, Known(example))
+        simulation = simulate(function, model.arguments, Known(example))
         simulation.check(example)
         return Plan(simulation)
-    training = Training.of(posterior, draws)
-    given = Arguments.snapshot(function, *call).coded_like(posterior._arguments)
+    training = Training.of(model, draws)
+    given = Arguments.snapshot(function, *call).coded_like(model.arguments)
     comparison = Comparison(training, wanted)
     with np.errstate(all="ignore"):  # One row may have no standard deviation, say.
         change = _with_read_responses(Change(training, completed(training, named(given))))
-        found = _plan_change(posterior, change, comparison)
+        found = _plan_change(model, change, comparison)
     comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
     _check_ignored(change, found.simulation, wanted)
     found.simulation.check(example)

@@ -19,7 +19,7 @@ from bayesjax.frontend.simulation import Known, simulate
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.program import frontier
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
 from bayesjax.prediction import tables
 from bayesjax.prediction.probes import Probe
 from bayesjax.prediction.tables import Named
@@ -29,7 +29,7 @@ _NARROW = 16  # columns, up to which each is searched for its extremes
 _SEARCHED = 10**7  # elements of a site's draws, whose extremes take milliseconds
 _KEPT = 4  # traces of all the training rows: the most that one prediction needs
 
-_trainings: WeakKeyDictionary[Posterior, Training] = WeakKeyDictionary()
+_trainings: WeakKeyDictionary[BoundModel, Training] = WeakKeyDictionary()
 
 
 def named(arguments: Arguments) -> Named:
@@ -52,10 +52,10 @@ def _equal(first: Named, second: Named) -> bool:
 class Training:
     """A model, the arguments that it was fitted to, and two draws of its posterior."""
 
-    def __init__(self, posterior: Posterior, draws: Mapping[str, np.ndarray]) -> None:
-        self.function, self.trace = posterior._definition.function, posterior._trace
-        self.arguments, self.observed = named(posterior._arguments), posterior._observed
-        self._given = posterior._arguments
+    def __init__(self, model: BoundModel, draws: Mapping[str, np.ndarray]) -> None:
+        self.function, self.trace = model.definition.function, model.trace
+        self.arguments, self.observed = named(model.arguments), model.observed
+        self._given = model.arguments
         self.points = [
             {site.name: draws[site.name][end, end].copy() for site in self.trace.latents}
             for end in (0, -1)
@@ -77,10 +77,10 @@ class Training:
         self._samples: dict[tuple[int, bool], np.ndarray] = {}
 
     @classmethod
-    def of(cls, posterior: Posterior, draws: Mapping[str, np.ndarray]) -> Training:
-        if posterior not in _trainings:
-            _trainings[posterior] = cls(posterior, draws)
-        return _trainings[posterior]
+    def of(cls, model: BoundModel, draws: Mapping[str, np.ndarray]) -> Training:
+        if model not in _trainings:
+            _trainings[model] = cls(model, draws)
+        return _trainings[model]
 
     @cached_property
     def responses(self) -> set[str]:

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bayesjax.core.findings import Finding
+from bayesjax.posterior.bound import Labels
 from bayesjax.prediction import select
 from bayesjax.results.convergence import unwrapped
-from bayesjax.results.mode import Labels
+from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
@@ -21,11 +23,12 @@ _SHOWN = 8  # columns, and messages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Batched(Displayed):
+class _Batched(Result, Displayed):
     status: np.ndarray
     messages: dict[int, str]
+    findings: list[Finding]
     seed: int
-    _labels: Labels
+    labels: Labels
     method: str
 
     def __len__(self) -> int:
@@ -41,12 +44,23 @@ class _Batched(Displayed):
         """The `messages`, each with the index of its data set."""
         return [f"{index}: {text}" for index, text in self.messages.items()]
 
+    def _announcement(self) -> list[str]:
+        if not self.messages:
+            return []
+        failed = np.flatnonzero(self.status == "failed")
+        index = failed[0] if failed.size else min(self.messages)
+        return [
+            f"Of {len(self):,} data sets, {failed.size:,} failed and "
+            f"{len(self.messages) - failed.size:,} drew warnings; see `status` and `messages`. "
+            f"Data set {index}: {self.messages[index]}"
+        ]
+
     def _estimates(self, sites: Collection[str] | None) -> Arrays:
         raise NotImplementedError
 
     def _names(self, site: str, shape: tuple[int, ...]) -> list[str]:
         """An axis along which the data sets differ in length has no labels."""
-        given = zip(self._labels.get(site, ()), shape)
+        given = zip(self.labels.get(site, ()), shape)
         return element_labels(site, shape, [a if len(a or ()) == n else None for a, n in given])
 
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
@@ -78,6 +92,7 @@ class BatchMode(_Batched):
     Attributes:
         status: For each data set, "ok", "warned" or "failed".
         messages: By index, what went wrong with each of the others.
+        findings: Those of every data set, with its index as the number "data_set".
         params, standard_errors, log_density: As in a `Mode`, by data set.
     """
 
@@ -94,7 +109,7 @@ class BatchFit(_Batched):
     """Draws for a batch. Values are NaN for a failed data set, and past the end of a short one.
 
     Attributes:
-        status, messages: As in a `BatchMode`.
+        status, messages, findings: As in a `BatchMode`.
         draws: Each latent and deterministic site, as (data set, chain, draw, ...).
         checks: By data set, "pareto_k" for Laplace; "max_r_hat", "min_ess" and "divergences" for
             NUTS.
@@ -102,9 +117,9 @@ class BatchFit(_Batched):
 
     draws: Arrays
     checks: Arrays
-    _periods: dict[str, tuple[np.ndarray, np.ndarray]] | None = None  # of the sites that are angles
+    periods: dict[str, tuple[np.ndarray, np.ndarray]] | None = None  # of the sites that are angles
 
     def _estimates(self, sites: Collection[str] | None) -> Arrays:
         by_chain = {name: np.moveaxis(a, 0, 2) for name, a in select(self.draws, sites).items()}
-        draws = unwrapped(by_chain, self._periods or {})
+        draws = unwrapped(by_chain, self.periods or {})
         return {name: array.mean(axis=(0, 1)) for name, array in draws.items()}

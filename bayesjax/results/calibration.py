@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import chdtrc
 
-from bayesjax.results.mode import Labels
+from bayesjax.core.findings import Finding, warning
+from bayesjax.posterior.bound import Labels
+from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
@@ -20,7 +22,7 @@ _FALSE_ALARM = 0.001  # over all the elements together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Calibration(Displayed):
+class Calibration(Result, Displayed):
     """The ranks of true values among the draws that were fitted to their simulated data.
 
     Attributes:
@@ -33,7 +35,7 @@ class Calibration(Displayed):
     messages: dict[int, str]
     method: str
     seed: int
-    _labels: Labels
+    labels: Labels
 
     def summary(self) -> pd.DataFrame:
         """A row for each element: the mean rank as a share, how often the 90% interval held the
@@ -44,7 +46,7 @@ class Calibration(Displayed):
         labels = [
             text
             for name, array in self.ranks.items()
-            for text in element_labels(name, array.shape[1:], self._labels.get(name))
+            for text in element_labels(name, array.shape[1:], self.labels.get(name))
         ]
         counts = np.sum(ranks[..., None] * _BINS // RANKS == np.arange(_BINS), axis=0)
         expected = len(ranks) / _BINS
@@ -56,20 +58,23 @@ class Calibration(Displayed):
         return pd.DataFrame(columns, labels)
 
     @property
-    def warnings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """What the ranks, or the share of failed fits, show to be wrong."""
         tests, failed = self.summary()["p_value"], np.flatnonzero(self.status == "failed")
         found = []
         if tests.min() < _FALSE_ALARM / len(tests):
-            found.append(
+            text = (
                 f"The ranks of '{tests.idxmin()}' are not uniform (p = {tests.min():.1g}), so "
                 f"{self.method} does not recover this model's posterior."
             )
+            sites = [name for name, array in self.ranks.items() for _ in array[0].flat]
+            found.append(warning("ranks_not_uniform", text, [sites[tests.argmin()]], p=tests.min()))
         if len(failed) > 0.01 * len(self.status):
-            found.append(
+            text = (
                 f"{len(failed)} simulations could not be fitted, which biases the ranks. Narrow "
                 f"the priors. The first: {self.messages[failed[0]]}"
             )
+            found.append(warning("simulations_failed", text, failed=len(failed)))
         return found
 
     @property

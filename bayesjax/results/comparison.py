@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesjax.core.findings import Finding, labelled
 from bayesjax.prediction import select
 from bayesjax.results import plots
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
+from bayesjax.results.result import Result
 from bayesjax.results.summary import html_table, text_table
 
 if TYPE_CHECKING:
@@ -25,7 +27,7 @@ _INITIALS = {"map", "mle", "nuts", "lbfgs", "bfgs", "gd", "sgd"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Result):
     """The result of `compare`.
 
     Attributes:
@@ -48,9 +50,9 @@ class Comparison:
         return self.results[self.reference].seed
 
     @property
-    def warnings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """Those of each method."""
-        return [f"{name}: {text}" for name, own in self.results.items() for text in own.warnings]
+        return [f for name, own in self.results.items() for f in labelled(name, own.findings)]
 
     def with_model(self, model: Any) -> Comparison:
         """This comparison with its model's code given again, as `Fit.with_model` does it."""
@@ -84,7 +86,7 @@ class Comparison:
         """For each row of a table, the length of its circle, or NaN if it is no angle."""
         fit = self.results[self.reference]
         turns = [
-            np.broadcast_to(fit._source.periods.get(name, (0, np.nan))[1], draws.shape[2:]).ravel()
+            np.broadcast_to(fit.source.periods.get(name, (0, np.nan))[1], draws.shape[2:]).ravel()
             for name, draws in select(fit.draws, self.sites).items()
         ]
         return np.concatenate([[], *turns])
@@ -148,7 +150,7 @@ class Comparison:
     def plot(self, *, sites: Collection[str] | None = None) -> Figure:
         """Each method's marginals over the reference's, and its time against its worst error."""
         truth = self.results[self.reference]
-        found = plots.elements(truth._unwrapped(self.sites), truth._labels, sites)
+        found = plots.elements(truth.unwrapped_draws(self.sites), truth.labels, sites)
         return plots.comparison(found, self.results, self.methods, self.reference)
 
     def _display(self, render: Any) -> list[str]:

@@ -21,7 +21,7 @@ from scipy.special import ndtri
 from bayesjax.density import within_half_turn
 from bayesjax.errors import Error
 from bayesjax.execution import cores
-from bayesjax.mcmc.start import MANY_CHAINS, SUPERCHAINS
+from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS
 
 # With half chains under 5 draws Geyer's sum has no terms, and ESS would ignore the draws.
 MIN_DRAWS = 10

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.core.findings import Finding, warning
+from bayesjax.frontend.angles import periods
 from bayesjax.frontend.sites import element_name
-from bayesjax.results.convergence import MIN_DRAWS, convergence
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.results.convergence import MIN_DRAWS, convergence, unwrapped
+from bayesjax.results.result import Migrating
 
 # The limits of Vehtari et al. (2021) and Betancourt (2016).
 _RHAT, _ESS, _EBFMI = 1.01, 400, 0.3
@@ -18,7 +22,7 @@ _BLOCK = 2**22  # values that are gathered for checking at once
 
 
 @dataclass(frozen=True)
-class Diagnostics:
+class Diagnostics(Migrating):
     """How Markov chains went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
     an array of its shape. `start` says where the chains began, and why; `warmup` counts
     the transitions of each before the first draw, and `thinning` those for each draw."""
@@ -26,16 +30,16 @@ class Diagnostics:
     r_hat: dict[str, np.ndarray]
     ess_bulk: dict[str, np.ndarray]
     ess_tail: dict[str, np.ndarray]
-    divergences: int
-    max_depth_hits: int
     ebfmi: np.ndarray
     start: str
-    warmup: int
-    thinning: int
-    step_size: float
-    target_accept: float
-    gradient_evaluations: int
-    interrupted: bool
+    divergences: int = 0
+    max_depth_hits: int = 0
+    warmup: int = 0
+    thinning: int = 1
+    step_size: float = np.nan
+    target_accept: float = np.nan
+    gradient_evaluations: int = 0
+    interrupted: bool = False
 
     @property
     def max_r_hat(self) -> float:
@@ -48,18 +52,33 @@ class Diagnostics:
         return min(_extreme(ess, largest=False)[0] for ess in (self.ess_bulk, self.ess_tail))
 
 
-def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> tuple[float, str]:
-    """The worst value and its element. Elements that are constant by construction have NaN."""
-    sign, found = (1 if largest else -1), []
+class _Extreme(NamedTuple):
+    value: float
+    element: str
+    site: str
+
+
+def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> _Extreme:
+    """The worst value. Elements that are constant by construction have NaN."""
+    found = []
     for name, array in values.items():
         if not np.isnan(array).all():
-            index = int(np.nanargmax(sign * array))
-            found.append((sign * float(array.flat[index]), element_name(name, array.shape, index)))
-    worst, label = max(found, default=(np.nan, ""))
-    return sign * worst, label
+            index = int(np.nanargmax(array if largest else -array))
+            found.append(
+                _Extreme(float(array.flat[index]), element_name(name, array.shape, index), name)
+            )
+    return (max if largest else min)(found, default=_Extreme(np.nan, "", ""))
 
 
-def measure(draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+def diagnose(model: BoundModel, draws: Mapping[str, np.ndarray], **run: Any) -> Diagnostics:
+    """Of the continuous latent sites among the draws. `run` gives the fields that they do not."""
+    latents = {site.name: draws[site.name] for site in model.trace.latents}
+    run.setdefault("ebfmi", np.full(len(next(iter(latents.values()))), np.nan))
+    r_hat, ess_bulk, ess_tail = _measure(unwrapped(latents, periods(model.trace)))
+    return Diagnostics(r_hat, ess_bulk, ess_tail, **run)
+
+
+def _measure(draws: Mapping[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
     """R-hat, bulk ESS and tail ESS, each by site."""
     flat = [array.reshape(*array.shape[:2], -1) for array in draws.values()]
     together = sum(array.size for array in flat) <= _BLOCK
@@ -93,45 +112,57 @@ def screen(found: Any, ebfmi: np.ndarray, cut_short: np.ndarray, total: int) -> 
     return healthy & (mixed | (total < 4 * _ESS)), mixed
 
 
-def problems(found: Diagnostics, chains: int, draws: int) -> list[str]:
-    """A sentence for each check that failed."""
-    total, sentences = chains * draws, []
-    if found.interrupted:
-        sentences.append(f"Sampling was interrupted; the fit holds {draws} draws of each chain.")
-    if found.divergences:
-        sentences.append(
-            f"{found.divergences} of {total * found.thinning} transitions diverged at a target "
-            f"acceptance of {found.target_accept}, "
-            "so the chains may be missing a narrow part of the posterior. "
-            "If a scale has effects drawn around it, write them non-centred (`mu + tau * z`); if "
-            "the data bound a parameter, declare that bound in its prior."
-        )
-    r_hat, worst = _extreme(found.r_hat, largest=True)
-    if np.isnan(r_hat):
-        few = "There are too few draws to check the chains. Ask for more."
-        sentences.append(few if draws < MIN_DRAWS else "The chains never moved. Check the model.")
+def _check_mixing(found: Diagnostics, draws: int) -> Iterator[Finding]:
+    r_hat, worst, site = _extreme(found.r_hat, largest=True)
+    if np.isnan(r_hat) and draws < MIN_DRAWS:
+        yield warning("too_few_draws", "There are too few draws to check the chains. Ask for more.")
+    elif np.isnan(r_hat):
+        yield warning("chains_never_moved", "The chains never moved. Check the model.")
     elif r_hat > _RHAT:
-        sentences.append(
+        text = (
             f"The chains disagree about '{worst}' (R-hat {r_hat:.3f}, above {_RHAT}). Run more "
             "draws; if it persists, look for several modes or an unidentified parameter."
         )
-    (size, worst), part = min(
+        yield warning("high_r_hat", text, [site], r_hat=r_hat)
+    (size, worst, site), part = min(
         (_extreme(found.ess_bulk, largest=False), "centre"),
         (_extreme(found.ess_tail, largest=False), "tails"),
     )
     if size < _ESS:
-        sentences.append(
+        text = (
             f"The draws of '{worst}' are worth only {size:.0f} independent ones in its {part}, and "
             f"reliable summaries need {_ESS}. Run about {1.5 * _ESS / size:.0f} times as many."
         )
-    if found.max_depth_hits > _CUT_SHORT * total:
-        sentences.append(
-            f"{found.max_depth_hits} of {total} trajectories were cut short at the maximum tree "
-            "depth, so the chains move slowly. Raise `max_depth`, or reparameterise."
+        yield warning("low_ess", text, [site], ess=size)
+
+
+def check_chains(found: Diagnostics, chains: int, draws: int) -> list[Finding]:
+    """A warning for each check that failed."""
+    total, findings = chains * draws, []
+    if found.interrupted:
+        text = f"Sampling was interrupted; the fit holds {draws} draws of each chain."
+        findings.append(warning("interrupted", text, draws=draws))
+    if count := found.divergences:
+        text = (
+            f"{count} of {total * found.thinning} transitions diverged at a target acceptance of "
+            f"{found.target_accept}, so the chains may be missing a narrow part of the posterior. "
+            "If a scale has effects drawn around it, write them non-centred (`mu + tau * z`); if "
+            "the data bound a parameter, declare that bound in its prior."
         )
+        numbers = {"divergences": count, "transitions": total * found.thinning}
+        findings.append(warning("divergences", text, (), **numbers))
+    findings += _check_mixing(found, draws)
+    if (count := found.max_depth_hits) > _CUT_SHORT * total:
+        text = (
+            f"{count} of {total} trajectories were cut short at the maximum tree depth, so the "
+            "chains move slowly. Raise `max_depth`, or reparameterise."
+        )
+        findings.append(warning("max_depth", text, share=count / total))
     if np.any(found.ebfmi < _EBFMI):
-        sentences.append(
-            f"The chains explore the tails poorly (E-BFMI {np.nanmin(found.ebfmi):.2f}, below "
-            f"{_EBFMI}). Funnels and very heavy tails cause this: reparameterise the model."
+        least = np.nanmin(found.ebfmi)
+        text = (
+            f"The chains explore the tails poorly (E-BFMI {least:.2f}, below {_EBFMI}). Funnels "
+            "and very heavy tails cause this: reparameterise the model."
         )
-    return sentences
+        findings.append(warning("low_ebfmi", text, ebfmi=least))
+    return findings

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import softmax
 
+from bayesjax.core.findings import Finding, labelled
+from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed
 
 if TYPE_CHECKING:
@@ -19,7 +21,7 @@ _SCALE = {100: "decisive", 30: "very strong", 10: "strong", 10**0.5: "substantia
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evidence:
+class Evidence(Result):
     """The marginal likelihood of the observations.
 
     Attributes:
@@ -27,16 +29,16 @@ class Evidence:
         error: One standard error of `log_evidence`. That of a bound says nothing of the gap.
         method: "exact", "laplace", "importance", "bridge", "nested" or "elbo".
         seed: The seed that reproduces it.
-        warnings: What the checks found wrong.
+        findings: What the checks found wrong.
     """
 
     log_evidence: float
     error: float
     method: str
     seed: int
-    warnings: list[str]
-    _model: str
-    _observations: dict[str, Any]  # digests, by which two results are known to be comparable
+    findings: list[Finding]
+    model: str
+    observations: dict[str, Any]  # digests, by which two results are known to be comparable
 
     @property
     def is_bound(self) -> bool:
@@ -57,7 +59,7 @@ def _reading(log_factor: float) -> str:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class BayesFactor(Displayed):
+class BayesFactor(Result, Displayed):
     """Models compared by their evidence. The factor is that of the first against the second, or
     against the best of the others if there are several.
 
@@ -110,9 +112,9 @@ class BayesFactor(Displayed):
         return dict(zip(self.evidence, map(float, softmax(logs))))
 
     @property
-    def warnings(self) -> list[str]:
+    def findings(self) -> list[Finding]:
         """Those of each model's evidence."""
-        return [f"{name}: {text}" for name, own in self.evidence.items() for text in own.warnings]
+        return [f for name, own in self.evidence.items() for f in labelled(name, own.findings)]
 
     def summary(self) -> pd.DataFrame:
         """A row for each model."""

@@ -13,7 +13,7 @@ from bayesjax import prediction
 from bayesjax.approximate import importance
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import distribution
-from bayesjax.draws import at_draws
+from bayesjax.core.findings import Finding, warning
 from bayesjax.errors import Error, ModelError, warn
 from bayesjax.execution import serial_blas
 from bayesjax.graph.nodes import variable
@@ -25,12 +25,14 @@ from bayesjax.options import (
     resolve_seed,
     stream,
 )
+from bayesjax.posterior.bound import Labels
+from bayesjax.posterior.draws import at_draws
 from bayesjax.prediction import Draws
 from bayesjax.results import export, plots
 from bayesjax.results.convergence import unwrapped
 from bayesjax.results.diagnostics import Diagnostics
-from bayesjax.results.mode import Labels, Mode, require_dense
-from bayesjax.results.storage import Source, Stored
+from bayesjax.results.mode import Mode, require_dense
+from bayesjax.results.storage import Source, WithModel
 from bayesjax.results.summary import Displayed, summarise
 
 if TYPE_CHECKING:
@@ -41,14 +43,15 @@ _SHOWN = 200  # elements of a site, past which a display leaves it out rather th
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Stored, Displayed):
+class Fit(WithModel, Displayed):
     """Draws from a posterior, or from an approximation to it.
 
     Attributes:
         draws: Each latent and deterministic site, on the declared scale, as (chain, draw, ...).
         method: Such as "nuts", "laplace", "marginal laplace", "corrected laplace" or "exact".
         seed: The seed that reproduces the fit.
-        warnings: What the checks found wrong; empty for a healthy fit.
+        findings: What the checks found wrong, and what the method decided.
+        positions: The draws in the unconstrained coordinates of all continuous latent sites.
         mode: The mode of the unconstrained density that the method used, if any.
         diagnostics: For Markov chains, the results of their checks.
         sample_stats: For those, statistics of each transition under ArviZ's names.
@@ -59,24 +62,24 @@ class Fit(Stored, Displayed):
     draws: Draws
     method: str
     seed: int
-    warnings: list[str]
-    _positions: np.ndarray
-    _labels: Labels
-    _source: Source
+    findings: list[Finding]
+    positions: np.ndarray
+    labels: Labels
+    source: Source
     mode: Mode | None = None
     diagnostics: Diagnostics | None = None
     sample_stats: Draws = field(default_factory=dict)
     pareto_k: float | None = None
-    _log_ratios: np.ndarray | None = None  # of the first draws, or of all
+    log_ratios: np.ndarray | None = None  # of the first draws, or of all
     integrated: tuple[str, ...] = ()
-    _state: dict[str, Any] | None = None  # from which NUTS can go on
-    _laws: dict[str, Law] | None = None
-    _log_evidence: float | str = ""  # or why there is none
+    sampler: dict[str, Any] | None = None  # from which NUTS can go on
+    laws: dict[str, Law] | None = None
+    evidence: float | str = ""  # or why there is none
 
     def _exact_laws(self, what: str) -> dict[str, Law]:
-        if self._laws is None:
+        if self.laws is None:
             raise Error(f"{what} belongs to an exact fit, and this is a fit by {self.method}.")
-        return self._laws
+        return self.laws
 
     @cached_property
     def distributions(self) -> dict[str, Any]:
@@ -89,27 +92,27 @@ class Fit(Stored, Displayed):
     def log_evidence(self) -> float:
         """For an exact fit, the log marginal likelihood. For others, call `bj.evidence(fit)`."""
         self._exact_laws("`log_evidence`, unlike `bj.evidence(fit)`,")
-        if isinstance(self._log_evidence, str):
-            raise ModelError(self._log_evidence)
-        return self._log_evidence
+        if isinstance(self.evidence, str):
+            raise ModelError(self.evidence)
+        return self.evidence
 
     @serial_blas
     def predictive(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """For an exact fit, the predictive distribution of each element of each observed site, as
         NumPyro distributions. It takes arguments as `predict` does."""
         self._exact_laws("`predictive`")
-        return prediction.in_closed_form(self._source.get(), (args, kwargs), self.draws)
+        return prediction.in_closed_form(self.source.get().model, (args, kwargs), self.draws)
 
     def _typical_positions(self) -> np.ndarray:
-        chains, length, _ = self._positions.shape
-        return self._positions[[0, chains // 2, -1], [0, length // 2, -1]]
+        chains, length, _ = self.positions.shape
+        return self.positions[[0, chains // 2, -1], [0, length // 2, -1]]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k != "distributions"}
+    def _state(self) -> dict[str, Any]:
+        return {k: v for k, v in super()._state().items() if k != "distributions"}
 
-    def _unwrapped(self, sites: Collection[str] | None = None) -> Draws:
+    def unwrapped_draws(self, sites: Collection[str] | None = None) -> Draws:
         """The draws of `sites`, with those of an angle kept together across its seam."""
-        return unwrapped(prediction.select(self.draws, sites), self._source.periods)
+        return unwrapped(prediction.select(self.draws, sites), self.source.periods)
 
     def _laplace_mode(self, what: str) -> Mode:
         if self.pareto_k is None or self.mode is None:
@@ -123,12 +126,12 @@ class Fit(Stored, Displayed):
     def covariance(self) -> np.ndarray:
         """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`. For
         the other approximations, the covariance of the draws."""
-        factor = self._laplace_mode("`covariance`")._factor
+        factor = self._laplace_mode("`covariance`").factor
         if self.method != "laplace":
-            posterior = self._source.get()
-            require_dense(posterior._layout.size)
-            kept = ~posterior._whole._layout.coordinates_of(posterior._integrated)
-            return np.atleast_2d(np.cov(self._positions[0][:, kept], rowvar=False))
+            target = self.source.get()
+            require_dense(target.layout.size)
+            kept = ~target.model.layout.coordinates_of(target.integrated)
+            return np.atleast_2d(np.cov(self.positions[0][:, kept], rowvar=False))
         assert factor is not None
         return factor @ factor.T
 
@@ -138,7 +141,9 @@ class Fit(Stored, Displayed):
         approximations, the standard deviations of the draws."""
         mode = self._laplace_mode("`standard_errors`")
         if self.method != "laplace":
-            return {name: np.asarray(a.std(axis=(0, 1))) for name, a in self._unwrapped().items()}
+            return {
+                name: np.asarray(a.std(axis=(0, 1))) for name, a in self.unwrapped_draws().items()
+            }
         return mode.standard_errors
 
     @serial_blas
@@ -148,31 +153,33 @@ class Fit(Stored, Displayed):
         This removes the error of the Gaussian if `pareto_k` is below 0.7, and warns otherwise.
         """
         mode = self._laplace_mode("`corrected()`")
-        if self._log_ratios is None:
+        if self.log_ratios is None:
             raise Error("This fit is already corrected.")
-        assert mode._factor is not None
-        ratios, rest = self._log_ratios, self._positions[0, len(self._log_ratios) :]
+        assert mode.factor is not None
+        ratios, rest = self.log_ratios, self.positions[0, len(self.log_ratios) :]
         if len(rest):
-            posterior = self._source.get()
-            density = posterior._density.around(posterior._layout.centres(mode.position))
+            target = self.source.get()
+            density = target.density.around(target.layout.centres(mode.position))
             ratios = np.append(
-                ratios, importance.log_ratios(density, mode.position, mode._factor, rest)
+                ratios, importance.log_ratios(density, mode.position, mode.factor, rest)
             )
         weights = importance.weigh(ratios)
         rng = np.random.default_rng(stream(self.seed, Stream.RESAMPLE))
         chosen = importance.resample(rng, weights.weights, len(ratios))
-        warnings = list(mode.warnings)
+        findings = list(mode.findings)
         if not weights.reliable:
-            warnings.append(
-                f"The importance correction cannot be trusted (Pareto k {weights.pareto_k:.2f}, "
-                f"{weights.effective_size:.0f} effective draws). Run `bj.nuts(posterior)` instead."
+            k, size = weights.pareto_k, weights.effective_size
+            text = (
+                f"The importance correction cannot be trusted (Pareto k {k:.2f}, {size:.0f} "
+                "effective draws). Run `bj.nuts(posterior)` instead."
             )
-            warn(warnings[-1])
+            findings.append(warning("unreliable_correction", text, pareto_k=k, ess=size))
+            warn(text)
         return replace(
             self, draws={name: array[:, chosen] for name, array in self.draws.items()},
             method=f"corrected {self.method.removeprefix('marginal ')}",
-            warnings=warnings, pareto_k=weights.pareto_k,
-            _positions=self._positions[:, chosen], _log_ratios=None,
+            findings=findings, pareto_k=weights.pareto_k,
+            positions=self.positions[:, chosen], log_ratios=None,
         )  # fmt: skip
 
     @checked_names
@@ -182,9 +189,9 @@ class Fit(Stored, Displayed):
         """A row for each element of `sites`, by default all: mean, sd, median and a credible
         interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). Chains add the
         Monte Carlo error of the mean, effective sample sizes and R-hat."""
-        draws = self._unwrapped(sites)
+        draws = self.unwrapped_draws(sites)
         mcmc = self.diagnostics is not None
-        return summarise(draws, prob=prob, interval=interval, labels=self._labels, mcmc=mcmc)
+        return summarise(draws, prob=prob, interval=interval, labels=self.labels, mcmc=mcmc)
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Draws:
         """Call the model with these arguments at each draw, drawing observed sites afresh.
@@ -209,13 +216,15 @@ class Fit(Stored, Displayed):
         random = stream(self.seed if seed is None else resolve_seed(seed), Stream.PREDICT)
         values = self.draws
         if draws is not None:
-            available = self._positions.shape[1]
+            available = self.positions.shape[1]
             kept = np.linspace(0, available - 1, min(require_count("draws", draws), available))
             values = {name: array[:, kept.astype(int)] for name, array in values.items()}
 
         @serial_blas
         def predict(*args: Any, **kwargs: Any) -> Draws:
-            return prediction.from_draws(self._source.get(), values, (args, kwargs), random, sites)
+            return prediction.from_draws(
+                self.source.get().model, values, (args, kwargs), random, sites
+            )
 
         return predict
 
@@ -223,19 +232,19 @@ class Fit(Stored, Displayed):
         """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
         the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
         the sites that are among its coordinates."""
-        draws = self._unwrapped()
-        return plots.pairs(plots.elements(draws, self._labels, sites), draws, self._curves())
+        draws = self.unwrapped_draws()
+        return plots.pairs(plots.elements(draws, self.labels, sites), draws, self._curves())
 
     def _curves(self) -> plots.Ellipses | None:
         mode = self.mode
         if mode is None or mode.kind != "interior" or mode.position.size > plots.CONTOURED:
             return None
         try:
-            posterior, factor = mode._source.get(), (self._state or {}).get("factor")
-            factor = mode._dense_factor(posterior) if factor is None else factor
+            target, factor = mode.source.get(), (self.sampler or {}).get("factor")
+            factor = mode.dense_factor() if factor is None else factor
         except Error:  # The draws need no model.
             return None
-        return plots.Ellipses(posterior._layout.constrain, mode.position, factor)
+        return plots.Ellipses(target.layout.constrain, mode.position, factor)
 
     def plot_predictive(self, site: str, x: Any = None, predictions: Draws | None = None) -> Figure:
         """The median and the 50% and 90% bands of a vector site against `x`: from the result of
@@ -243,7 +252,7 @@ class Fit(Stored, Displayed):
         their mean, and a site of zeros and ones only that."""
         if predictions is None and site not in list(self.draws):
             draws = plots.vector(self.predictor(sites=[site])(), site)
-            return plots.bands(site, draws, x, self._source.get()._unmasked(site))
+            return plots.bands(site, draws, x, self.source.get().model.unmasked(site))
         draws = plots.vector(self.draws if predictions is None else predictions, site)
         return plots.bands(site, draws, x, None)
 
@@ -251,14 +260,14 @@ class Fit(Stored, Displayed):
         """For each group of a vector site, how far its posterior lies from an `unpooled` estimate,
         such as the mean of its own data. A Series is matched to the site's labels by its index."""
         draws = plots.vector(self.draws, site)
-        return plots.shrinkage(site, draws, unpooled, self._labels.get(site, [None])[0])
+        return plots.shrinkage(site, draws, unpooled, self.labels.get(site, [None])[0])
 
     @checked_names
     def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
         """The fit as a `DataTree` for ArviZ, with named dimensions, sample statistics and observed
         data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
         the model."""
-        dims, coords, observed = self._source.export(self._labels)
+        dims, coords, observed = self.source.export(self.labels)
         groups = {
             "posterior": self.draws,
             "sample_stats": self.sample_stats,
@@ -273,12 +282,12 @@ class Fit(Stored, Displayed):
 
     def _pointwise(self) -> Draws:
         """The log likelihood of each observation at each draw, with a warning of any left out."""
-        if problem := self._source.problem():
+        if problem := self.source.problem():
             warn(f"The export leaves out the log likelihood. {problem}")
             return {}
-        posterior = self._source.get()
-        pointwise = posterior._compilation.pointwise()
-        for name in posterior._observed.keys() - pointwise.keys():
+        target = self.source.get()
+        pointwise = target.model.compilation.pointwise()
+        for name in target.model.observed.keys() - pointwise.keys():
             warn(
                 f"The observations of '{name}' share a discrete site, so they have no separate "
                 "log likelihoods, and the export leaves them out."
@@ -286,20 +295,20 @@ class Fit(Stored, Displayed):
         return at_draws(
             pointwise,
             # A purely discrete model has no variable that would give the shape of the draws.
-            posterior._variables_at(self._positions) or {variable((0,)): self._positions},
+            target.model.variables_at(self.positions) or {variable((0,)): self.positions},
             "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
         )
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
-        chains, length, _ = self._positions.shape
+        chains, length, _ = self.positions.shape
         notes = list(self.warnings)
         if found := self.diagnostics:
             rate = self.sample_stats["acceptance_rate"].mean()
             title = f"{self.method.title()}: {chains} chains of {length} draws, {rate:.0%} accepted"
             if self.method == "nuts":
                 title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
-        elif self._laws is not None:
-            title = "Exact: " + ", ".join(f"{site} ~ {law[0]}" for site, law in self._laws.items())
+        elif self.laws is not None:
+            title = "Exact: " + ", ".join(f"{site} ~ {law[0]}" for site, law in self.laws.items())
         else:
             title = f"{self.method.title()}: {length} draws, Pareto k {self.pareto_k:.2f}"
         if self.integrated:

@@ -8,28 +8,56 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from bayesjax.compiler.centring import Change
 from bayesjax.compiler.effects import all_effects
 from bayesjax.conjugacy.enumeration import enumerate_states
 from bayesjax.conjugacy.solution import Solution
-from bayesjax.definition import Definition
+from bayesjax.core.findings import Finding, labelled, warning
+from bayesjax.core.pickling import restore
 from bayesjax.errors import ModelError
 from bayesjax.execution import serial_blas
+from bayesjax.frontend.definition import Definition
 from bayesjax.optimize.outcome import log_densities
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.marginal import MarginalTarget
+from bayesjax.posterior.reparameterised import with_coordinates
+from bayesjax.posterior.target import ModelTarget, SiteTarget
 from bayesjax.storage import records
 from bayesjax.storage.fingerprints import require_density, require_params
-from bayesjax.storage.parcels import missing
+from bayesjax.storage.parcels import missing, unlabelled
 
-_DENSE_RESCALING = 150  # coordinates, up to which format 2 rescaled effects jointly
 _ROUGH = 0.1  # the error of a log density in float32, or with its kinks and walls rounded off
 _SCORES = 200  # draws; a chain that passed its checks has twice as many effective ones
 _IMPOSSIBLE = 7.0  # standard errors
+
+
+# Attributes that have other names now. The rest have at most lost their underscore.
+_RENAMED = {"_state": "sampler", "_log_evidence": "evidence", "_history": "steps"}
+
+
+def _posterior_record(stored: bytes) -> records.Record:
+    return {"together": unlabelled(stored), "fingerprint": None, "integrated": (), "guesses": None}
+
+
+def _marginal(whole: Any, sites: Any, guesses: Any) -> Any:
+    _, (kind, version, record) = whole.__reduce__()
+    return restore(kind, version, {**record, "integrated": sites, "guesses": guesses})
+
+
+def register_old_names() -> None:
+    """Let `pickle` find the functions that old pickles name."""
+    for module, name, function in [
+        ("posterior", "_load", lambda old: restore("Posterior", 2, _posterior_record(old))),
+        ("marginal", "Marginal", _marginal),
+        ("api.model", "_load_model", lambda old: restore("Model", 2, unlabelled(old))),
+    ]:
+        path = f"bayesjax.{module}"
+        setattr(sys.modules.setdefault(path, ModuleType(path)), name, function)
 
 
 class _Reader(pickle.Unpickler):
@@ -37,21 +65,53 @@ class _Reader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if name == "_load":
-            return lambda stored: {**records.migrated(stored), "integrated": ()}
+            return _posterior_record
         if name == "Marginal":
             return lambda whole, sites, guesses: {**whole, "integrated": sites, "guesses": guesses}
         return super().find_class(module, name)
 
 
-def record(stored: bytes | str) -> records.Record:
+def _record(stored: bytes | str) -> records.Record:
     """From a pickled posterior, or the reason why there is none."""
     if isinstance(stored, bytes):
         found = _Reader(io.BytesIO(stored)).load()
     else:
         lost = missing(f"it did not survive pickling: {stored}")
-        found = {"together": lost, "fingerprint": None, "integrated": ()}
+        found = {**_posterior_record(b""), "together": lost}
     # The result's positions take an angle as any other number between two bounds.
     return {**found, "overrides": {"periodic": False}}
+
+
+def _findings(texts: Iterable[str]) -> list[Finding]:
+    return [warning("stored_warning", text) for text in texts]
+
+
+def _sampler(old: dict[str, Any]) -> dict[str, Any]:
+    """Pseudo-data with a negative information stood for the model's own coordinates."""
+    state = {name: old[name] for name in ("chains", "samples", "layout", "factor")}
+    space = old["space"]
+    if space:
+        active = np.array(space[1].min() >= 0, float)
+        space = [*(active * np.asarray(part) for part in space), active]
+    return {**state, "coordinates": space, "findings": _findings(old["missed"])}
+
+
+def upgraded(kind: str, old: dict[str, Any]) -> dict[str, Any]:
+    """The state of a result of the class called `kind`, from its old attributes."""
+    state = {_RENAMED.get(name, name.removeprefix("_")): value for name, value in old.items()}
+    state.pop("format", None)
+    if "warnings" in state:
+        state["findings"] = _findings(state.pop("warnings"))
+    if kind in ("BatchFit", "BatchMode"):
+        messages = state["messages"].items()
+        state["findings"] = [
+            f for i, m in messages for f in labelled(i, _findings([m]), data_set=i)
+        ]
+    if state.get("sampler") is not None:
+        state["sampler"] = _sampler(state["sampler"])
+    if "source" in state:
+        state["source"] = _record(state.pop("source")) | {"recorded": dict(state)}
+    return state
 
 
 def dimensions(definition: Definition, labels: Mapping[str, list[Any]]) -> tuple[Any, Any]:
@@ -65,73 +125,72 @@ def dimensions(definition: Definition, labels: Mapping[str, list[Any]]) -> tuple
 
 
 @serial_blas
-def verify(state: Mapping[str, Any], posterior: Posterior) -> None:
+def verify(state: Mapping[str, Any], target: SiteTarget) -> None:
     """Raise a `ModelError` unless the result with these attributes could be of this posterior."""
     if "draws" not in state:
-        _verify_mode(state, posterior)
+        _verify_mode(state, target)
         return
-    positions = state["_positions"]
+    positions = state["positions"]
     first = {name: array[0, 0] for name, array in state["draws"].items()}
-    require_params(posterior._whole._layout, positions[0, 0], first)
-    if state.get("_laws") is not None:
-        _verify_exact(state, posterior)
-    elif state.get("_state") is not None:
-        _verify_chains(state, posterior)
+    require_params(target.model.layout, positions[0, 0], first)
+    if state.get("laws") is not None:
+        _verify_exact(state, target)
+    elif state.get("sampler") is not None:
+        _verify_chains(state, target)
     elif state["mode"] is not None:
-        mode = state["mode"]
-        _verify_mode(vars(mode), mode._source.like(posterior._whole))
-    elif "lp" in state["sample_stats"] and not all_effects(posterior._trace):
-        found = log_densities(posterior._density, positions[:, -1])
+        mode = vars(state["mode"])
+        sites = mode.get("integrated")
+        _verify_mode(mode, MarginalTarget(target.model, sites) if sites else target)
+    elif "lp" in state["sample_stats"] and not all_effects(target.model.trace):
+        found = log_densities(target.density, positions[:, -1])
         require_density(state["sample_stats"]["lp"][:, -1], found)
-    elif not state["warnings"]:
-        _verify_scores(positions.reshape(-1, positions.shape[-1]), posterior._whole)
+    elif not state["findings"]:
+        _verify_scores(positions.reshape(-1, positions.shape[-1]), ModelTarget(target.model))
 
 
-def _verify_mode(state: Mapping[str, Any], posterior: Posterior) -> None:
+def _verify_mode(state: Mapping[str, Any], target: SiteTarget) -> None:
     position = state["position"]
-    require_params(posterior._layout, position, state["params"])
-    position = np.where(state["_on_boundary"], np.clip(position, -30, 30), position)
-    found = posterior._first(position, state["jacobian"])[0]
-    rough = state["kind"] in ("kink", "wall") or posterior._placement.single
+    require_params(target.layout, position, state["params"])
+    position = np.where(state["on_boundary"], np.clip(position, -30, 30), position)
+    found = target.value_and_gradient(position, state["jacobian"])[0]
+    rough = state["kind"] in ("kink", "wall") or target.placement.single
     require_density(state["log_density"], found, rounding=_ROUGH if rough else None)
 
 
-def _verify_chains(state: Mapping[str, Any], posterior: Posterior) -> None:
+def _verify_chains(state: Mapping[str, Any], target: SiteTarget) -> None:
     """The chains' log densities are those of the coordinates in which they ran."""
-    density, sampler = posterior._density, state["_state"]
-    if sampler["space"]:
-        dense = posterior._layout.size <= _DENSE_RESCALING
-        change = Change(posterior._trace, all_effects(posterior._trace), dense=dense)
-        if [*map(np.shape, change.no_guesses)] != [*map(np.shape, sampler["space"])]:
-            raise ModelError("it has other random effects than the stored one had")
-        density = posterior._compilation.recentred(change, sampler["space"])
-    found = log_densities(density, sampler["samples"]["positions"][:, -1])
-    rounding = _ROUGH if posterior._placement.single else None
+    sampler = state["sampler"]
+    if (sampled := with_coordinates(target, sampler["coordinates"])) is None:
+        raise ModelError("it has other random effects than the stored one had")
+    found = log_densities(sampled.density, sampler["samples"]["positions"][:, -1])
+    rounding = _ROUGH if target.placement.single else None
     require_density(state["sample_stats"]["lp"][:, -1], found, rounding=rounding)
 
 
-def _verify_exact(state: Mapping[str, Any], posterior: Posterior) -> None:
-    trace = posterior._trace
+def _verify_exact(state: Mapping[str, Any], target: SiteTarget) -> None:
+    trace = target.model.trace
     if trace.latents:
         solution = Solution(trace)
         evidence, laws = solution.log_evidence, solution.laws
     else:
-        evidence, laws = enumerate_states(trace, posterior._layout.trial_points(np.zeros(0)))
-    if not isinstance(state["_log_evidence"], str):
-        require_density(state["_log_evidence"], evidence)
-    for site, (family, parameters) in state["_laws"].items():
+        evidence, laws = enumerate_states(trace, target.layout.trial_points(np.zeros(0)))
+    if not isinstance(state["evidence"], str):
+        require_density(state["evidence"], evidence)
+    for site, (family, parameters) in state["laws"].items():
         name, found = laws.get(site, ("", {}))
         if name != family or not all(np.allclose(found[k], v) for k, v in parameters.items()):
             raise ModelError(f"it gives the site '{site}' another posterior than the stored one")
 
 
-def _verify_scores(positions: np.ndarray, posterior: Posterior) -> None:
+def _verify_scores(positions: np.ndarray, target: SiteTarget) -> None:
     """Where no density was stored, check that the draws come from this one: the gradient g of the
     log density has mean 0 under it, and (x - mean) * g has mean -1 (Stein's identity)."""
     rows = np.unique(np.linspace(0, len(positions) - 1, _SCORES).astype(int))
-    slopes = np.array([posterior.gradient(position) for position in positions[rows]])
+    slopes = np.array(
+        [target.value_and_gradient(position, True)[1] for position in positions[rows]]
+    )
     terms = np.hstack([slopes, 1 + slopes * (positions[rows] - positions.mean(0))])
     errors = np.abs(terms.mean(0)) * len(rows) ** 0.5 / terms.std(0)
     if not errors.max() < _IMPOSSIBLE:
-        site = posterior._layout.name(int(np.argmax(errors)) % positions.shape[1])
+        site = target.layout.name(int(np.argmax(errors)) % positions.shape[1])
         raise ModelError(f"the stored draws of '{site}' do not follow its density")

@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesjax.core.findings import Finding
 from bayesjax.errors import ConvergenceError, warn
 from bayesjax.execution import require_memory, serial_blas
 from bayesjax.frontend.layout import nudged
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.options import checked_names
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import Labels
 from bayesjax.prediction import select
 from bayesjax.results import plots
-from bayesjax.results.storage import Source, Stored
+from bayesjax.results.storage import Source, WithModel
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-type Labels = dict[str, list[Any]]
-
-
-def axis_labels(posterior: Posterior) -> Labels:
-    """For each site, the labels along each of its axes, or None."""
-    coords = posterior._definition.coords
-    return {site: [coords.get(dim or "") for dim in dims] for site, dims in posterior._dims.items()}
 
 
 def require_dense(size: int) -> None:
@@ -43,7 +36,7 @@ def require_dense(size: int) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mode(Stored, Displayed):
+class Mode(WithModel, Displayed):
     """A mode of the posterior.
 
     Attributes:
@@ -55,7 +48,7 @@ class Mode(Stored, Displayed):
         method: The solvers that ran.
         starts: How many starts were tried.
         other_modes: The `params` and `log_density` of each other mode that they found.
-        warnings: What the checks found wrong.
+        findings: What the checks found wrong.
         integrated: The sites that were integrated out. `params` holds their conditional modes, and
             `position` leaves them out.
         likelihood_only: Whether the priors were dropped, so that this is maximum likelihood.
@@ -70,19 +63,19 @@ class Mode(Stored, Displayed):
     seed: int
     starts: int
     other_modes: list[dict[str, Any]]
-    warnings: list[str]
-    _history: list[tuple[str, np.ndarray]]
-    _factor: np.ndarray | None
-    _on_boundary: np.ndarray
-    _labels: Labels
-    _source: Source = field(kw_only=True)
+    findings: list[Finding]
+    steps: list[tuple[str, np.ndarray]]
+    factor: np.ndarray | None
+    on_boundary: np.ndarray
+    labels: Labels
+    source: Source
     integrated: tuple[str, ...] = ()
     likelihood_only: bool = False
 
     @property
     def iterations(self) -> int:
         """The number of iterations from the start that reached this mode."""
-        return sum(len(rows) for _, rows in self._history)
+        return sum(len(rows) for _, rows in self.steps)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -90,8 +83,8 @@ class Mode(Stored, Displayed):
         `distance` to the mode in standard deviations, and the step length."""
         import pandas as pd
 
-        rows = np.concatenate([rows for _, rows in self._history])
-        solvers = [name for name, rows in self._history for _ in rows]
+        rows = np.concatenate([rows for _, rows in self.steps])
+        solvers = [name for name, rows in self.steps for _ in rows]
         columns = {
             "log_density": rows[:, 0],
             "distance": rows[:, 1] ** 0.5,
@@ -111,28 +104,31 @@ class Mode(Stored, Displayed):
         errors = {name: np.full(value.shape, np.nan) for name, value in self.params.items()}
         if self.kind in ("kink", "wall"):
             return errors
-        posterior = self._source.get()
-        columns = np.where(self._on_boundary, 0.0, self._dense_factor(posterior).T)
-        for name, variance in posterior._variances(self.position, columns).items():
+        columns = np.where(self.on_boundary, 0.0, self.dense_factor().T)
+        for name, variance in self.source.get().variances(self.position, columns).items():
             error = np.sqrt(variance)
             # What is left of the error of a value on the boundary is rounding.
-            pinned = self._on_boundary.any() & (error <= 1e-13 * error.max(initial=0))
+            pinned = self.on_boundary.any() & (error <= 1e-13 * error.max(initial=0))
             errors[name] = np.where(pinned, np.nan, error)
         return errors
 
-    def _dense_factor(self, posterior: Posterior) -> np.ndarray:
-        if self._factor is not None:
-            return self._factor
+    def dense_factor(self) -> np.ndarray:
+        """A factor of the inverse Hessian, which is formed now if the search formed none."""
+        if self.factor is not None:
+            return self.factor
         require_dense(self.position.size)
-        start = np.where(self._on_boundary, np.clip(self.position, -30, 30), self.position)
-        solver = make_solver(posterior._landscape(self.jacobian), "dense", 20)
+        start = np.where(self.on_boundary, np.clip(self.position, -30, 30), self.position)
+        target = self.source.get()
+        solver = make_solver(
+            target.density.configured(jacobian=self.jacobian), target.hints, "dense", 20
+        )
         outcome = solver.inspect(start)
         # One Hessian is enough, unless it is so ill-conditioned that a second can add digits.
         if outcome.factor is not None and outcome.definite and outcome.inflation().max() < 1e3:
             return outcome.factor
         outcome = solver.run(start)
         if outcome.verdict not in (Verdict.MODE, Verdict.BOUNDARY) or outcome.factor is None:
-            name = posterior._layout.name(int(np.argmax(outcome.direction != 0)))
+            name = target.layout.name(int(np.argmax(outcome.direction != 0)))
             raise ConvergenceError(
                 f"The Hessian is singular along '{name}', so there are no standard errors. Give "
                 "it a tighter prior.",
@@ -141,22 +137,22 @@ class Mode(Stored, Displayed):
         return outcome.factor
 
     def _typical_positions(self) -> np.ndarray:
-        layout = self._source.get()._whole._layout
+        layout = self.source.get().model.layout
         values = {site.name: self.params[site.name] for site in layout.trace.latents}
         position = layout.unconstrain(values, None) if self.integrated else self.position
         position = np.where(layout.kinds, np.clip(np.nan_to_num(position), -30, 30), position)
         return np.array([position, nudged(position, 0.01)])
 
-    def __getstate__(self) -> dict[str, Any]:
-        if self._factor is not None:
+    def _state(self) -> dict[str, Any]:
+        if self.factor is not None:
             self.standard_errors  # noqa: B018  (stored, so that they open without the model)
-        return super().__getstate__()
+        return super()._state()
 
     @checked_names
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
         """A row for each element of `sites`, by default all: its estimate and standard error."""
         params = select(self.params, sites)
-        if "standard_errors" not in vars(self) and (problem := self._source.problem()):
+        if "standard_errors" not in vars(self) and (problem := self.source.problem()):
             warn(f"The standard errors are unknown. {problem}")
             errors = {name: np.full(value.shape, np.nan) for name, value in params.items()}
         else:
@@ -169,7 +165,7 @@ class Mode(Stored, Displayed):
         index = [
             label
             for name, value in columns["estimate"].items()
-            for label in element_labels(name, value.shape, self._labels.get(name))
+            for label in element_labels(name, value.shape, self.labels.get(name))
         ]
         flat = {k: np.concatenate([[], *map(np.ravel, v.values())]) for k, v in columns.items()}
         return pd.DataFrame(flat, index=index, dtype=float)
@@ -182,7 +178,7 @@ class Mode(Stored, Displayed):
             f"Mode of the {scale}: log density {self.log_density:.6g}, "
             f"{self.iterations} iterations of {self.method}"
         )
-        cheap = self._factor is not None
+        cheap = self.factor is not None
         return (
             self.summary() if cheap else self._table({"estimate": self.params}),
             title,

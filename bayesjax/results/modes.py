@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesjax.core.findings import Finding
 from bayesjax.results.mode import Mode
+from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed, element_labels
 
 if TYPE_CHECKING:
@@ -18,21 +20,21 @@ _SHOWN = 12  # columns of parameters
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Modes(Displayed, Sequence[Mode]):
+class Modes(Result, Displayed, Sequence[Mode]):
     """A sequence of distinct modes, the heaviest first.
 
     Attributes:
         masses: The share of the posterior around each, by Laplace's method.
         solutions: A number for each. Modes that share one are the same fit under other labels or
             signs.
-        warnings: What the checks found wrong.
+        findings: What the checks found wrong.
     """
 
     modes: list[Mode]
     masses: np.ndarray
     solutions: np.ndarray
-    warnings: list[str]
-    _sites: list[str]
+    findings: list[Finding]
+    sites: list[str]
 
     def __getitem__(self, index: Any) -> Any:
         return self.modes[index]
@@ -61,11 +63,11 @@ class Modes(Displayed, Sequence[Mode]):
         first, heights = self.modes[0], [mode.log_density for mode in self.modes]
         labels = [
             label
-            for name in self._sites
-            for label in element_labels(name, first.params[name].shape, first._labels.get(name))
+            for name in self.sites
+            for label in element_labels(name, first.params[name].shape, first.labels.get(name))
         ]
         values = [
-            np.concatenate([m.params[name].ravel() for name in self._sites]) for m in self.modes
+            np.concatenate([m.params[name].ravel() for name in self.sites]) for m in self.modes
         ]
         own = pd.DataFrame(
             {"mass": self.masses, "log_density": heights, "solution": self.solutions}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesjax.errors import Error
-from bayesjax.frontend.arguments import to_array
+from bayesjax.frontend.containers import to_array
 from bayesjax.options import require_names
 from bayesjax.prediction import select
 from bayesjax.results.summary import element_labels

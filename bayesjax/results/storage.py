@@ -1,48 +1,38 @@
-"""How results are pickled.
+"""The model behind a result.
 
-A result is stored as plain dictionaries, lists and NumPy arrays under a format number, so that it
-opens in later releases. Its model and data go along in a record that is read only when it is
-needed, so the draws open even where the model's code no longer can.
+In a pickle, the model and its data are a record that is read only when it is needed. So the draws
+open even where the model's code no longer can.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from bayesjax.errors import Error
 from bayesjax.frontend.angles import periods
-from bayesjax.marginal import Marginal
-from bayesjax.posterior import Posterior, restored
+from bayesjax.posterior.marginal import reopened
+from bayesjax.posterior.target import SiteTarget
 from bayesjax.results import migration
+from bayesjax.results.result import Result
 from bayesjax.storage import records
 from bayesjax.storage.parcels import unpack
 
-FORMAT = 3
-
 
 class Source:
-    """The posterior that a result came from, or its stored form.
+    """The target that a result came from, or its stored form."""
 
-    `verify` stands in for the fingerprint of a record that has none.
-    """
+    def __init__(self, target: SiteTarget | None, record: records.Record | None = None) -> None:
+        self._target, self._record = target, record or {}
 
-    def __init__(
-        self,
-        posterior: Posterior | None,
-        record: records.Record | None = None,
-        verify: Callable[[Posterior], None] | None = None,
-    ) -> None:
-        self._posterior, self._record, self._verify = posterior, record or {}, verify
-
-    def get(self) -> Posterior:
-        """The posterior. A stored one is first checked against the stored density."""
-        if self._posterior is None:
-            self._posterior = self._opened(None)
-        return self._posterior
+    def get(self) -> SiteTarget:
+        """The target. A stored one is first checked against the stored density."""
+        if self._target is None:
+            self._target = self._opened(None)
+        return self._target
 
     def problem(self) -> str:
         """Why the posterior cannot be had, or nothing if it can."""
@@ -56,25 +46,20 @@ class Source:
         """A source with other code, which must give the same density at `positions()`."""
         if self._record:
             return Source(self._opened(model))
-        return Source(self.get()._with_model(model, positions()))
+        target = self.get()
+        return Source(target.rebuilt(target.model.with_model(model, positions())))
 
-    def _opened(self, model: Any) -> Posterior:
-        record = self._record
+    def _opened(self, model: Any) -> SiteTarget:
         with records.reopening(model):
-            posterior = self.like(restored(records.contents(record), model, record["fingerprint"]))
-            if record["fingerprint"] is None and self._verify is not None:
-                self._verify(posterior)
-        return posterior
-
-    def like(self, whole: Posterior) -> Posterior:
-        """A posterior with the same sites integrated out as the stored one."""
-        sites = self._record["integrated"]
-        return Marginal(whole, sites, self._record["guesses"]) if sites else whole
+            target = reopened(self._record, model)
+            if "recorded" in self._record:
+                migration.verify(self._record["recorded"], target)
+        return target
 
     @cached_property
     def periods(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """The middle and the length of the circle of each site that is an angle."""
-        return self._record.get("periods", {}) if self._record else periods(self.get()._trace)
+        return self._record.get("periods", {}) if self._record else periods(self.get().model.trace)
 
     def export(self, labels: dict[str, list[Any]]) -> tuple[Any, Any, dict[str, np.ndarray]]:
         """The dimensions of each site, their labels and the observations, without running code."""
@@ -84,31 +69,29 @@ class Source:
             return self._record["dims"], coords, self._record["observed"]
         if self.problem():
             return *migration.dimensions(records.contents(self._record)[0], labels), {}
-        posterior = self.get()
-        return posterior._dims, posterior._definition.coords, posterior._observed
+        model = self.get().model
+        return model.dims, model.definition.coords, model.observed
 
     def stored(self, positions: Callable[[], np.ndarray]) -> records.Record:
-        """The record, with a fingerprint at `positions()`, which are of the whole posterior."""
+        """The record, with a fingerprint at `positions()`, which are of the model."""
         if self._record:
             return self._record
-        posterior = self.get()
-        return {
-            **posterior._whole._record(positions()),
-            "integrated": posterior._integrated,
-            "guesses": posterior._guesses if isinstance(posterior, Marginal) else None,
+        target = self.get()
+        exports = {
             "periods": self.periods,
-            "dims": posterior._dims,
-            "observed": posterior._observed,
+            "dims": target.model.dims,
+            "observed": target.model.observed,
         }
+        return target.model.record(positions()) | target.state | exports
 
 
-class Stored:
-    """Pickling for a result whose attributes are plain values, other results and a `_source`."""
+class WithModel(Result):
+    """A result whose attributes are plain values, other results and a `source`."""
 
-    _source: Source
+    source: Source
 
     def _typical_positions(self) -> np.ndarray:
-        """A few positions of the whole posterior where this result lies."""
+        """A few positions of the model where this result lies."""
         raise NotImplementedError
 
     def with_model(self, model: Any) -> Self:
@@ -118,21 +101,15 @@ class Stored:
         posterior. Raises `ModelError` if the model's density differs at the stored draws.
         """
         records.require_given(model)
-        source = self._source.with_model(model, self._typical_positions)
-        inner = {k: v.with_model(model) for k, v in vars(self).items() if isinstance(v, Stored)}
+        source = self.source.with_model(model, self._typical_positions)
+        inner = {k: v.with_model(model) for k, v in vars(self).items() if isinstance(v, WithModel)}
         result = object.__new__(type(self))
-        vars(result).update(vars(self), **inner, _source=source)
+        vars(result).update(vars(self), **inner, source=source)
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
-        source = self._source.stored(self._typical_positions)
-        return {**vars(self), "_source": source, "format": FORMAT}
+    def _state(self) -> dict[str, Any]:
+        return {**vars(self), "source": self.source.stored(self._typical_positions)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > FORMAT:
-            raise Error(
-                "This result was stored by a newer release of bayesjax. Upgrade to open it."
-            )
-        record = state["_source"] if state["format"] == 3 else migration.record(state["_source"])
-        vars(self).update(state, _source=Source(None, record, partial(migration.verify, state)))
-        del vars(self)["format"]
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Self:
+        return super()._from_state({**state, "source": Source(None, state["source"])})

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from bayesjax.definition import Definition
 from bayesjax.errors import Error, ModelError
 from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.definition import Definition
 from bayesjax.storage.fingerprints import Fingerprint
-from bayesjax.storage.parcels import Lost, missing, pack, unlabelled, unpack
+from bayesjax.storage.parcels import Lost, missing, pack, unpack
 
 type Record = dict[str, Any]
 type Contents = tuple[Definition, Any]  # with the `Arguments`, or a `Lost`
@@ -33,16 +33,9 @@ def record(
     }
 
 
-def migrated(stored: Record | bytes) -> Record:
-    """Formats 1 and 2 hold everything in one pickle, and have no fingerprint."""
-    if isinstance(stored, bytes):
-        return {"together": unlabelled(stored), "fingerprint": None}
-    return stored
-
-
 def contents(record: Record) -> Contents:
     """What can be read of a record."""
-    if "together" in record:
+    if "together" in record:  # Formats 1 and 2 hold everything in one pickle.
         pair = unpack(record["together"])
         options, arguments = ({"function": pair}, pair) if isinstance(pair, Lost) else pair
         function = options.pop("function")
@@ -63,7 +56,7 @@ def contents(record: Record) -> Contents:
 
 def require_given(model: Any) -> None:
     """Check the argument of `with_model`."""
-    if not (callable(model) or hasattr(model, "_arguments")):
+    if not (callable(model) or hasattr(model, "target")):
         raise Error(f"`with_model` takes a model or a posterior, not {type(model).__name__}.")
 
 
@@ -71,10 +64,11 @@ def complete(stored: Contents, model: Any = None) -> tuple[Definition, Arguments
     """What to bind, with the code of `model` if one is given. A posterior brings its data too."""
     definition, arguments = stored
     if model is not None:
-        given = getattr(model, "_definition", None)
-        function = model if given is None else given.function
+        if not callable(model):
+            model = model.target().model
+            arguments = model.arguments
+        function = model.definition.function if hasattr(model, "definition") else model
         definition = replace(definition, function=function)
-        arguments = getattr(model, "_arguments", arguments)
     if isinstance(arguments, Lost):
         raise Error(f"its data are not at hand, since {arguments.reason}")
     if isinstance(definition.function, Lost):
@@ -112,11 +106,6 @@ class Detached:
         """The posterior, from the stored data and this model's code."""
         require_given(model)
         return self._attach(model)
-
-    def then(self, derive: Callable[..., Any], *arguments: Any) -> Detached:
-        """What stands in for `derive(posterior, *arguments)`."""
-        recipe = derive, (self, *arguments)
-        return Detached(self.problem, recipe, lambda new: derive(self.with_model(new), *arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._recipe

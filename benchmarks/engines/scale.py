@@ -21,7 +21,7 @@ class Engine:
 
     def hold(self):
         self.posterior = self.model(**self.data)
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.posterior._density))
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.posterior.target().density))
 
     def gradients(self, position, count):
         for _ in range(count):

@@ -44,7 +44,7 @@ def _coupled_site(
     return ""
 
 
-def check_shares(
+def check_shards(
     bind: Callable[[Arguments], Trace],
     trace: Trace,
     arguments: Arguments,

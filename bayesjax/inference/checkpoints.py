@@ -18,28 +18,28 @@ from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import ancestors, compact, is_key
 from bayesjax.mcmc.journal import Journal
 from bayesjax.options import resolve_seed
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.target import ModelTarget, SiteTarget
 
 
-def _identity(posterior: Posterior) -> dict[str, Any]:
+def _identity(target: SiteTarget) -> dict[str, Any]:
     """A digest of the operations and their data, and the density at one point, which also tells of
     what the loops and compiled functions among them hide. The operations differ between releases,
     so the digest counts only beside the same `releases`."""
-    whole, digest = posterior._whole, hashlib.blake2b()
-    terms = [term.elements for term in whole._trace.terms]
-    digest.update(repr((posterior.coordinates, posterior._definition.optimize)).encode())
+    whole, digest = ModelTarget(target.model), hashlib.blake2b()
+    terms = [term.elements for term in whole.model.trace.terms]
+    digest.update(repr((target.layout.labels(), target.model.definition.optimize)).encode())
     for node in ancestors(terms):
         digest.update(f"{node.op}{node.shape}".encode())
         if not node.inputs and node.value is not None and not is_key(node.dtype):
             digest.update(np.ascontiguousarray(compact(node.value)).data)
-    point = whole._layout.point(nudged(whole._centre))
+    point = whole.layout.point(nudged(whole.centre))
     value = sum(np.sum(a[np.isfinite(a)]) for a in evaluate(terms, point))
     return {"model": digest.hexdigest(), "value": float(value), "releases": releases()}
 
 
 @contextlib.contextmanager
 def checkpointing(
-    path: Any, posterior: Posterior, seed: Any, options: dict[str, Any], init: Any
+    path: Any, target: SiteTarget, seed: Any, options: dict[str, Any], init: Any
 ) -> Iterator[tuple[Journal | None, int]]:
     """The journal at a path, if one is given, and the seed: the user's, or else the stored one."""
     if path is None:
@@ -47,14 +47,17 @@ def checkpointing(
         return
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise Error(f"`checkpoint` must be the path of a file, not {path!r}.")
-    posterior._require_all_rows("A checkpoint")
+    target.model.require_all_rows("A checkpoint")
     start = (
-        posterior._whole._placed(init, posterior._whole._centre)[0].round(9).tolist()
+        ModelTarget(target.model)
+        .placed(init, ModelTarget(target.model).centre)[0]
+        .round(9)
+        .tolist()
         if init
         else None
     )
-    options = {**options, "init": start, "precision": posterior._definition.precision}
-    own = {**_identity(posterior), "options": options, "seed": resolve_seed(seed)}
+    options = {**options, "init": start, "precision": target.model.definition.precision}
+    own = {**_identity(target), "options": options, "seed": resolve_seed(seed)}
     with contextlib.closing(Journal(path)) as journal:
         stored = journal.open(own)
         changed = [f"`{name}`" for name in options if stored["options"].get(name) != options[name]]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.core.hints import Hints
 from bayesjax.density import Kind, has_edges
 from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
@@ -14,7 +15,6 @@ from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.scout import Scout
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.search import Landscape
 from bayesjax.optimize.solver import Solver
 
 _DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
@@ -27,6 +27,7 @@ class Start(NamedTuple):
     points: Point  # with a row for each chain
     metric: Factor
     at_mode: bool
+    description: str = ""
 
 
 def _laplace_metric(chains: Chains, spread: np.ndarray, factor: np.ndarray | None) -> Factor:
@@ -68,13 +69,13 @@ def _scatter(
     return None if far.any() else chains.evaluate(centre + offsets[np.arange(chains.count) % count])
 
 
-def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:
+def _widened(hints: Hints, outcome: Outcome) -> np.ndarray:
     """Where the search ended, but with every scale back at its initial size or above.
 
     The data pull a chain in quickly from a scale that is too large, whereas it can only diffuse
     out of the neck of a funnel. The other coordinates keep what the search learnt of their units.
     """
-    position, centre, kinds = outcome.position, landscape.centre, landscape.kinds
+    position, centre, kinds = outcome.position, hints.centre, hints.kinds
     collapsed = (outcome.direction != 0) & (outcome.verdict is Verdict.COLLAPSE)
     others = position[(kinds == Kind.LOG) & ~collapsed]
     floor = np.maximum(centre, np.median(others)) if others.size else centre
@@ -82,9 +83,9 @@ def _widened(landscape: Landscape, outcome: Outcome) -> np.ndarray:
     return np.where(collapsed | (has_edges(kinds) & (position < centre)), reset, position)
 
 
-def _cautious_metric(chains: Chains, landscape: Landscape, local: Outcome) -> Factor:
+def _cautious_metric(chains: Chains, hints: Hints, local: Outcome) -> Factor:
     """A diagonal metric from the curvature at a point, kept within the prior's width."""
-    cap = np.where(landscape.kinds == Kind.REAL, np.nan_to_num(landscape.width, nan=np.inf), 0.5)
+    cap = np.where(hints.kinds == Kind.REAL, np.nan_to_num(hints.width, nan=np.inf), 0.5)
     spread = local.spread / local.inflation()
     spread = np.where(np.isfinite(spread) & (spread > 0), spread, 1.0)
     return metrics.from_scales(np.minimum(spread, cap), chains.dense)
@@ -93,7 +94,7 @@ def _cautious_metric(chains: Chains, landscape: Landscape, local: Outcome) -> Fa
 def choose_start(
     rng: np.random.Generator,
     chains: Chains,
-    landscape: Landscape,
+    hints: Hints,
     solver: Solver | Scout | None,
     outcome: Outcome,
     place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
@@ -111,9 +112,9 @@ def choose_start(
                 return Start(points, metric, at_mode=True)
     if solver is None:
         return None
-    for position in (_widened(landscape, outcome), outcome.position):
+    for position in (_widened(hints, outcome), outcome.position):
         centre, fixed = place(position)
-        metric = _cautious_metric(chains, landscape, solver.inspect(centre, 0, chains.density))
+        metric = _cautious_metric(chains, hints, solver.inspect(centre, 0, chains.density))
         if points := _scatter(rng, chains, centre, metric, fixed):
             return Start(points, metric, at_mode=False)
     return None

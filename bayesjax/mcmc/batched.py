@@ -70,7 +70,7 @@ def confined(points: Point, centres: np.ndarray) -> Point:
     return Point(position, points.log_density + log_window(position, centres), points.gradient)
 
 
-def sample_together(
+def sample_batch(
     rng: np.random.Generator,
     advance: Callable[[np.ndarray, np.ndarray], np.ndarray],
     points: Point,

@@ -1,15 +1,14 @@
-"""The map of `compiler.centring` at single points, in NumPy, and the refining of its guesses."""
+"""The map of `compiler.reparameterisation` at single points, and the fitting of its pseudo-data."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.compiler.centring import Change, Guesses
 from bayesjax.compiler.effects import Effect
+from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
 from bayesjax.density import split
 from bayesjax.graph.evaluate import evaluate
 
@@ -66,7 +65,7 @@ def _least_squares(matrices: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (np.linalg.pinv(matrices, rcond=1e-5) @ right[..., None])[..., 0]
 
 
-def _diagonal_guesses(
+def _diagonal_data(
     frame: _Frame, value: np.ndarray, surplus: np.ndarray, curvature: np.ndarray
 ) -> Any:
     """The pull and the information, from what the gradient has beyond a standard normal's."""
@@ -94,7 +93,7 @@ def _diagonal_guesses(
     return np.where(usable, pull, 0.0), np.where(usable, information, 0.0)
 
 
-def _coupled_guesses(
+def _coupled_data(
     frame: _Frame, value: np.ndarray, gradient: np.ndarray, y: np.ndarray, curvature: np.ndarray
 ) -> Any:
     """The pull, the information and the further shear, with the fixed effects free to follow."""
@@ -119,17 +118,16 @@ def _coupled_guesses(
     )
 
 
-@dataclass(frozen=True)
-class Centring:
-    """One choice of the guesses. Its methods may raise `LinAlgError` where a scale has broken
+class Standardisation(NamedTuple):
+    """One choice of the pseudo-data. Its methods may raise `LinAlgError` where a scale has broken
     down."""
 
-    change: Change
-    guesses: Guesses
+    change: Reparameterisation
+    data: PseudoData
 
     def _frames(self, original: np.ndarray) -> Iterator[_Frame]:
         """`original` needs to hold an effect's parents only when its turn comes."""
-        change, (pull, information, coupling, _) = self.change, self.guesses
+        change, (pull, information, coupling, *_) = self.change, self.data
         places = dict(zip(change.old, split(np.arange(original.size), change.shapes)))
 
         def frame(effect: Effect) -> _Frame:
@@ -144,9 +142,9 @@ class Centring:
             loc = np.broadcast_to(loc, index.shape).reshape(-1, size, 1)
             scale = np.broadcast_to(scale, (*index.shape, size)).reshape(-1, size, size)
             index = index.reshape(-1, size)
-            guessed = information[index][..., None] * np.eye(size), pull[index][..., None]
+            fitted = information[index][..., None] * np.eye(size), pull[index][..., None]
             return _Frame(
-                index, np.full(loc.shape, effect.standard), loc, scale, *guessed, index[0, :0]
+                index, np.full(loc.shape, effect.standard), loc, scale, *fitted, index[0, :0]
             )
 
         if change.coupled:
@@ -172,7 +170,7 @@ class Centring:
             value = frame.loc + frame.scale @ z
             original[frame.index] = np.where(frame.standard, z, value)[..., 0]
             if frame.fixed.size:
-                original[frame.fixed] -= self.guesses.shear @ value.ravel()
+                original[frame.fixed] -= self.data.shear @ value.ravel()
         return original
 
     def standardised(self, original: np.ndarray) -> np.ndarray:
@@ -180,32 +178,32 @@ class Centring:
         for frame in self._frames(original):
             position[frame.index] = (frame.root.mT @ frame.z(original) - frame.centre)[..., 0]
             if frame.fixed.size:
-                position[frame.fixed] += self.guesses.shear @ frame.v(original).ravel()
+                position[frame.fixed] += self.data.shear @ frame.v(original).ravel()
         return position
 
     def refined(
         self, position: np.ndarray, gradient: np.ndarray, curvature: np.ndarray
-    ) -> tuple[Centring, np.ndarray, float]:
-        """Better guesses from the gradient and minus the Hessian, or its diagonal, at a position;
-        that position under them; and the most by which the log of a spread has changed.
+    ) -> tuple[Standardisation, np.ndarray, float]:
+        """Better pseudo-data from the gradient and minus the Hessian, or its diagonal, at a point;
+        that point under them; and the most by which the log of a spread has changed.
 
-        With the right guesses each effect's block of the curvature would be the identity.
+        With the right pseudo-data each effect's block of the curvature would be the identity.
         """
-        original, new = self.original(position), self.change.no_guesses
+        original, new = self.original(position), self.change.no_data
         for frame in (before := list(self._frames(original))):
             index, value = frame.index, frame.v(original)
             if not frame.fixed.size:
-                new.pull[index], new.information[index] = _diagonal_guesses(
+                new.pull[index], new.information[index] = _diagonal_data(
                     frame, value, gradient + position, curvature
                 )
                 continue
-            new.pull[index], information, shear = _coupled_guesses(
+            new.pull[index], information, shear = _coupled_data(
                 frame, value, gradient, position, curvature
             )
             new.information[index] = information.diagonal()
             new.coupling[:] = information - np.diag(information.diagonal())
-            new.shear[:] = self.guesses.shear + shear
-        better = Centring(self.change, new)
+            new.shear[:] = self.data.shear + shear
+        better = Standardisation(self.change, new)
         ratios = [
             np.linalg.norm(after.factor, axis=-1) / np.linalg.norm(old.factor, axis=-1)
             for old, after in zip(before, better._frames(original))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.api.undefined import Origin, first_origin, has_density, of_value, singular_factor
 from bayesjax.density import Kind
 from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.frontend.checks import check_condition, first, row_name
@@ -15,9 +14,16 @@ from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, user_line, varying
-from bayesjax.marginal import Marginal
+from bayesjax.inference.undefined import (
+    Origin,
+    first_origin,
+    has_density,
+    of_value,
+    singular_factor,
+)
 from bayesjax.optimize.outcome import FOUND, UNUSABLE, Outcome, Verdict
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.target import Target
 
 _NAMED = 6  # coordinates in one message
 
@@ -99,17 +105,17 @@ def no_mode(layout: Layout, outcome: Outcome) -> str:
     )
 
 
-def _bad_value(posterior: Posterior, position: np.ndarray) -> Error:
-    point, summed = posterior._layout.point(position), posterior._compilation.summed
+def _bad_value(model: BoundModel, position: np.ndarray) -> Error:
+    point, summed = model.layout.point(position), model.compilation.summed
     # A term that a discrete site touches may be impossible in one state and harmless in the sum.
-    for term in [*summed.terms, *posterior._trace.terms]:
+    for term in [*summed.terms, *model.trace.terms]:
         elements = evaluate([term.elements], point)[0]
         if np.isfinite(elements).all():
             continue
         index, origin = first(~np.isfinite(elements)), of_value([term], point)
         try:
             for condition in () if origin else term.conditions:
-                check_condition(term, condition, posterior._arguments, point)
+                check_condition(term, condition, model.arguments, point)
         except Error as error:
             return type(error)(f"No start with a finite density was found. {error}")
         return ModelError(
@@ -137,15 +143,15 @@ def _first_infinity(term: Term, point: dict[Node, object]) -> str:
     return ""
 
 
-def _bad_derivative(posterior: Posterior, outcome: Outcome) -> Error:
+def _bad_derivative(target: Target, outcome: Outcome) -> Error:
     if outcome.lacks_hessian:
         return ModelError(
             "The density and its gradient are finite, but its Hessian is NaN or infinite. Use "
             "`bj.nuts`, which needs none."
         )
     undefined = 1.0 * ~np.isfinite(outcome.gradient)
-    names = names_of(posterior._layout, replace(outcome, direction=undefined))
-    origin = first_origin(posterior, [outcome.position], gradient=True)
+    names = names_of(target.layout, replace(outcome, direction=undefined))
+    origin = first_origin(target, [outcome.position], gradient=True)
     cause = "look for `sqrt`, `norm` or `log` at zero, and for a branch of `jnp.where` that is NaN."
     return ModelError(
         f"The density is finite but its gradient{f' with respect to {names}' * bool(names)} is NaN "
@@ -154,57 +160,57 @@ def _bad_derivative(posterior: Posterior, outcome: Outcome) -> Error:
 
 
 @np.errstate(all="ignore")
-def _undefined_ahead(posterior: Posterior, outcome: Outcome) -> Origin | None:
+def _undefined_ahead(target: Target, outcome: Outcome) -> Origin | None:
     """What is NaN just beyond where a search stalled, if anything is."""
     ahead = outcome.gradient * outcome.spread**2
     if outcome.factor is not None:
         ahead = outcome.factor @ (outcome.gradient @ outcome.factor)
     ahead = np.nan_to_num(ahead / max(1.0, np.abs(ahead / outcome.spread).max()))
-    return first_origin(posterior, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead))
+    return first_origin(target, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead))
 
 
-def _numerical_stall(posterior: Posterior, outcome: Outcome) -> str | None:
+def _numerical_stall(target: Target, outcome: Outcome) -> str | None:
     """Why a search stalled, if it is for a NaN or for a matrix that is all but singular."""
-    if origin := _undefined_ahead(posterior, outcome):
-        values = values_of(posterior._layout, outcome.position, _involved(outcome))
+    if origin := _undefined_ahead(target, outcome):
+        values = values_of(target.layout, outcome.position, _involved(outcome))
         return (
             f"The search stalled ({values}), since the density rises towards values at which it "
             f"is NaN: {origin.explanation()}"
         )
-    if origin := singular_factor(posterior, outcome.position):
+    if origin := singular_factor(target, outcome.position):
         return f"The search stalled amid rounding error: {origin.explanation()}"
     return None
 
 
-def _inner_failure(marginal: Posterior, outcome: Outcome) -> Error | None:
+def _inner_failure(marginal: Target, outcome: Outcome) -> Error | None:
     """A search stalls just short of where the inner one fails."""
-    if not isinstance(marginal, Marginal) or outcome.verdict in (Verdict.SINGULAR, *FOUND):
+    if not marginal.integrated or outcome.verdict in (Verdict.SINGULAR, *FOUND):
         return None
     ahead = np.nan_to_num(outcome.gradient * outcome.spread**2)
     for length in (0, 1e-3, 0.03, 1)[: 4 if outcome.verdict is Verdict.UNFINISHED else 1]:
         position = outcome.position + length * ahead
-        if error := marginal._inner_failure(position):
+        if error := marginal.inner_failure(position):
             if origin := first_origin(marginal, [position]):
                 message = f"The density is NaN where the search went: {origin.explanation()}"
-                return ConvergenceError(message, marginal._layout.constrain(position))
+                return ConvergenceError(message, marginal.layout.constrain(position))
             return error
     return None
 
 
-def failure(posterior: Posterior, outcome: Outcome) -> Error:
+def failure(target: Target, outcome: Outcome) -> Error:
     """The error for a search that found no mode."""
-    layout, whole = posterior._layout, posterior._whole
-    if outcome.verdict is Verdict.UNFINISHED and (message := _numerical_stall(posterior, outcome)):
+    layout, whole = target.layout, target.model
+    if outcome.verdict is Verdict.UNFINISHED and (message := _numerical_stall(target, outcome)):
         return ConvergenceError(message, layout.constrain(outcome.position))
-    if error := _inner_failure(posterior, outcome):
+    if error := _inner_failure(target, outcome):
         return error
     if outcome.verdict not in UNUSABLE:
         rounding = " Rounding to float32 can cause this too: try precision='float64'."
-        message = no_mode(layout, outcome) + rounding * posterior._placement.single
+        message = no_mode(layout, outcome) + rounding * target.model.placement.single
         return ConvergenceError(message, layout.constrain(outcome.position))
-    position = posterior._whole_position(outcome.position)
-    point = whole._layout.point(position)
+    position = target.lift_mode(outcome.position)
+    point = whole.layout.point(position)
     # Some solvers call a value bad when only its gradient is.
     if outcome.verdict is Verdict.BAD_DERIVATIVE or has_density(whole, point):
-        return _bad_derivative(posterior, outcome)
+        return _bad_derivative(target, outcome)
     return _bad_value(whole, position)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from bayesjax.api.coordinates import Coordinates
-from bayesjax.api.undefined import Origin, first_origin, undefined_doubt
+from bayesjax.core.findings import Finding
 from bayesjax.errors import ModelError
 from bayesjax.graph.program import operations
+from bayesjax.inference.undefined import Origin, check_origin, first_origin
 from bayesjax.mcmc.chains import Chains, Tuning, Window
 from bayesjax.mcmc.sampler import Samples
+from bayesjax.posterior.target import Target
 
 _PROBES = 100
 _CUT_OFF = 0.1  # the share of the probes that fail when a wall runs through the bulk of the draws
@@ -24,19 +25,19 @@ def _failed_probes(chains: Chains, starts: np.ndarray, draws: np.ndarray) -> np.
     return probes[~np.isfinite(chains.evaluate(probes).log_density)]
 
 
-def _origin(space: Coordinates, failed: np.ndarray, gradient: bool) -> Origin | None:
-    if not len(failed) or space.posterior._placement.spans_hosts:
+def _origin(target: Target, failed: np.ndarray, gradient: bool) -> Origin | None:
+    if not len(failed) or target.placement.spans_hosts:
         return None
-    return first_origin(space.posterior, space.original(failed[None])[0], gradient)
+    return first_origin(target, failed, gradient)
 
 
-def undefined_nearby(space: Coordinates, chains: Chains, samples: Samples) -> list[str]:
-    """A sentence if that is why trajectories diverged."""
+def undefined_nearby(target: Target, chains: Chains, samples: Samples) -> list[Finding]:
+    """A warning if that is why trajectories diverged."""
     diverged = samples.positions[samples.stats.diverging > 0]
     if not len(diverged):
         return []
-    origin = _origin(space, _failed_probes(chains, diverged, samples.positions), gradient=True)
-    return undefined_doubt(origin, "right beside the draws, where trajectories diverge")
+    origin = _origin(target, _failed_probes(chains, diverged, samples.positions), gradient=True)
+    return check_origin(origin, "right beside the draws, where trajectories diverge")
 
 
 class CholeskyWatch:
@@ -47,9 +48,9 @@ class CholeskyWatch:
     their starts, so it takes three windows in a row.
     """
 
-    def __init__(self, space: Coordinates, chains: Chains) -> None:
-        self.space, self.chains, self.windows = space, chains, 0
-        terms = space.posterior._trace.terms
+    def __init__(self, target: Target, chains: Chains) -> None:
+        self.target, self.chains, self.windows = target, chains, 0
+        terms = target.model.trace.terms
         self.factorises = "cholesky" in operations([term.elements for term in terms])
 
     def __call__(self, window: Window, tuning: Tuning) -> None:
@@ -59,7 +60,7 @@ class CholeskyWatch:
             later = window.positions[:, window.positions.shape[1] // 2 :]
             failed = _failed_probes(self.chains, np.concatenate(later), later)
             if stuck or len(failed) >= _CUT_OFF * _PROBES:
-                origin = _origin(self.space, failed, gradient=False)
+                origin = _origin(self.target, failed, gradient=False)
         self.windows = self.windows + 1 if origin and origin.by_rounding else 0
         if origin and self.windows > 2:
             raise ModelError(f"The density is NaN where the posterior lies: {origin.explanation()}")

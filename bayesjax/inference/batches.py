@@ -15,26 +15,28 @@ import numpy as np
 from jax import lax
 
 from bayesjax.approximate import importance
-from bayesjax.batch import Batch, Group, Template
 from bayesjax.compiler.kinks import stepwise_sites
-from bayesjax.draws import random_bits
-from bayesjax.errors import Error, warn
+from bayesjax.core.findings import Finding, labelled, warning, warnings_in
+from bayesjax.errors import Error
 from bayesjax.execution import call, cores, in_parallel, require_memory
 from bayesjax.frontend.angles import periods
-from bayesjax.mcmc import together
+from bayesjax.inference.laplace import check_gaussian, laplace
+from bayesjax.inference.nuts import nuts
+from bayesjax.inference.optimisation import Options, find_map
+from bayesjax.mcmc import batched
 from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.sampler import Settings
 from bayesjax.optimize.ascent import Limits
+from bayesjax.optimize.batched import Found, Solve
 from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
-from bayesjax.optimize.together import Found, Solve
 from bayesjax.options import Stream, stream
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.batch import Batch, Group, Template, quiet_member
+from bayesjax.posterior.draws import random_bits
+from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results import diagnostics
 from bayesjax.results.batches import Arrays, BatchFit, BatchMode
 from bayesjax.results.convergence import convergence, ebfmi
-from bayesjax.results.fit import Fit
-from bayesjax.results.mode import Labels, Mode, axis_labels
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
 
@@ -70,21 +72,21 @@ class _Chunk(NamedTuple):
 
     def run(self, function: Any, rows: Any, *shared: Any) -> Any:
         """`function(rows, template, *shared)`, on all the devices."""
-        spread = self.group.example._placement.spread(function)
+        spread = self.group.example.placement.spread(function)
         return call(spread, rows, self.group.template, *shared)
 
     def modes(self, jacobian: bool, init: Any, max_steps: int = _STEPS) -> Found:
         example = self.group.example
-        landscape = example._landscape(jacobian, self.group.density)
-        starts = [example._placed(init, landscape.centre)[0]]
-        starts += [] if landscape.concave else dispersed(self.rng, landscape, None)
-        limits = Limits(np.int32(min(max_steps, _STEPS)), reach(landscape.density, landscape.kinds))
+        density, hints = self.group.density, example.hints
+        starts = [example.placed(init, hints.centre)[0]]
+        starts += [] if hints.concave else dispersed(self.rng, density, hints, None)
+        limits = Limits(np.int32(min(max_steps, _STEPS)), reach(density, hints.kinds))
         return self.run(
             Solve(jacobian), (self.rows, np.tile(starts, (len(self.rows[0]), 1, 1))), limits
         )
 
     def named(self, arrays: list[np.ndarray]) -> Arrays:
-        return dict(zip(self.group.example._trace.reported, arrays))
+        return dict(zip(self.group.example.model.trace.reported, arrays))
 
     def draws(self, positions: np.ndarray) -> Arrays:
         """The sites at positions by (data set, chain, draw)."""
@@ -92,8 +94,10 @@ class _Chunk(NamedTuple):
         return self.named(self.run(_sites, (self.rows, positions, bits)))
 
 
-type Answer = tuple[list[Arrays], list[str]]  # for each table its arrays, and a data set's warnings
-type Together = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[str]]]]
+type Answer = tuple[
+    list[Arrays], list[Finding]
+]  # for each table its arrays, and a data set's findings
+type AtOnce = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[Finding]]]]
 
 
 def _sites(rows: Any, template: Template) -> Any:
@@ -118,7 +122,7 @@ def _chunks(
 ) -> Iterator[tuple[np.ndarray, _Chunk]]:
     """Each holds about 30 MB on a CPU or 2 GB elsewhere, given the `numbers` of a data set's
     result."""
-    placement, count = group.example._placement, len(group.indices)
+    placement, count = group.example.placement, len(group.indices)
     each = numbers + 20 * group.density.size * (group.density.traits.footprint + group.density.size)
     size = min(
         2**28 // each if placement.accelerated else min(2**22 // each, most),
@@ -132,26 +136,27 @@ def _chunks(
         yield indices, _Chunk(group, [array[chosen] for array in group.rows], rng)
 
 
-def _is_plain(example: Posterior) -> bool:
+def _is_plain(example: SiteTarget) -> bool:
     """Whether a model needs none of the machinery that only a single fit has."""
-    example._require_priors()
-    special = example._effects or example._doubts or stepwise_sites(example._trace)
-    return not special and example._layout.size <= together.LARGEST
+    example.model.require_priors()
+    special = example.effects or example.model.findings or stepwise_sites(example.model.trace)
+    return not special and example.size <= batched.LARGEST
 
 
 def _fit(
     batch: Batch,
     seed: int,
     draws: int,
-    at_once: Together | None,
-    alone: Callable[[Posterior, int], Answer],
-) -> tuple[tuple[np.ndarray, dict[int, str], int, Labels], list[Arrays]]:
-    """The fields that every result starts with, and the tables."""
-    tables, left = [_Table(len(batch)) for _ in range(3)], list(batch._alone)
-    said, failures = {index: [text] for index, text in batch._doubts.items()}, dict(batch._failures)
-    for group in batch._groups:
+    at_once: AtOnce | None,
+    alone: Callable[[SiteTarget, int], Answer],
+) -> tuple[dict[str, Any], list[Arrays]]:
+    """The fields that every result has, and the tables."""
+    tables, left = [_Table(len(batch)) for _ in range(3)], list(batch.unstacked)
+    said, failures = {i: list(own) for i, own in batch.findings.items()}, dict(batch.failures)
+    for group in batch.groups:
         numbers = draws * (
-            4 * group.density.size + sum(n.size for n in group.example._trace.reported.values())
+            4 * group.density.size
+            + sum(n.size for n in group.example.model.trace.reported.values())
         )
         require_memory(
             len(batch) * numbers / 4,
@@ -163,50 +168,45 @@ def _fit(
             continue
         chunks = _chunks(group, seed, numbers, 256)
         while wave := [chunk for _, chunk in zip(range(4 * cores()), chunks)]:
-            for (indices, _), (clean, arrays, doubts) in zip(
+            for (indices, _), (clean, arrays, found) in zip(
                 wave, in_parallel(at_once, [c for _, c in wave])
             ):
                 kept = np.flatnonzero(clean[: len(indices)])
                 for table, own in zip(tables, arrays):
                     table.write(indices[kept], {name: array[kept] for name, array in own.items()})
-                for row in doubts.keys() & set(kept):
-                    said.setdefault(int(indices[row]), []).extend(doubts[row])
+                for row in found.keys() & set(kept):
+                    said.setdefault(int(indices[row]), []).extend(found[row])
                 left += np.delete(indices, kept).tolist()
     for index in sorted(left):
         try:
-            arrays, warnings = alone(
-                batch._quiet(index), int(np.random.default_rng([seed, index]).integers(2**32))
+            arrays, findings = alone(
+                quiet_member(batch, index),
+                int(np.random.default_rng([seed, index]).integers(2**32)),
             )
         except Error as error:
             failures[index] = str(error)
             continue
         for table, own in zip(tables, arrays):
             table.write([index], {name: np.asarray(array)[None] for name, array in own.items()})
-        said.setdefault(index, []).extend(warnings)
-    messages = dict(
-        sorted(({i: " ".join(texts) for i, texts in said.items() if texts} | failures).items())
-    )
+        said.setdefault(index, []).extend(findings)
+    said |= {index: [warning("failed", text)] for index, text in failures.items()}
+    messages = {i: " ".join(texts) for i in sorted(said) if (texts := warnings_in(said[i]))}
+    if len(failures) == len(batch):
+        raise Error(f"No data set could be fitted. The first: {failures[min(failures)]}")
     status = np.full(len(batch), "ok", "<U6")
     status[list(messages)], status[list(failures)] = "warned", "failed"
-    for index, text in list(({i: messages[i] for i in sorted(failures)} or messages).items())[:1]:
-        if len(failures) == len(batch):
-            raise Error(f"No data set could be fitted. The first: {text}")
-        warn(
-            f"Of {len(batch):,} data sets, {len(failures):,} failed and "
-            f"{len(messages) - len(failures):,} drew warnings; see `status` and `messages`. Data "
-            f"set {index}: {text}"
-        )
-    labels = axis_labels(_example(batch))
-    return (status, messages, seed, labels), [table.arrays for table in tables]
+    findings = [f for i in sorted(said) for f in labelled(i, said[i], data_set=i)]
+    fields = {"status": status, "messages": messages, "findings": findings, "seed": seed}
+    return fields | {"labels": _example(batch).model.labels}, [table.arrays for table in tables]
 
 
-def _example(batch: Batch) -> Posterior:
-    return batch._groups[0].example if batch._groups else batch._quiet(batch._alone[0])
+def _example(batch: Batch) -> SiteTarget:
+    return batch.groups[0].example if batch.groups else quiet_member(batch, batch.unstacked[0])
 
 
 def _periods(batch: Batch) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Of the angles that have one circle, whatever the lengths of the data sets."""
-    found = periods(_example(batch)._trace).items()
+    found = periods(_example(batch).model.trace).items()
     return {
         name: (middle.flat[0], turn.flat[0])
         for name, (middle, turn) in found
@@ -214,65 +214,48 @@ def _periods(batch: Batch) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     }
 
 
-def batch_map(
-    batch: Batch,
-    seed: int,
-    method: str,
-    options: tuple[bool, Any, int] | None,
-    alone: Callable[[Posterior, int], Mode],
-) -> BatchMode:
-    """`options` are `jacobian`, `init` and `max_steps`, if Newton's method may be used."""
-
+def batch_map(batch: Batch, seed: int, options: Options) -> BatchMode:
     def at_once(chunk: _Chunk) -> Any:
-        found = chunk.modes(*options)  # type: ignore[misc]
-        return (
-            found.clean,
-            [chunk.named(found.sites), chunk.named(found.errors), {"": found.log_density}],
-            {},
-        )
+        found = chunk.modes(options.jacobian, options.init, options.max_steps)
+        arrays = [chunk.named(found.sites), chunk.named(found.errors), {"": found.log_density}]
+        return found.clean, arrays, {}
 
-    def one(posterior: Posterior, seed: int) -> Answer:
-        mode = alone(posterior, seed)
-        return [
-            mode.params,
-            mode.standard_errors,
-            {"": np.float64(mode.log_density)},
-        ], mode.warnings
+    def one(target: SiteTarget, seed: int) -> Answer:
+        mode = find_map(target, seed, options)
+        return [mode.params, mode.standard_errors, {"": np.array(mode.log_density)}], mode.findings
 
-    report, (params, errors, heights) = _fit(batch, seed, 2, at_once if options else None, one)
-    return BatchMode(*report, method, params, errors, heights[""])
+    by_newton = options.prior and options.method in ("auto", "newton")
+    fields, (params, errors, heights) = _fit(batch, seed, 2, at_once if by_newton else None, one)
+    return BatchMode(
+        **fields, method=options.method, params=params, standard_errors=errors,
+        log_density=heights[""],
+    )  # fmt: skip
 
 
-def batch_laplace(
-    batch: Batch,
-    seed: int,
-    draws: int,
-    init: Any,
-    alone: Callable[[Posterior, int], Fit],
-    doubt: Any,
-) -> BatchFit:
-    """`doubt` is the check of a single fit."""
+def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: bool) -> BatchFit:
     count = max(draws, importance.CHECKED)
 
+    @np.errstate(all="ignore")
     def at_once(chunk: _Chunk) -> Any:
-        found, example = chunk.modes(True, init), chunk.group.example
-        noise = chunk.rng.standard_normal((len(found.clean), count, example._layout.size))
+        found, layout = chunk.modes(True, init), chunk.group.example.layout
+        noise = chunk.rng.standard_normal((len(found.clean), count, layout.size))
         positions = np.nan_to_num(found.position[:, None] + noise @ np.nan_to_num(found.factor).mT)
         checked, squares = positions[:, : importance.CHECKED], noise[:, : importance.CHECKED] ** 2
         ratios = chunk.run(_values, (chunk.rows, checked)) + 0.5 * squares.sum(axis=2)
         weights = [importance.weigh(row) for row in np.where(np.isfinite(ratios), ratios, -np.inf)]
-        doubts = {
-            row: doubt(example, weights[row], checked[row]) for row in np.flatnonzero(found.clean)
+        findings = {
+            row: check_gaussian(layout, weights[row], checked[row])
+            for row in np.flatnonzero(found.clean)
         }
         checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
-        return found.clean, [chunk.draws(positions[:, None, :draws]), checks], doubts
+        return found.clean, [chunk.draws(positions[:, None, :draws]), checks], findings
 
-    def one(posterior: Posterior, seed: int) -> Answer:
-        fit = alone(posterior, seed)
-        return [fit.draws, {"pareto_k": np.float64(fit.pareto_k)}], fit.warnings
+    def one(target: SiteTarget, seed: int) -> Answer:
+        fit = laplace(target, seed, draws, init, marginalize)
+        return [fit.draws, {"pareto_k": np.array(fit.pareto_k)}], fit.findings
 
-    report, tables = _fit(batch, seed, count, np.errstate(all="ignore")(at_once), one)
-    return BatchFit(*report, "laplace", tables[0], tables[1], _periods(batch))
+    fields, (found, checks, _) = _fit(batch, seed, count, at_once, one)
+    return BatchFit(**fields, method="laplace", draws=found, checks=checks, periods=_periods(batch))
 
 
 def _checks(found: Any) -> Arrays:
@@ -287,15 +270,16 @@ class _Checks(NamedTuple):
     divergences: np.ndarray
 
 
-def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
-    found, example = chunk.modes(True, init), chunk.group.example
+@np.errstate(all="ignore")
+def _sample(chunk: _Chunk, settings: Settings, init: Init) -> Any:
+    found, example, chains = chunk.modes(True, init), chunk.group.example, settings.chains
     count, size = found.position.shape
     factors = np.where(found.clean[:, None, None], found.factor, np.eye(size))
     starts = (
         np.nan_to_num(found.position)[:, None]
         + 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
     )
-    placed, fixed = example._placed(init, example._centre)
+    placed, fixed = example.placed(init, example.centre)
     starts = np.where(fixed, placed, starts)
     points = Point(starts, *chunk.run(_slopes, (chunk.rows, starts)))
     usable = found.clean & np.isfinite(points.log_density + points.gradient.sum(axis=2)).all(axis=1)
@@ -307,14 +291,14 @@ def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
         lambda array: array[stand_in], (chunk.rows, points, factors)
     )
     chunk = chunk._replace(
-        rows=example._placement.put(rows) if example._placement.replicas == 1 else rows
+        rows=example.placement.put(rows) if example.placement.replicas == 1 else rows
     )
     own: Any = chunk.rows
-    if has_angles := bool(example._layout.circular.any()):
-        centres = example._layout.centres(found.position[stand_in])
-        own, points = (own, centres), together.confined(points, centres)
-    function = together.Advance(example._placement.accelerated, has_angles)
-    positions, stats = together.sample_together(
+    if has_angles := bool(example.layout.circular.any()):
+        centres = example.layout.centres(found.position[stand_in])
+        own, points = (own, centres), batched.confined(points, centres)
+    function = batched.Advance(example.placement.accelerated, has_angles)
+    positions, stats = batched.sample_batch(
         chunk.rng,
         lambda packed, factors: chunk.run(function, (packed, own, factors)),
         points,
@@ -324,7 +308,7 @@ def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
     draws = chunk.draws(positions)
     latent = [
         draws[site.name].reshape(count, chains, settings.draws, -1)
-        for site in example._trace.latents
+        for site in example.model.trace.latents
     ]
     columns = np.moveaxis(np.concatenate(latent, axis=3), 0, 2).reshape(chains, settings.draws, -1)
     r_hat, bulk, tail = (array.reshape(count, -1) for array in convergence(columns))
@@ -336,31 +320,21 @@ def _sample(chunk: _Chunk, chains: int, settings: Settings, init: Any) -> Any:
     energies = ebfmi(stats.energy.reshape(-1, settings.draws)).reshape(count, chains)
     cut_short = np.mean(stats.n_steps == 2**settings.max_depth - 1, axis=(1, 2))
     healthy, mixed = diagnostics.screen(checks, energies, cut_short, chains * settings.draws)
-    short = [
-        f"The draws are too few for their checks (R-hat {r:.3f}; ESS {n:.0f}). Ask for more."
-        for r, n in zip(checks.max_r_hat[~mixed], checks.min_ess[~mixed])
-    ]
-    return (
-        usable & healthy,
-        [draws, _checks(checks)],
-        {r: [text] for r, text in zip(np.flatnonzero(~mixed), short)},
+    text = (
+        "The draws are too few for their checks (R-hat {r_hat:.3f}; ESS {ess:.0f}). Ask for more."
     )
+    findings = {}
+    for row in np.flatnonzero(~mixed):
+        numbers = {"r_hat": checks.max_r_hat[row], "ess": checks.min_ess[row]}
+        findings[row] = [warning("too_few_draws", text.format(**numbers), (), **numbers)]
+    return usable & healthy, [draws, _checks(checks)], findings
 
 
-def batch_nuts(
-    batch: Batch,
-    seed: int,
-    chains: int,
-    settings: Settings,
-    init: Any,
-    alone: Callable[[Posterior, int], Fit],
-) -> BatchFit:
-    def one(posterior: Posterior, seed: int) -> Answer:
-        fit = alone(posterior, seed)
-        return [fit.draws, _checks(fit.diagnostics)], fit.warnings
+def batch_nuts(batch: Batch, seed: int, settings: Settings, init: Init) -> BatchFit:
+    def one(target: SiteTarget, seed: int) -> Answer:
+        fit = nuts(target, seed, settings, init, progress=False)
+        return [fit.draws, _checks(fit.diagnostics)], fit.findings
 
-    at_once = np.errstate(all="ignore")(
-        partial(_sample, chains=chains, settings=settings, init=init)
-    )
-    report, tables = _fit(batch, seed, chains * settings.draws, at_once, one)
-    return BatchFit(*report, "nuts", tables[0], tables[1], _periods(batch))
+    at_once = partial(_sample, settings=settings, init=init)
+    fields, (draws, checks, _) = _fit(batch, seed, settings.chains * settings.draws, at_once, one)
+    return BatchFit(**fields, method="nuts", draws=draws, checks=checks, periods=_periods(batch))

@@ -8,7 +8,7 @@ observation `estimate` of precision `information` would. Then given its parents 
 where `p = 1 + scale**2 * information`, and likewise for a scale that is a matrix. Sampling the
 standardised value of that is non-centred where the scale is small, and centred where the data
 dominate, element by element (Kleppe 2019, "Dynamically rescaled Hamiltonian Monte Carlo"). The map
-is a bijection with a known Jacobian whatever the two guesses are: they affect only the speed.
+is a bijection with a known Jacobian whatever those pseudo-data are: they affect only the speed.
 """
 
 from __future__ import annotations
@@ -32,15 +32,16 @@ _SMALL, _COUPLED = 8, 16  # levels of one factor, and of all, that are coupled w
 _FIXED = 50
 
 
-class Guesses(NamedTuple):
+class PseudoData(NamedTuple):
     """Flat vectors like a position, where `pull` is the information times the estimate; then the
-    rest of the coupled effects' information, and how the fixed effects make up for them. A
-    negative information leaves the model's own coordinates."""
+    rest of the coupled effects' information, and how the fixed effects make up for them. Unless it
+    is `active`, the map leaves the model's own coordinates."""
 
     pull: Any
     information: Any
     coupling: Any
     shear: Any
+    active: Any
 
 
 def _by_matrix(y: Any, loc: Any, scale: Any, pull: Any, information: Any) -> tuple[Any, Any]:
@@ -53,30 +54,31 @@ def _by_matrix(y: Any, loc: Any, scale: Any, pull: Any, information: Any) -> tup
     return z[..., 0], 1 / jnp.sum(root * identity, -1)
 
 
-def _finished(off: Any, y: Any, value: Any, spread: Any) -> tuple[Any, Any]:
+def _finished(active: Any, y: Any, value: Any, spread: Any) -> tuple[Any, Any]:
     # Without the barrier XLA repeats this arithmetic for every row that reads an effect.
-    value = jax.lax.optimization_barrier(jnp.where(off, y, value))
-    return value, jnp.log(jnp.where(off, 1.0, spread))
+    value = jax.lax.optimization_barrier(jnp.where(active == 0, y, value))
+    return value, jnp.log(jnp.where(active == 0, 1.0, spread))
 
 
-def _restored(form: Any, y: Any, loc: Any, scale: Any, pull: Any, information: Any) -> Any:
+def _restored(form: Any, part: Any, active: Any) -> Any:
     """The site's own value, and the log Jacobian."""
-    (standard, axis), off, information = form, jnp.all(information < 0), jnp.abs(information)
+    (standard, axis), (y, loc, scale, pull, information) = form, part
     if axis is None:
         spread = lax.rsqrt(1 + scale**2 * information)
         z = spread * (y + spread * scale * (pull - information * loc))
-        return _finished(off, y, *((z, spread) if standard else (loc + scale * z, scale * spread)))
+        moved = (z, spread) if standard else (loc + scale * z, scale * spread)
+        return _finished(active, y, *moved)
     start, pull, information = (jnp.moveaxis(a, axis, -1) for a in (y, pull, information))
     identity = np.eye(start.shape[-1])
     value, spread = _by_matrix(start, loc, scale, pull, information[..., None] * identity)
     if not standard:
         value = loc + (scale @ value[..., None])[..., 0]
         spread = jnp.sum(scale * identity, -1) * spread
-    return _finished(off, y, jnp.moveaxis(value, -1, axis), spread)
+    return _finished(active, y, jnp.moveaxis(value, -1, axis), spread)
 
 
 def _coupled(
-    standard: tuple[bool, ...], parts: Any, fixed: list[Any], coupling: Any, shear: Any
+    standard: tuple[bool, ...], parts: Any, fixed: list[Any], coupling: Any, shear: Any, active: Any
 ) -> Any:
     """The same for several effects at once, and the fixed effects beside them."""
     y, loc, scale, pull, information = (
@@ -84,9 +86,9 @@ def _coupled(
         for k in range(5)
     )
     own = np.repeat(standard, [part[0].size for part in parts])
-    z, spread = _by_matrix(y, loc, jnp.diag(scale), pull, jnp.diag(jnp.abs(information)) + coupling)
+    z, spread = _by_matrix(y, loc, jnp.diag(scale), pull, jnp.diag(information) + coupling)
     value, log_det = _finished(
-        jnp.all(information < 0),
+        active,
         y,
         jnp.where(own, z, loc + scale * z),
         jnp.where(own, 1, scale) * spread,
@@ -117,22 +119,23 @@ def _couple(trace: Trace, effects: list[Effect]) -> tuple[list[Effect], list[Nod
     return (small, fixed) if 0 < sum(node.size for node in fixed) <= _FIXED else ([], [])
 
 
-class Change:
-    """The map as a graph of the new `variables` and of variables for the `guesses`. Coupling needs
-    the whole Hessian, and so a `dense` search."""
+class Reparameterisation:
+    """The map as a graph of the new `variables` and of variables for the pseudo-`data`. Only a
+    search that forms the whole Hessian can fit `coupled` effects."""
 
-    def __init__(self, trace: Trace, effects: list[Effect], dense: bool) -> None:
+    def __init__(self, trace: Trace, effects: list[Effect], coupled: bool) -> None:
+        self.all_effects = effects
         self.old, self.shapes = trace.variables, tuple(node.shape for node in trace.variables)
-        self.coupled, self.fixed = _couple(trace, effects) if dense else ([], [])
+        self.coupled, self.fixed = _couple(trace, effects) if coupled else ([], [])
         self.effects = [effect for effect in effects if effect not in self.coupled]
         moved = [*(effect.position for effect in self.coupled), *self.fixed]
         size, few, fixed = (
             sum(n.size for n in nodes)
             for nodes in (self.old, moved[: len(self.coupled)], self.fixed)
         )
-        self.guesses = Guesses(*map(variable, [(size,), (size,), (few, few), (fixed, few)]))
+        self.data = PseudoData(*map(variable, [(size,), (size,), (few, few), (fixed, few), ()]))
         pieces = [
-            dict(zip(self.old, apply(Static(_pieces, self.shapes), g))) for g in self.guesses[:2]
+            dict(zip(self.old, apply(Static(_pieces, self.shapes), g))) for g in self.data[:2]
         ]
         new = {node: node for node in self.old} | {
             n: variable(n.shape) for n in [*moved, *(e.position for e in effects)]
@@ -145,17 +148,19 @@ class Change:
             ]
             forms = Static(_coupled, tuple(effect.standard for effect in self.coupled))
             values, log_det = apply(
-                forms, parts, [new[node] for node in self.fixed], *self.guesses[2:]
+                forms, parts, [new[node] for node in self.fixed], *self.data[2:]
             )
             self.replaced, self.log_dets = dict(zip(moved, values)), [log_det]
         for _, old, loc, scale, *form in self.effects:
             prior = substitute([loc, scale], self.replaced)
-            self.replaced[old], log_det = apply(
-                Static(_restored, tuple(form)), new[old], *prior, *(p[old] for p in pieces)
-            )
+            part = new[old], *prior, *(piece[old] for piece in pieces)
+            restored = Static(_restored, tuple(form))
+            self.replaced[old], log_det = apply(restored, part, self.data.active)
             self.log_dets.append(log_det)
 
     @property
-    def no_guesses(self) -> Guesses:
+    def no_data(self) -> PseudoData:
         """Which make every effect non-centred."""
-        return Guesses(*(np.zeros(node.shape) for node in self.guesses))
+        return PseudoData(*(np.zeros(node.shape) for node in self.data))._replace(
+            active=np.ones(())
+        )

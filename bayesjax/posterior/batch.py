@@ -21,12 +21,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
-from bayesjax.definition import Definition
+from bayesjax.core.findings import Finding, warning
 from bayesjax.density import Density, split
-from bayesjax.draws import at_draws
 from bayesjax.errors import DataError, Error, InferenceWarning, ModelError
 from bayesjax.execution import serial_blas
 from bayesjax.frontend.datasets import Datasets
+from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.indices import varying_indices
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.overflow import largest, may_overflow
@@ -37,7 +37,10 @@ from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, variable, varying
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.draws import at_draws
+from bayesjax.posterior.posterior import Posterior
+from bayesjax.posterior.target import ModelTarget
 
 _COMPARED = 3  # data sets of each length, since the values of one might hide a difference
 _NUDGES = (0.1, 2.0, -2.0)  # of the positions compared, since a threshold might hide one too
@@ -80,7 +83,7 @@ class Group(NamedTuple):
     indices: np.ndarray
     rows: list[np.ndarray]
     template: Template
-    example: Posterior
+    example: ModelTarget
     density: Density
 
 
@@ -162,18 +165,18 @@ class Batch:
                 "A batch shares out data sets, in float64. Leave out `shard` and `precision`."
             )
         self._definition, self._data = definition, Datasets(definition.function, args, kwargs)
-        self._groups: list[Group] = []
-        self._failures: dict[int, str] = {}
-        self._doubts: dict[int, str] = {}
-        self._alone: list[int] = []  # to be fitted one by one
+        self.groups: list[Group] = []
+        self.failures: dict[int, str] = {}
+        self.findings: dict[int, list[Finding]] = {}
+        self.unstacked: list[int] = []  # to be fitted one by one
         left = np.ones(len(self), bool)
         for indices in self._data.stackable():
             with contextlib.suppress(Error):  # Binding each will say what is wrong, if anything is.
-                self._groups.append(self._abstract(indices))
-                left[self._groups[-1].indices] = False
+                self.groups.append(self._abstract(indices))
+                left[self.groups[-1].indices] = False
         self._concrete(np.flatnonzero(left))
-        if len(self._failures) == len(self):
-            raise DataError(f"No data set can be bound. The first: {self._failures[0]}")
+        if len(self.failures) == len(self):
+            raise DataError(f"No data set can be bound. The first: {self.failures[0]}")
 
     def __len__(self) -> int:
         return self._data.count
@@ -184,7 +187,10 @@ class Batch:
                 f"A batch is indexed by one integer, not by {index!r}. For several data sets, pass "
                 "them to `model.batch`."
             )
-        return Posterior(self._definition, self._data.arguments(range(len(self))[index]))
+        return Posterior(self._target(range(len(self))[index]))
+
+    def _target(self, index: int) -> ModelTarget:
+        return ModelTarget(BoundModel(self._definition, self._data.arguments(index)))
 
     def __reduce__(self) -> Any:
         raise Error("A batch does not pickle. Its model, its posteriors and its results do.")
@@ -201,22 +207,17 @@ class Batch:
             try:
                 yield
             except Error as error:
-                self._failures[index] = str(error)
+                self.failures[index] = str(error)
         if said := [str(w.message) for w in caught if w.category is InferenceWarning]:
-            self._doubts[index] = " ".join(said)
+            self.findings[index] = [warning("binding", text) for text in said]
 
-    def _quiet(self, index: int) -> Posterior:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", InferenceWarning)
-            return self[index]
-
-    def _examples(self, indices: np.ndarray) -> list[tuple[int, Posterior]]:
+    def _examples(self, indices: np.ndarray) -> list[tuple[int, ModelTarget]]:
         """The shortest sound data set, the longest, and one between."""
         order, found = indices[np.argsort(self._data.lengths[indices], kind="stable")], {}
         for candidates in (order, order[len(order) // 2 :], order[::-1]):
             for index in candidates[:20]:
                 with contextlib.suppress(Error):
-                    found[index] = self._quiet(index)
+                    found[index] = quiet_member(self, index)
                     break
         if not found:
             raise DataError("No data set is sound.")
@@ -227,10 +228,13 @@ class Batch:
         arguments, data, ragged = self._data.abstract(indices)
         length = variable((), np.int64)
         data[length] = self._data.lengths[indices]
-        trace = shortest._rebind(arguments)
-        padding = _Padding(shortest._trace, length, int(data[length].max()))
+        trace = shortest.model.rebind(arguments)
+        padding = _Padding(shortest.model.trace, length, int(data[length].max()))
         masked = padding.masked(trace)
-        point, outputs = _point(trace, shortest._trace, nudged(shortest._centre)), _outputs(masked)
+        point, outputs = (
+            _point(trace, shortest.model.trace, nudged(shortest.centre)),
+            _outputs(masked),
+        )
         if may_overflow(outputs, {n: largest(a) for n, a in data.items() if a.dtype.kind in "iu"}):
             raise ModelError("Only the data sets themselves can show whether integers overflow.")
 
@@ -238,12 +242,12 @@ class Batch:
             row = np.searchsorted(indices, index)
             padded = {node: array[row] for node, array in data.items()}
             for size in _NUDGES:
-                position = nudged(shortest._centre, size)
-                here, there = (_point(t, shortest._trace, position) for t in (trace, own))
+                position = nudged(shortest.centre, size)
+                here, there = (_point(t, shortest.model.trace, position) for t in (trace, own))
                 _require_equal(masked, here | padded, own, there | dict(given))
 
         for index, example in examples:
-            require_equal(index, example._trace, {})
+            require_equal(index, example.model.trace, {})
         sound = self._screened(trace, data)
         if ragged:
             sound &= _ignores_padding(outputs, point, data, ragged, data[length])
@@ -251,7 +255,7 @@ class Batch:
                 require_equal(index, own, given)
         if not sound.any():
             raise ModelError("No data set is sound, or the padding changes them all.")
-        compilation = Compilation(replace(trace, terms=masked.terms), False, shortest._placement)
+        compilation = Compilation(replace(trace, terms=masked.terms), False, shortest.placement)
         density = compilation.with_data({node: array[0] for node, array in data.items()})
         leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), padding.site))
         shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
@@ -259,7 +263,7 @@ class Batch:
         return Group(indices[sound], rows, Template(shared, treedef), shortest, density)
 
     def _unpadded(
-        self, indices: np.ndarray, example: Posterior, padded: int
+        self, indices: np.ndarray, example: ModelTarget, padded: int
     ) -> Iterator[tuple[int, Trace, dict[Node, np.ndarray]]]:
         """A few data sets of every length, each with the model's trace at that length and the
         values of its data. A model may do anything with `len(y)`, so each length is checked."""
@@ -267,7 +271,7 @@ class Batch:
         for length in np.setdiff1d(lengths, [padded]):
             chosen = indices[lengths == length][:_COMPARED]
             arguments, data, _ = self._data.abstract(chosen)
-            trace = example._rebind(arguments)
+            trace = example.model.rebind(arguments)
             for row, index in enumerate(chosen):
                 yield index, trace, {node: array[row] for node, array in data.items()}
 
@@ -289,40 +293,47 @@ class Batch:
 
     def _concrete(self, indices: np.ndarray) -> None:
         found: dict[Any, list[tuple[int, list[np.ndarray]]]] = {}
-        examples: dict[Any, Posterior] = {}
+        examples: dict[Any, ModelTarget] = {}
         for index in map(int, indices):
             with self._noting(index):
-                posterior = self[index]
+                target = self._target(index)
                 leaves, treedef = jax.tree.flatten(
-                    _member(posterior._compilation, posterior._density, ())
+                    _member(target.model.compilation, target.density, ())
                 )
                 key = (
                     treedef,
-                    tuple(posterior._trace.reported),
+                    tuple(target.model.trace.reported),
                     *((a.shape, a.dtype) for a in leaves),
                 )
                 found.setdefault(key, []).append((index, list(map(np.asarray, leaves))))
-                examples.setdefault(key, posterior)
+                examples.setdefault(key, target)
         for key, members in found.items():
             own, columns = zip(*members)
             columns = list(zip(*columns))
             same = [all(np.array_equal(a, column[0]) for a in column) for column in columns]
             if all(same):
-                self._alone += own
+                self.unstacked += own
                 continue
-            shared = examples[key]._placement.put(
+            shared = examples[key].placement.put(
                 [c[0] if flag else None for c, flag in zip(columns, same)]
             )
             rows = [np.stack(column) for column, flag in zip(columns, same) if not flag]
-            self._groups.append(
+            self.groups.append(
                 Group(
                     np.array(own),
                     rows,
                     Template(shared, key[0]),
                     examples[key],
-                    examples[key]._density,
+                    examples[key].density,
                 )
             )
+
+
+def quiet_member(batch: Batch, index: int) -> ModelTarget:
+    """One data set, without repeating the warnings that the batch has recorded."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", InferenceWarning)
+        return batch._target(index)
 
 
 def _in_range(indices: Any, size: Any) -> Any:

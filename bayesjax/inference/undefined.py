@@ -11,6 +11,7 @@ import numpy as np
 
 from bayesjax.compiler.derivatives import operation_name
 from bayesjax.compiler.lowering import total
+from bayesjax.core.findings import Finding, warning
 from bayesjax.execution import call
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply
@@ -18,7 +19,8 @@ from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, rewrite, user_line, variable, varying
 from bayesjax.graph.program import held_by, operations
-from bayesjax.posterior import Posterior
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.target import Target
 
 type Point = Mapping[Node, Any]
 
@@ -83,12 +85,12 @@ def _is_barely_singular(node: Node, values: Point) -> bool:
     return bool(abs(np.min(spectra[..., 0] / spectra[..., -1])) < _ROUNDING)
 
 
-def singular_factor(posterior: Posterior, position: np.ndarray) -> Origin | None:
+def singular_factor(target: Target, position: np.ndarray) -> Origin | None:
     """A Cholesky factor that is mostly rounding error at this position, if there is one."""
-    terms = [t for t in posterior._trace.terms if "cholesky" in operations([t.elements])]
+    terms = [t for t in target.model.trace.terms if "cholesky" in operations([t.elements])]
     if not terms:
         return None
-    point = posterior._whole._layout.point(posterior._whole_position(position))
+    point = target.model.layout.point(target.lift_mode(position))
     values = evaluate_all([term.elements for term in terms], point)
     for term in terms:
         for node in varying([term.elements]):
@@ -157,33 +159,34 @@ def of_gradient(terms: Sequence[Term], point: Point) -> Origin | None:
     return None
 
 
-def has_density(posterior: Posterior, point: Point) -> bool:
+def has_density(model: BoundModel, point: Point) -> bool:
     """Whether the log density at a point of the whole posterior is finite."""
-    summed = posterior._compilation.summed
+    summed = model.compilation.summed
     parts = evaluate([*(term.elements for term in summed.terms), *summed.parts], point)
     return all(np.isfinite(part).all() for part in parts)
 
 
 def first_origin(
-    posterior: Posterior, positions: Sequence[np.ndarray], gradient: bool = False
+    target: Target, positions: Sequence[np.ndarray], gradient: bool = False
 ) -> Origin | None:
     """What is undefined at the first few of these positions, if anything is. With `gradient`, a
     position that has a density is one that lacks a gradient."""
-    whole, terms = posterior._whole, posterior._trace.terms
-    points = [whole._layout.point(posterior._whole_position(x)) for x in positions[:_TRIED]]
+    whole, terms = target.model, target.model.trace.terms
+    points = [whole.layout.point(target.lift_mode(x)) for x in positions[:_TRIED]]
     for point in points:
         if origin := of_value(terms, point):
             return origin
-    if gradient and whole._density.traits.first == "reverse":
+    if gradient and whole.density.traits.first == "reverse":
         for point in points:
             if has_density(whole, point):
                 return of_gradient(terms, point)
     return None
 
 
-def undefined_doubt(origin: Origin | None, where: str) -> list[str]:
+def check_origin(origin: Origin | None, where: str) -> list[Finding]:
     """The warning of a fit that met such a place."""
     if origin is None:
         return []
     what = "gradient" if origin.in_gradient else "density"
-    return [f"The {what} is NaN {where}, so the fit may be cut off there: {origin.explanation()}"]
+    text = f"The {what} is NaN {where}, so the fit may be cut off there: {origin.explanation()}"
+    return [warning("nan_region", text, [origin.site])]

@@ -1,0 +1,1 @@
+"""Each method from start to finish: it takes a `Target`, runs algorithms and checks the answer."""

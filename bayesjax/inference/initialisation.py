@@ -1,0 +1,149 @@
+"""How NUTS begins: fit its coordinates, look for the mode, and place the chains."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesjax.core.findings import Finding, decision
+from bayesjax.errors import Error
+from bayesjax.frontend.sites import Role
+from bayesjax.inference.failures import failure, names_of
+from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
+from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.initialisation import MANY_CHAINS, Start, choose_start
+from bayesjax.mcmc.scout import LARGEST, Scout
+from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.optimize.search import Survey, make_solver, survey
+from bayesjax.optimize.solver import Solver
+from bayesjax.options import Stream, stream
+from bayesjax.posterior.reparameterised import ReparameterisedTarget, reparameterised
+from bayesjax.posterior.target import Init, Target
+
+_SEARCH_STEPS = 50  # A mode that takes longer to find is seldom a good start.
+_FUNNEL_STEPS = 4  # enough to find the units, where going on would only descend a funnel
+
+
+class Initialisation(NamedTuple):
+    target: Target  # in the coordinates of the chains
+    chains: Chains
+    start: Start
+    found: Survey
+    findings: list[Finding]
+
+
+class _Searched(NamedTuple):
+    target: Target
+    found: Survey
+    solver: Solver | Scout | None  # None if the mode is the marginal one
+    rescaled: Sequence[str] = ()
+
+
+def _is_improper(target: Target, chains: Chains, outcome: Outcome) -> bool:
+    """Whether the density stays level far along the direction that the search found open."""
+    if outcome.verdict not in (Verdict.RUNAWAY, Verdict.SINGULAR, Verdict.BOUNDARY):
+        return False
+    flat = [term.name for term in target.model.trace.terms if term.role is Role.IMPROPER]
+    moving = outcome.direction != 0
+    if not (moving & target.layout.coordinates_of(flat)).any():
+        return False
+    sizes = np.abs(outcome.position) + outcome.spread / outcome.inflation()
+    reach = np.min(sizes[moving] / np.abs(outcome.direction[moving]))
+    point = chains.evaluate(outcome.position + 1e4 * reach * outcome.direction)
+    return bool(point.log_density > outcome.log_density - 0.01)
+
+
+def _why_dispersed(target: Target, outcome: Outcome) -> str:
+    if outcome.verdict is Verdict.MODE:
+        return "dispersed starts, since the mode is not typical of the posterior"
+    reason = "the mode is on an edge" if outcome.found else "no mode was found"
+    names = names_of(target.layout, outcome)
+    return f"dispersed starts, since {reason}" + (f" ({names})" if names else "")
+
+
+def _search(
+    target: Target,
+    rescaled: ReparameterisedTarget | None,
+    chains: Chains,
+    init: Init,
+    rng: np.random.Generator,
+) -> _Searched:
+    """Fit the coordinates and look for the mode, with the least compiling that will do: none for
+    a small model, and for a large hierarchical one only its marginal, which needs no solver."""
+    target, sites = rescaled or target, list[str]()
+    traits = chains.density.traits  # The scout takes differences, which float32 would swamp.
+    small = chains.size <= LARGEST and not (traits.large or traits.single)
+    if rescaled and not small and (marginal := by_marginal_mode(rescaled)):
+        return _Searched(marginal[0], Survey(marginal[1], [], 1), None, rescaled.sites)
+    solver: Solver | Scout = Scout(chains, target.hints.kinds)
+    if not small or target.hints.nested:
+        solver = make_solver(unconfined(target), target.hints, "auto", _SEARCH_STEPS)
+    position = target.hints.centre
+    if rescaled and (fitted := by_search(rescaled, solver.inspect)):
+        (target, position), sites = fitted, rescaled.sites
+    elif rescaled and small and (marginal := by_marginal_mode(rescaled)):
+        return _Searched(marginal[0], Survey(marginal[1], [], 1), None, rescaled.sites)
+    elif rescaled:
+        target = rescaled.switched_off()
+        position = target.hints.centre
+    begin, hints = target.placed(init, position), target.hints
+    chains.density = unconfined(target)
+    if rescaled and not sites:
+        nearby = solver.inspect(begin[0], _FUNNEL_STEPS, chains.density)
+        if nearby.verdict is Verdict.UNFINISHED:
+            return _Searched(target, Survey(nearby, [], 1), solver)
+    if isinstance(solver, Scout) and (found := solver.survey(rng, hints, *begin)):
+        return _Searched(target, found, solver, sites)
+    # The chains need no exact mode, so a kink is not worth a second solver.
+    solver = make_solver(chains.density, hints, "auto", _SEARCH_STEPS)
+    return _Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
+
+
+def make_chains(target: Target, count: int, layout: str, seed: np.random.SeedSequence) -> Chains:
+    placement, density = target.placement, unconfined(target)
+    if layout == "auto":
+        several = len(placement.devices) > 1 or placement.accelerated
+        together = several or (count >= MANY_CHAINS and density.traits.large)
+        layout = "vectorized" if together else "threads"
+    if layout == "threads" and placement.spans_hosts:
+        raise Error("Chains that span processes cannot run on threads. Leave out `layout`.")
+    return Chains(density, count, seed, None if layout == "threads" else placement)
+
+
+def initialise(target: Target, seed: int, count: int, layout: str, init: Init) -> Initialisation:
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
+    rng, rescaled = (
+        np.random.default_rng(start_seed),
+        reparameterised(target, target.size <= LARGEST),
+    )
+    chains = make_chains(rescaled or target, count, layout, chain_seed)
+    own, (target, found, solver, sites) = target, _search(target, rescaled, chains, init, rng)
+    best, start, chains.density = found.best, None, unconfined(target)
+    if best.verdict is not Verdict.BAD_VALUE and not _is_improper(target, chains, best):
+        start = choose_start(rng, chains, target.hints, solver, best, partial(target.placed, init))
+    if start is None:
+        if best.found and init:
+            raise Error("The density is zero at `init`. Give values that the data allow.")
+        raise failure(own, replace(best, position=target.declared(best.position)))
+    chains.points = start.points
+    if target.layout.circular.any():
+        centres = target.layout.centres(start.points.position.mean(axis=0))
+        chains.density = chains.density.around(centres)
+        chains.points = chains.evaluate(start.points.position)
+    where = "the mode" if solver else "the marginal mode"
+    where = where if start.at_mode else _why_dispersed(target, best)
+    where = f"init, with other sites from {where}" if init else where
+    findings = []
+    if sites:
+        how = f"in coordinates that rescale {', '.join(sites)} with their priors"
+        findings, where = (
+            [decision("reparameterised", f"NUTS ran {how}.", sites)],
+            f"{where}, {how}",
+        )
+    code = "started_at_mode" if start.at_mode else "started_dispersed"
+    findings.insert(0, decision(code, f"The chains started from {where}.", starts=found.starts))
+    return Initialisation(target, chains, start._replace(description=where), found, findings)

@@ -1,0 +1,191 @@
+"""A run of NUTS: initialise, sample for as long as the checks ask, and report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesjax.core.findings import Finding, warning
+from bayesjax.errors import Error
+from bayesjax.inference.divergences import CholeskyWatch, undefined_nearby
+from bayesjax.inference.initialisation import initialise, make_chains
+from bayesjax.inference.multimodality import missed_modes
+from bayesjax.inference.optimisation import make_mode
+from bayesjax.inference.progress import progress_bar
+from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.journal import Journal
+from bayesjax.mcmc.sampler import Samples, Settings, doubled, extended, sample
+from bayesjax.options import (
+    Stream,
+    stream,
+)
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.reparameterised import coordinates_state, with_coordinates
+from bayesjax.posterior.target import Init, SiteTarget, Target
+from bayesjax.prediction.drawing import Draws
+from bayesjax.results.convergence import ebfmi
+from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose, needs_longer
+from bayesjax.results.fit import Fit
+from bayesjax.results.mode import Mode
+from bayesjax.results.storage import Source
+
+_GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
+
+
+def default_chains(target: Target) -> int:
+    idle = target.placement.accelerated and target.density.traits.work < _IDLE
+    return _GPU_CHAINS if idle else Settings.chains
+
+
+def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
+    stats = samples.stats
+    return {
+        "lp": stats.log_density, "energy": stats.energy, "acceptance_rate": stats.acceptance_rate,
+        "step_size": stats.step_size, "n_steps": stats.n_steps.astype(int),
+        "tree_depth": stats.tree_depth.astype(int), "diverging": stats.diverging.astype(bool),
+    }  # fmt: skip
+
+
+def _diagnose(
+    model: BoundModel, chains: Chains, samples: Samples, draws: Draws, start: str
+) -> Diagnostics:
+    stats, tuning = samples.stats, samples.tuning
+    return diagnose(
+        model, draws, divergences=int(stats.diverging.sum()),
+        max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
+        ebfmi=ebfmi(stats.energy), start=start, warmup=samples.warmup, thinning=samples.thinning,
+        step_size=tuning.step_size, target_accept=tuning.target_accept,
+        gradient_evaluations=chains.gradient_evaluations, interrupted=samples.interrupted,
+    )  # fmt: skip
+
+
+def _wanted(found: Diagnostics, length: int, settings: Settings) -> int:
+    """The draws that each chain should have, for a `target_ess`."""
+    if found.interrupted or settings.target_ess is None or found.min_ess >= settings.target_ess:
+        return length
+    growth = np.clip(np.nan_to_num(1.1 * settings.target_ess / found.min_ess, nan=4), 1.2, 8)
+    return max(length, min(int(growth * length) + 1, settings.max_draws))
+
+
+class _Run(NamedTuple):
+    """`target` is the user's, and `sampled` the same in the coordinates of the chains."""
+
+    target: SiteTarget
+    sampled: Target
+    chains: Chains
+    seed: int
+    start: str
+
+
+def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
+    """Run on for as long as the checks ask, and report."""
+    target, sampled, chains, seed, start = run
+    model, rng = target.model, np.random.default_rng(stream(seed, Stream.EFFECTS))
+    undefined = undefined_nearby(sampled, chains, samples)
+    while True:
+        positions = sampled.lift(samples.positions, rng)
+        draws = model.draws_at(positions, stream(seed, Stream.DISCRETE))
+        diagnostics = _diagnose(model, chains, samples, draws, start)
+        length = positions.shape[1]
+        if (wanted := _wanted(diagnostics, length, settings)) > length:
+            model.require_room(chains.count * (wanted + length))
+            samples = extended(chains, samples, wanted)
+        elif not undefined and needs_longer(
+            diagnostics, chains.count * length, settings.max_thinning
+        ):
+            samples = doubled(chains, samples)
+        else:
+            break
+    findings = model.findings + undefined + check_chains(diagnostics, *positions.shape[:2])
+    if settings.target_ess and not (ess := diagnostics.min_ess) >= settings.target_ess:
+        text = (
+            f"The least ESS is {ess:.0f} after {length} draws of each chain, short of the target "
+            f"of {settings.target_ess}. Raise `max_draws`, or reparameterise."
+        )
+        findings.append(warning("target_ess_missed", text, ess=ess, target=settings.target_ess))
+    findings += sampled.check_draws(samples.positions.reshape(-1, chains.size), rng)
+    if target.integrated and diagnostics.divergences:
+        names = ", ".join(map(repr, target.integrated))
+        text = f"A failed inner search for {names} counts as a divergence."
+        findings.append(warning("inner_search_failed", text, target.integrated))
+    state = {
+        "coordinates": coordinates_state(sampled),
+        "chains": chains.state,
+        "samples": samples.state,
+        "layout": settings.layout,
+    }
+    return Fit(
+        draws, "nuts", seed, findings, positions, model.labels, Source(target), None, diagnostics,
+        _sample_stats(samples), integrated=target.integrated, sampler=state,
+    )  # fmt: skip
+
+
+def _with_search(fit: Fit, mode: Mode | None, findings: list[Finding], factor: Any) -> Fit:
+    """The `factor` of the search serves plots, which need no exact one."""
+    state = {**(fit.sampler or {}), "findings": findings, "factor": factor}
+    return replace(fit, mode=mode, findings=fit.findings + findings, sampler=state)
+
+
+def nuts(
+    target: SiteTarget,
+    seed: int,
+    settings: Settings,
+    init: Init = None,
+    progress: bool | None = None,
+    journal: Journal | None = None,
+) -> Fit:
+    target.model.require_priors()
+    target.model.require_room(settings.chains * settings.draws)
+    target, init = target.started(init)
+    sampled, chains, start, found, findings = initialise(
+        target, seed, settings.chains, settings.layout, init
+    )
+    chains.journal, chains.watch = journal, CholeskyWatch(sampled, chains)
+    if start.at_mode:
+        sampled.require_precision(np.asarray(start.points.position))
+    with progress_bar(progress) as chains.report:
+        run = _Run(target, sampled, chains, seed, start.description)
+        fit = _finish(run, sample(chains, start.metric, settings), settings)
+    assert fit.sampler is not None
+    positions = fit.sampler["samples"]["positions"]
+    sampled.require_precision(positions)
+    rescaled = any(finding.code == "reparameterised" for finding in findings)
+    findings += missed_modes(sampled, [found.best, *found.others], positions)
+    # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
+    factor, found = found.best.factor, replace(found, best=replace(found.best, factor=None))
+    mode = make_mode(target, found, True, seed) if start.at_mode and not rescaled else None
+    return _with_search(fit, mode, findings, factor if mode else None)
+
+
+def resumed(fit: Fit) -> tuple[Target, Chains, Samples]:
+    """The sampler of a fit, as it was left."""
+    if (state := fit.sampler) is None:
+        raise Error(
+            f"Only a NUTS fit of this release can go on, and this is a fit by {fit.method}."
+        )
+    samples = Samples.restored(state["samples"])
+    if sampled := with_coordinates(fit.source.get(), state["coordinates"]):
+        count = len(samples.positions)
+        chains = make_chains(sampled, count, state["layout"], np.random.SeedSequence(0))
+        chains.state = state["chains"]
+        if chains.gives(samples.positions[:, -1], samples.stats.log_density[:, -1]):
+            return sampled, chains, samples
+    raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
+
+
+def continued(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
+    """The fit with `settings.draws` more draws, or as many as `settings.target_ess` needs."""
+    sampled, chains, samples = resumed(fit)
+    assert fit.diagnostics is not None and fit.sampler is not None
+    had, settings = samples.positions.shape[1], replace(settings, layout=fit.sampler["layout"])
+    sampled.model.require_room(chains.count * (had + settings.draws))
+    with progress_bar(progress) as chains.report:
+        run = _Run(fit.source.get(), sampled, chains, fit.seed, fit.diagnostics.start)
+        longer = _finish(run, extended(chains, samples, had + settings.draws), settings)
+    # Sites that are drawn given the chains keep the values that they had.
+    longer.positions[:, :had] = fit.positions
+    for name, array in longer.draws.items():
+        array[:, :had] = fit.draws[name]
+    return _with_search(longer, fit.mode, fit.sampler["findings"], fit.sampler["factor"])

@@ -1,0 +1,1 @@
+"""A model bound to its data, and the targets that methods work on."""

@@ -1,0 +1,350 @@
+"""A posterior with some latent sites integrated out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesjax.approximate import integration
+from bayesjax.approximate.evaluator import Evaluator
+from bayesjax.approximate.hyperparameters import Drawer, bias
+from bayesjax.approximate.integration import Joint, Status, Structure
+from bayesjax.approximate.proposal import Estimator
+from bayesjax.compiler.integrand import Integrand
+from bayesjax.compiler.lowering import cost
+from bayesjax.compiler.sparsity import atoms, colour
+from bayesjax.core.findings import Finding, warning
+from bayesjax.core.hints import Hints
+from bayesjax.density import Density, Settings, Traits, split
+from bayesjax.devices import Placement
+from bayesjax.errors import ConvergenceError, Error, ModelError
+from bayesjax.execution import Compiled, in_batches
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.algebra import degree
+from bayesjax.graph.closure import close
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.graph.mapping import downstream
+from bayesjax.graph.nodes import Node
+from bayesjax.linalg.ordering import Ordering
+from bayesjax.posterior.bound import BoundModel, restored
+from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
+from bayesjax.posterior.variances import effect_variances
+from bayesjax.storage import records
+
+_DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
+PROBED = 12  # coordinates, at most, along which a check looks
+_DISPLACED = 0.25  # standard deviations
+_SKEWED, _WIDER = 0.6, 1.3  # the true mean and spread of an effect, over its Gaussian's spread
+
+
+class MarginalTarget(SiteTarget):
+    """The posterior of the sites that remain. `guesses`, a position of the model, is where the
+    search over the others starts."""
+
+    def __init__(self, model: BoundModel, sites: Sequence[str], guesses: Any = None) -> None:
+        model.require_all_rows("Integrating sites out")
+        self.model, self._guesses, latents = model, guesses, model.trace.latents
+        self.integrated = tuple(site.name for site in latents if site.name in sites)
+        kept = [site for site in latents if site.name not in sites]
+        self.layout = Layout(replace(model.trace, latents=kept))
+        self._sources = {site.position for site in latents if site.name in sites}
+        self._names = ", ".join(f"'{name}'" for name in self.integrated)
+        if not kept:
+            raise Error(f"Integrating out {self._names} would leave nothing to fit. Keep a site.")
+        for site in kept:
+            if downstream([site.value], self._sources):
+                raise ModelError(
+                    f"The support of '{site.name}' depends on {self._names}, which therefore "
+                    "cannot be integrated out without it. Name both in `sites`, or use `bj.nuts`."
+                )
+
+    def rebuilt(self, model: BoundModel) -> MarginalTarget:
+        return MarginalTarget(model, self.integrated, self._guesses)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return {"integrated": self.integrated, "guesses": self._guesses}
+
+    @property
+    def placement(self) -> Placement:
+        """One device, in float64."""
+        return Placement(self.model.placement.devices[:1])
+
+    def explain(self) -> str:
+        how = "exactly, being Gaussian" if self.joint.structure.quadratic else "by Laplace's method"
+        return (
+            f"{super().explain()}\nIntegrated out {how}: {self._names}.\n"
+            f"Of their {self.joint.plan.size:,} coordinates, {self._compiled[1]}."
+        )
+
+    @cached_property
+    def integrand(self) -> Integrand:
+        traits = self.model.compilation.density.traits if self.model.compilation.is_opaque else None
+        if traits and (traits.first, traits.second) != ("reverse", "forward"):
+            raise ModelError(
+                f"Integrating out {self._names} needs derivatives in both forward and reverse "
+                "mode, and the model has a `while_loop`, `custom_vjp` or callback that lacks one. "
+                "Use `bj.nuts`."
+            )
+        for term in self.model.trace.terms:
+            kinked = "Laplace" in (term.distribution or "")
+            if kinked and downstream([term.elements], self._sources):
+                raise ModelError(
+                    f"Site '{term.name}' has a kink in {self._names}, so their Hessian says "
+                    "nothing of their spread, and they cannot be integrated out. Use `bj.nuts`."
+                )
+        return Integrand(self.model.compilation, self.integrated)
+
+    @cached_property
+    def _compiled(self) -> tuple[Joint, Ordering, int]:
+        """The joint density, the ordering of its Hessian, and the work of one Newton step."""
+        parts = self.integrand
+        arrays = atoms(parts.value, parts.inner)
+        colouring, size = colour(arrays, parts.inner), sum(node.size for node in parts.inner)
+        if (dense := len(colouring.dense)) > _DENSE_LIMIT:
+            raise ModelError(
+                f"{dense:,} elements of {self._names} all depend on each other, and the limit for "
+                f"a dense Hessian is {_DENSE_LIMIT:,}. Write a time series centred, each value "
+                "around the one before; or use `bj.nuts`."
+            )
+        entries = colouring.entries()
+        real = entries.min(axis=0) >= 0
+        ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], colouring.dense)
+        targets = np.full(len(real), ordering.plan.slots, np.int32)
+        targets[real] = ordering.locate(*entries[:, real])
+        shapes = [(len(pairs), a.size) for pairs, a in zip(colouring.pairs(), arrays) if pairs]
+        work, footprint = cost([parts.value])
+        structure = Structure(
+            self.layout.shapes, tuple(node.shape for node in parts.inner), colouring.pairs(),
+            dense, Traits((), footprint=footprint).batch(_DENSE_LIMIT),
+            quadratic=degree([parts.value], parts.inner).power <= 2,
+        )  # fmt: skip
+        outputs = [parts.value, parts.log_det, parts.position, *arrays]
+        # Not zero, which is a saddle wherever effects are exchangeable or multiply each other.
+        start = np.sin(1.0 + np.arange(size)) * (0.0 if structure.quadratic else 0.01)
+        if self._guesses is not None:
+            start = parts.standardised(self.model.layout.point(self._guesses))
+        placement = self.placement
+        seeds, slots, plan, start = placement.put(
+            (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
+        )
+        joint = Joint(
+            close(outputs, [*parts.outer, *parts.inner], placement),
+            seeds,
+            slots,
+            plan,
+            start,
+            structure,
+        )
+        return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
+
+    @property
+    def joint(self) -> Joint:
+        return self._compiled[0]
+
+    @cached_property
+    def density(self) -> Density:
+        work = self._compiled[2] * (3 if self.joint.structure.quadratic else 8)
+        bounded = tuple(bool(site.kinds.any()) for site in self.layout.trace.latents)
+        traits = Traits(self.layout.shapes, "reverse", "differences", work, 2**22, bounded=bounded)
+        return Density(self.joint, np.array(Settings(), float), traits)
+
+    @cached_property
+    def evaluator(self) -> Evaluator:
+        """Compiling starts at once."""
+        parts = self.integrand
+        # The Hessian does not depend on a site in which the density is quadratic too.
+        locations = [
+            site.name
+            for site in self.layout.trace.latents
+            if self.joint.structure.quadratic and not site.kinds.any()
+            if degree([parts.value], [*parts.inner, site.position]).power <= 2
+        ]
+        return Evaluator(self.joint, self.layout.coordinates_of(locations))
+
+    @cached_property
+    def hints(self) -> Hints:
+        width, span = self.layout.prior_box[1], self.model.span
+        return Hints(self.layout.kinds, self._search_centre(), width, span, nested=self.evaluator)
+
+    def started(self, init: Init) -> tuple[MarginalTarget, Init]:
+        init, whole = self.model.by_site(init), ModelTarget(self.model)
+        if not isinstance(init, Mapping) or not set(init) & set(self.integrated):
+            return self, init
+        guesses = whole.placed(init, whole.centre)[0]
+        rest = {s.name: init[s.name] for s in self.layout.trace.latents if s.name in init}
+        return MarginalTarget(self.model, self.integrated, guesses), rest
+
+    @cached_property
+    def _inner(self) -> Layout:
+        trace = self.model.trace
+        inner = [site for site in trace.latents if site.name in self.integrated]
+        return Layout(replace(trace, latents=inner))
+
+    def _inner_name(self, coordinate: Any) -> str:
+        return f"'{self._inner.name(int(coordinate))}'"
+
+    def check_mode(self, position: np.ndarray) -> list[Finding]:
+        """Raises if the inner search cannot be repeated, and tries it from the opposite side."""
+        if self.joint.structure.quadratic:
+            return []
+        position, inner = self._near(position)
+        if error := self.inner_failure(position):
+            raise error
+        other = self.evaluator.search(position, -inner)
+        apart = np.abs(other.inner - inner) * np.sqrt(np.abs(other.factor.diagonal))
+        if other.status != Status.CONVERGED or apart.max() < 0.1:
+            return []
+        text = (
+            f"Given the other sites, {self._names} have several modes, notably in "
+            f"{self._inner_name(apart.argmax())}, and only one is counted. If they differ by "
+            "labels or signs, order or constrain them; otherwise use `bj.nuts` on the whole "
+            "posterior."
+        )
+        return [warning("multimodal_effects", text, self._inner.sites(apart.argmax()))]
+
+    def check_draws(self, positions: np.ndarray, rng: np.random.Generator) -> list[Finding]:
+        return self.check_gaussians(positions, rng, self.drawer(1))
+
+    def check_gaussians(
+        self, draws: np.ndarray, rng: np.random.Generator, drawer: Drawer
+    ) -> list[Finding]:
+        """Whether the Gaussians that stand in for the integrated sites misrepresent one, or
+        displace the remaining sites."""
+        if self.joint.structure.quadratic or len(draws) < 2:
+            return []
+        centre, remedy = np.median(draws, axis=0), "Run `bj.nuts` on the whole posterior instead."
+        chosen, means, spreads = self.skewness(centre)(centre)
+        excess = np.fmax(np.abs(means) / _SKEWED, np.abs(np.log(spreads) / np.log(_WIDER)))
+        if (excess := np.nan_to_num(excess, nan=2)).max() > 1:
+            row = excess.argmax()
+            text = (
+                f"The Laplace approximation cannot be trusted: {self._inner_name(chosen[row])} is "
+                "far from Gaussian, as when the data bound it on one side only, or have heavy "
+                f"tails. {remedy}"
+            )
+            sites = self._inner.sites(chosen[row])
+            return [warning("skewed_effect", text, sites, shift=means[row], spread=spreads[row])]
+        probed = np.argsort(self.layout.kinds == 0, kind="stable")[:PROBED]  # scales first
+        deviations = draws - draws.mean(axis=0)
+        scores = deviations[:, probed] / np.fmax(deviations[:, probed].std(axis=0), 1e-300)
+        shifts = bias(rng, drawer, centre, scores.T @ deviations / len(draws))
+        if (shift := shifts.max()) < _DISPLACED:
+            return []
+        amount = f" by at least {shift:.1f} standard deviations" if shift < 10 else ""
+        worst = int(probed[shifts.argmax()])
+        text = (
+            f"The Laplace approximation misplaces '{self.layout.name(worst)}'{amount}, because "
+            f"{self._names} are far from Gaussian given it, as with few counts in each group or "
+            f"with effects that multiply each other. {remedy}"
+        )
+        return [warning("displaced_by_effects", text, self.layout.sites(worst), shift=shift)]
+
+    def skewness(self, near: np.ndarray | None = None) -> Callable[[np.ndarray], Any]:
+        """`integration.most_skewed`, which starts compiling at once."""
+        joint = self.joint if near is None else replace(self.joint, start=self._near(near)[1])
+        example = np.zeros(self.layout.size)
+        program = Compiled(integration.most_skewed, joint, example, large=joint.has_dense_algebra)
+        return lambda position: program(joint, position)
+
+    def inner_failure(self, position: np.ndarray) -> Error | None:
+        """Why the inner search fails at this position, unless it is for a density of zero."""
+        found = self.evaluator.search(position)
+        if found.status in (Status.CONVERGED, Status.BAD_VALUE):
+            return None
+        where = self._names if found.blame < 0 else self._inner_name(found.blame)
+        cause = (
+            f"the Hessian in {where} is singular or indefinite. Remove any redundant effect or "
+            "collinear column"
+            if found.status == Status.INDEFINITE
+            else f"{where} was still moving, as it does on a kink, among several modes, or when "
+            "the data bound it on one side only. Give it a proper prior and a smooth likelihood"
+        )
+        return ConvergenceError(
+            f"The inner search that integrates out {self._names} found no mode: {cause}, or use "
+            "`bj.nuts` on the whole posterior.",
+            self.layout.constrain(position),
+        )
+
+    def value_and_gradient(self, position: np.ndarray, jacobian: bool) -> Any:
+        (value,), (gradient,) = self.evaluator.slopes(jacobian)(position[None])
+        if np.isnan(value) and (error := self.inner_failure(position)):
+            raise error
+        return np.fmax(value, -np.inf), gradient
+
+    def log_prior(self, position: np.ndarray) -> float:
+        """Of the remaining sites. The rest of the density is their likelihood."""
+        terms = self.model.compilation.summed.terms
+        priors = [term.elements for term in terms if term.role is not Role.LIKELIHOOD]
+        own = [node for node in priors if not downstream([node], self._sources)]
+        return float(sum(map(np.sum, evaluate(own, self.layout.point(position)))))
+
+    def _near(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The position, moved off any boundary until the inner search works, and the inner mode."""
+        for limit in (np.inf, 30, 15, 7):
+            near = np.where(np.abs(position) > 600, np.clip(position, -limit, limit), position)
+            near = np.where(self.layout.kinds, near, position)
+            found = self.evaluator.search(near)
+            if found.status == Status.CONVERGED:
+                break
+        return near, found.inner
+
+    def _point(self, outer: np.ndarray, inner: np.ndarray) -> dict[Node, Any]:
+        pieces = split(inner, self.joint.structure.inner)
+        return {**self.layout.point(outer), **dict(zip(self.integrand.inner, pieces))}
+
+    def lift_mode(self, position: np.ndarray) -> np.ndarray:
+        inner = self._near(position)[1]
+        inner = inner if np.isfinite(inner).all() else np.asarray(self.joint.start)
+        return evaluate([self.integrand.position], self._point(position, inner))[0]
+
+    def variances(self, position: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
+        sites, (near, start) = self.model.real_sites, self._near(position)
+        nodes = self.integrand.changed(list(sites.values()))
+        variables = self.integrand.outer, self.integrand.inner
+        joint = replace(self.joint, start=start)
+        return dict(
+            zip(sites, effect_variances(joint, self._compiled[1], nodes, variables, near, columns))
+        )
+
+    def drawer(self, each: int, near: np.ndarray | None = None) -> Drawer:
+        """Conditional draws, from inner searches that start at the mode for `near`. Compiling
+        starts at once."""
+        joint, size = self.joint, self.joint.plan.size
+        joint = joint if near is None else replace(joint, start=self._near(near)[1])
+        batch = int(np.clip(min(2**19 // (each * size), 2e7 // self.density.traits.work), 1, 250))
+        example = np.zeros((batch, self.layout.size)), np.zeros((batch, each, size))
+        Compiled(integration.draw, example, joint, large=joint.has_dense_algebra)
+
+        def call(*rows: np.ndarray) -> integration.Drawn:
+            return in_batches(integration.draw, rows, batch, joint, large=joint.has_dense_algebra)
+
+        return Drawer(call, each, size)
+
+    def estimator(self, rng: np.random.Generator) -> Estimator:
+        """One draw of the effects at each position makes the estimate unbiased."""
+        drawer = self.drawer(1)
+
+        def estimate(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            drawn = drawer.call(positions, drawer.noise(rng, len(positions)))
+            return drawn.marginal + drawn.log_ratios[:, 0], drawn.positions[:, 0]
+
+        return estimate
+
+    def lift(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        flat = positions.reshape(-1, positions.shape[-1])
+        drawer = self.drawer(1)
+        drawn = drawer.call(flat, drawer.noise(rng, len(flat)))
+        return drawn.positions.reshape(*positions.shape[:2], -1)
+
+
+def reopened(record: records.Record, model: Any = None) -> SiteTarget:
+    """A stored target, with its own code or that of `model`."""
+    bound = restored(records.contents(record), model, record["fingerprint"])
+    sites = record["integrated"]
+    return MarginalTarget(bound, sites, record["guesses"]) if sites else ModelTarget(bound)
