@@ -58,15 +58,21 @@ def log_window(positions: Any, centres: Any, xp: Any = np) -> Any:
     return -xp.sum(xp.where(xp.isnan(centres), 0.0, beyond[0] + beyond[1]), axis=-1)
 
 
+class Rows(NamedTuple):
+    """The share of a streamed density's blocks of rows from which it is estimated."""
+
+    stride: Any = np.float64(1)  # one block in this many, for the value and the gradient
+    hessian_stride: Any = np.float64(1)
+    part: Any = np.float64(0)  # for all three, this part of the blocks alone
+    parts: Any = np.float64(1)  # out of this many, whose mean is exact
+
+
 class Settings(NamedTuple):
     """Variants of a density. They are data, so that all share one compiled solver."""
 
-    jacobian: float = 1  # whether it is the density of the unconstrained coordinates
-    smoothing: float = 0  # the width over which a smoothed density rounds off its kinks
-    thinning: float = 1  # estimate the value and gradient from one block of rows in this many
-    hessian_thinning: float = 1
-    part: float = 0  # estimate all three from this part of the rows alone
-    parts: float = 1  # out of this many, whose mean is exact
+    jacobian: Any = np.float64(1)  # whether it is the density of the unconstrained coordinates
+    smoothing: Any = np.float64(0)  # the width over which a smoothed density rounds off its kinks
+    rows: Rows = Rows()
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ class Traits:
     second: str = "forward"  # and its derivative: "forward", "reverse" or "differences"
     work: int = 0  # array elements touched by one evaluation
     footprint: int = 0  # elements of the largest intermediate array
-    thins: bool = False  # whether it heeds the settings for thinning
+    thins: bool = False  # whether it heeds `Settings.rows`
     bounded: tuple[bool, ...] = ()  # which pieces are logarithms or logits, if that is known
     single: bool = False  # whether some of it is rounded to float32
     accelerated: bool = False  # whether it lives on a GPU or the like
@@ -99,13 +105,13 @@ class Traits:
 class Density:
     """A log density as a pytree: the data are its leaves, and the code is static.
 
-    `function(*pieces, smoothing, thinning, *supplies)` returns the log density of the declared
+    `function(*pieces, smoothing, rows, *supplies)` returns the log density of the declared
     parameters and the log Jacobian of the map to them. With `centres`, its angles are confined by
     `log_window`.
     """
 
     function: Any
-    settings: Any
+    settings: Settings
     traits: Traits = field(metadata={"static": True})
     supplies: tuple[Any, ...] = ()
     centres: Any = None
@@ -116,8 +122,13 @@ class Density:
 
     def configured(self, **changes: float) -> Density:
         """The same density with other `Settings`."""
-        settings = Settings(*self.settings)._replace(**changes)
-        return replace(self, settings=np.array(settings, float))
+        numbers: Any = {name: np.float64(value) for name, value in changes.items()}
+        return replace(self, settings=self.settings._replace(**numbers))
+
+    def reading(self, rows: Rows) -> Density:
+        """The same density, estimated from a share of its rows."""
+        rows = jax.tree.map(lambda number: np.float64(1) * number, rows)
+        return replace(self, settings=self.settings._replace(rows=rows))
 
     def supplied(self, *supplies: np.ndarray) -> Density:
         return replace(self, supplies=supplies)
@@ -188,9 +199,9 @@ def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 
 
 def _value(density: Density, position: Array) -> Array:
-    jacobian, smoothing, thinning = density.settings[0], density.settings[1], density.settings[2:]
+    jacobian, smoothing, rows = density.settings
     pieces = split(position, density.traits.shapes)
-    value, log_det = density.function(*pieces, smoothing, thinning, *density.supplies)
+    value, log_det = density.function(*pieces, smoothing, jnp.stack(rows), *density.supplies)
     if density.centres is not None:
         log_det = log_det + log_window(position, density.centres, jnp)
     return value + jnp.where(jacobian != 0, log_det, 0.0)

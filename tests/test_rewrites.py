@@ -10,8 +10,9 @@ from scipy import special
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.density import Rows
 from bayesjax.graph.special import betaln
-from bayesjax.optimize.parts import slopes_of
+from bayesjax.optimize.solver import slopes_of
 from tests.problems import flat, logistic
 
 ROWS = 600
@@ -191,7 +192,7 @@ def test_the_parts_of_streamed_rows_have_the_whole_as_their_mean():
     x, position = rng.normal(size=(60_001, 9)), rng.normal(size=9)
     y = rng.random(len(x)) < special.expit(x @ position)
     density = logistic(x, y).target().density
-    parts = [slopes_of(density)(density.configured(part=k, parts=7), position) for k in range(7)]
+    parts = [slopes_of(density)(density.reading(Rows(part=k, parts=7)), position) for k in range(7)]
     values, gradients = map(np.array, zip(*parts))
     assert np.ptp(values) > 10
     assert values.mean() == pytest.approx(special.log_expit((2 * y - 1) * (x @ position)).sum())

@@ -7,6 +7,7 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from bayesjax.core import policy
 from bayesjax.errors import Error
 from bayesjax.execution import serial_blas
 from bayesjax.inference import nuts as inference
@@ -111,6 +112,6 @@ def nuts(
     if target_ess:
         settings = replace(settings, draws=min(draws, max_draws), max_thinning=1)
     if chains is None:
-        settings = replace(settings, chains=inference.default_chains(target))
+        settings = replace(settings, chains=policy.chains(target.density))
     with checkpointing(checkpoint, target, seed, vars(settings), init) as (journal, seed):
         return announced(inference.nuts(target, seed, settings, init, progress, journal))

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.core import policy
 from bayesjax.density import Density, slopes_by_row
 from bayesjax.execution import in_batches
 
 _PAIRS = (32, 150)  # the fewest and the most, unless the dimension needs more
-_WORK = 2e7  # array elements for one estimate, within those limits
 _TOLERANCE = 1e-3  # of the gradient, in standard deviations
 
 
@@ -26,7 +26,7 @@ class Gaussian(NamedTuple):
 
 
 def _noise(rng: np.random.Generator, density: Density, full: bool) -> np.ndarray:
-    pairs = int(np.clip(_WORK / (density.traits.work + 1), *_PAIRS))
+    pairs = policy.evaluations(density, 0.01, *_PAIRS)
     half = rng.standard_normal((max(pairs, 3 * density.size if full else 0), density.size))
     if len(half) > density.size:
         half = np.linalg.qr(half)[0]

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from bayesjax.density import Rows
+
 # From a predictor and two arrays of data, to the log likelihood and its gradient in the predictor.
 type Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]
 
@@ -153,8 +155,8 @@ class Blocked:
     """A kernel of `(X - means) @ coefficients[:-1] + coefficients[-1] + offset`, a block of rows
     at a time. Its Hessian is `X' W X`, in one pass; centring keeps that product accurate.
 
-    `thinning` holds the last four `Settings`. Its strides and parts read only a share of the
-    blocks, and scale that up.
+    The first of the `data` is `Settings.rows`, stacked. Its strides and parts read only a share of
+    the blocks, and scale that up.
     """
 
     kernel: Kernel
@@ -172,12 +174,12 @@ class Blocked:
         self, size: int, stride: Array, data: Any, zero: Any, term: Callable[..., Any]
     ) -> Any:
         """The sum over blocks of `term(matrix, offset, first, second)`."""
-        thinning, means, offset, first, second, *matrices = data
+        share, (means, offset, first, second, *matrices) = Rows(*data[0]), data[1:]
         size = min(size, self.rows)
         blocks = -(-self.rows // size)
         stride = jnp.clip(stride.astype(int), 1, blocks)
         count = -(-blocks // stride)
-        part, parts = thinning[2:].astype(int)
+        part, parts = share.part.astype(int), share.parts.astype(int)
 
         def add(index: Array, total: Any) -> Any:
             wanted = index * stride * size
@@ -204,7 +206,7 @@ class Blocked:
 
         size = max(8, _CACHED // self.width // 8 * 8)
         zeros = (np.float64(0), jnp.zeros(self.width), np.float64(0))
-        value, gradient, shift = self.over_blocks(size, data[0][0], data, zeros, term)
+        value, gradient, shift = self.over_blocks(size, Rows(*data[0]).stride, data, zeros, term)
         return value, jnp.append(gradient, shift)
 
     def hessian(self, coefficients: Array, data: Any) -> Array:
@@ -216,7 +218,7 @@ class Blocked:
             return -scaled.T @ scaled
 
         return self.over_blocks(
-            _GRAM_ROWS, data[0][1], data, jnp.zeros((self.width + 1,) * 2), term
+            _GRAM_ROWS, Rows(*data[0]).hessian_stride, data, jnp.zeros((self.width + 1,) * 2), term
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bayesjax.compiler.derivatives import may_lack_derivatives, with_modes
 from bayesjax.compiler.kinks import one_sided
-from bayesjax.density import Density, Settings, Traits
+from bayesjax.density import Density, Rows, Settings, Traits
 from bayesjax.devices import Placement
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, body_of
@@ -28,7 +28,7 @@ class Knobs(NamedTuple):
 
     @classmethod
     def new(cls, placement: Placement, terms: Sequence[Term] = ()) -> Knobs:
-        return cls(variable(()), variable((4,)), placement, terms)
+        return cls(variable(()), variable((len(Rows._fields),)), placement, terms)
 
 
 def _sum(*parts: Any) -> Any:
@@ -76,5 +76,5 @@ def lower(
         single=knobs.placement.single,
         accelerated=knobs.placement.accelerated,
     )
-    density = Density(function, np.array(Settings(), float), traits).supplied(*supplies.values())
+    density = Density(function, Settings(), traits).supplied(*supplies.values())
     return with_modes(density, knobs.terms) if may_lack_derivatives(outputs) else density

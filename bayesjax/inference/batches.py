@@ -16,6 +16,7 @@ from jax import lax
 
 from bayesjax.approximate import importance
 from bayesjax.compiler.kinks import stepwise_sites
+from bayesjax.core import policy
 from bayesjax.core.findings import Finding, labelled, warning, warnings_in
 from bayesjax.errors import Error
 from bayesjax.execution import call, cores, in_parallel, require_memory
@@ -140,7 +141,7 @@ def _is_plain(example: SiteTarget) -> bool:
     """Whether a model needs none of the machinery that only a single fit has."""
     example.model.require_priors()
     special = example.effects or example.model.findings or stepwise_sites(example.model.trace)
-    return not special and example.size <= batched.LARGEST
+    return not special and policy.stacks(example.density)
 
 
 def _fit(

@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 from bayesjax import prediction
 from bayesjax.approximate import nested
 from bayesjax.approximate.normaliser import Estimate, by_bridge, by_importance
+from bayesjax.core import policy
 from bayesjax.core.findings import warning, warnings_in
 from bayesjax.errors import ConvergenceError, DataError, Error, ModelError, warn
 from bayesjax.frontend.sites import Role
@@ -32,7 +33,6 @@ from bayesjax.results.fit import Fit
 
 METHODS = ("auto", "exact", "laplace", "importance", "bridge", "nested", "elbo")
 _DRAWS = (2000, 100_000)  # the fewest and the most that importance sampling may take
-_WORK = 4e9  # array elements that they may touch, within those limits
 _PRECISE, _ROUGH = 0.02, 0.2  # errors at which `auto` stops, and past which any method warns
 _NESTED = 30  # coordinates, past which `auto` does not try nested sampling
 
@@ -54,7 +54,7 @@ class _Methods:
 
     def importance(self) -> Estimate:
         space = self._modes.target
-        most = int(np.clip(_WORK / (space.density.traits.work + 1), *_DRAWS))
+        most = policy.evaluations(space.density, 2, *_DRAWS)
         found = by_importance(self.rng, self._modes.estimator(self.rng), self._modes.proposal, most)
         return found._replace(
             doubt=" ".join(filter(None, [found.doubt, *warnings_in(self._modes.findings)]))

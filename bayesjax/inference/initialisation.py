@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.core import policy
 from bayesjax.core.findings import Finding, decision
 from bayesjax.errors import Error
 from bayesjax.frontend.sites import Role
@@ -16,8 +17,8 @@ from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, Start, choose_start
-from bayesjax.mcmc.scout import LARGEST, Scout
 from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
 from bayesjax.options import Stream, stream
@@ -39,7 +40,7 @@ class Initialisation(NamedTuple):
 class _Searched(NamedTuple):
     target: Target
     found: Survey
-    solver: Solver | Scout | None  # None if the mode is the marginal one
+    solver: Solver | QuickSolver | None  # None if the mode is the marginal one
     rescaled: Sequence[str] = ()
 
 
@@ -75,11 +76,10 @@ def _search(
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
     a small model, and for a large hierarchical one only its marginal, which needs no solver."""
     target, sites = rescaled or target, list[str]()
-    traits = chains.density.traits  # The scout takes differences, which float32 would swamp.
-    small = chains.size <= LARGEST and not (traits.large or traits.single)
+    small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
     if rescaled and not small and (marginal := by_marginal_mode(rescaled)):
         return _Searched(marginal[0], Survey(marginal[1], [], 1), None, rescaled.sites)
-    solver: Solver | Scout = Scout(chains, target.hints.kinds)
+    solver: Solver | QuickSolver = QuickSolver(chains.slopes, target.hints.kinds)
     if not small or target.hints.nested:
         solver = make_solver(unconfined(target), target.hints, "auto", _SEARCH_STEPS)
     position = target.hints.centre
@@ -96,7 +96,9 @@ def _search(
         nearby = solver.inspect(begin[0], _FUNNEL_STEPS, chains.density)
         if nearby.verdict is Verdict.UNFINISHED:
             return _Searched(target, Survey(nearby, [], 1), solver)
-    if isinstance(solver, Scout) and (found := solver.survey(rng, hints, *begin)):
+    if isinstance(solver, QuickSolver) and (
+        found := solver.survey(rng, chains.density, hints, *begin)
+    ):
         return _Searched(target, found, solver, sites)
     # The chains need no exact mode, so a kink is not worth a second solver.
     solver = make_solver(chains.density, hints, "auto", _SEARCH_STEPS)
@@ -118,7 +120,7 @@ def initialise(target: Target, seed: int, count: int, layout: str, init: Init) -
     chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
     rng, rescaled = (
         np.random.default_rng(start_seed),
-        reparameterised(target, target.size <= LARGEST),
+        reparameterised(target, policy.by_differences(target.density)),
     )
     chains = make_chains(rescaled or target, count, layout, chain_seed)
     own, (target, found, solver, sites) = target, _search(target, rescaled, chains, init, rng)

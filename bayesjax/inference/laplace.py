@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesjax.approximate import hyperparameters, importance
 from bayesjax.approximate.integration import Drawn
+from bayesjax.core import policy
 from bayesjax.core.findings import Finding, warning
 from bayesjax.density import log_window
 from bayesjax.errors import ConvergenceError, Error, ModelError
@@ -31,9 +32,7 @@ from bayesjax.results.storage import Source
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
-_CHECK_WORK = 4e9  # array elements, a second or two, that the check may touch within those limits
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
-_NODE_WORK = 2e9  # array elements, about a second, that they may touch within those limits
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _SHIFT = 0.5  # standard deviations by which a mean must be wrong to deserve a warning
 
@@ -94,7 +93,7 @@ def _gaussian(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     log_density_by_rows(density)  # compiles during the search
     mode = expansion(target, seed, init)
     assert mode.factor is not None
-    checked = int(np.clip(_CHECK_WORK / (density.traits.work + 1), *_CHECK_DRAWS))
+    checked = policy.evaluations(density, 2, *_CHECK_DRAWS)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     noise = rng.standard_normal((max(draws, checked), density.size))
     positions = mode.position + noise @ mode.factor.T
@@ -115,7 +114,7 @@ def _integrated(
     target: SiteTarget, marginal: MarginalTarget, seed: int, draws: int, init: Init
 ) -> Fit:
     marginal, init = marginal.started(init)
-    affordable = np.clip(_NODE_WORK / marginal.density.traits.work, *_NODES)
+    affordable = policy.evaluations(marginal.density, 1, *_NODES)
     each = max(1, round(draws / affordable))
     nodes = max(-(-draws // each), _NODES[0])
     marginal.evaluator  # noqa: B018  (compiles at the same time as the drawer)

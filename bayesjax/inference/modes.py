@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bayesjax.approximate.proposal import Estimator, Proposal, mixture
+from bayesjax.core import policy
 from bayesjax.core.findings import Finding, warning
 from bayesjax.density import log_window, window_centres, within_half_turn
 from bayesjax.graph.evaluate import evaluate
@@ -30,7 +31,6 @@ from bayesjax.results.mode import require_dense
 from bayesjax.results.modes import Modes
 
 STARTS = 64
-_START_WORK = 3e7  # coordinates times array elements, over all the starts that other methods try
 _LABELS = 8  # the longest axis that is tried as one of labels
 
 
@@ -104,7 +104,7 @@ def all_modes(
     require_dense(size)
     solver = make_solver(density, hints, "auto", MAX_STEPS)
     found, complete = search(target, solver, init, seed), True
-    affordable = _START_WORK / (size * density.traits.work + 1)
+    affordable = policy.starts_for_all_modes(density)
     wanted = starts or affordable > 4
     if wanted and not hints.concave and found.best.verdict is not Verdict.BAD_VALUE:
         rng = np.random.default_rng(stream(seed, Stream.SEARCH).spawn(1)[0])

@@ -31,13 +31,6 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.storage import Source
 
-_GPU_CHAINS, _IDLE = 64, 1_000_000  # and the array elements of a gradient that leave room for them
-
-
-def default_chains(target: Target) -> int:
-    idle = target.placement.accelerated and target.density.traits.work < _IDLE
-    return _GPU_CHAINS if idle else Settings.chains
-
 
 def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
     stats = samples.stats

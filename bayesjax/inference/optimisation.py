@@ -111,7 +111,9 @@ def _by_minibatches(target: SiteTarget, seed: int, options: Options) -> Survey:
     _require_gradients(target)
     target.model.require_all_rows("method='sgd'")
     density, columns = minibatches(target.model.compilation, options.batch_size)
-    rows = stochastic.Rows(density.configured(jacobian=jacobian), columns, options.batch_size)
+    rows = stochastic.Minibatches(
+        density.configured(jacobian=jacobian), columns, options.batch_size
+    )
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
     start, fixed = target.placed(init, target.centre)
     starts = itertools.chain([start], scattered(rng, rows.density, target.hints, start, fixed))

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from bayesjax.compiler.passes import attempt
+from bayesjax.core import policy
 from bayesjax.density import Density
 from bayesjax.errors import Error
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
@@ -22,7 +23,6 @@ type Inspect = Callable[[np.ndarray, int, Density], Outcome]
 _ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the pseudo-data have settled
 _SETTLING = 1.0  # and below which a long round earns another
-_HYPERPARAMETERS = 100  # at most, for a marginal fit to be quick
 _MARGINAL_STEPS = 60
 
 
@@ -73,10 +73,12 @@ def _usable_nearby(target: Target, inspect: Inspect, failed: Outcome) -> Outcome
 
 def _marginal(target: ReparameterisedTarget) -> MarginalTarget | None:
     """The posterior of everything but the effects, if it is quick to fit."""
-    if target.standardisation.change.coupled or np.sum(~target.rescaled) > _HYPERPARAMETERS:
+    if target.is_coupled:
         return None
     try:
         marginal = MarginalTarget(target.model, target.sites)
+        if not policy.marginal_start(marginal.density):
+            return None
         marginal.evaluator  # noqa: B018
     except Error:
         return None

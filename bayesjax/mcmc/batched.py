@@ -22,7 +22,6 @@ from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
 from bayesjax.mcmc.sampler import Settings, settled_step
 
-LARGEST = 100  # coordinates
 CAPACITY = 50  # transitions in one call
 _TARGET = 0.85  # a little cautious, since a divergence means fitting again
 # Transitions, the gain of the step size, and whether the metric learns from them.

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.core import policy
 from bayesjax.density import Density, slopes_by_row, window_centres, within_half_turn
 from bayesjax.devices import Placement
 from bayesjax.execution import Compiled, in_batches, in_parallel
@@ -111,7 +112,7 @@ class Chains:
         placement: Placement | None = None,
     ) -> None:
         self.density, self.count, self.size = density, count, density.size
-        self.dense = metrics.is_dense(density)
+        self.dense = policy.dense_metric(density)
         self.points = Point(None, None, None)  # with a row for each chain
         self.report: Callable[[int, int | None], None] = lambda done, total: None
         self.watch: Callable[[Window, Tuning], None] = lambda window, tuning: None  # of warm-up
@@ -148,13 +149,16 @@ class Chains:
         for stream, own in zip(self._streams, state["streams"]):
             stream.bit_generator.state = own
 
+    def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The values and gradients, by row, of a density with the same code as the chains'. A
+        value is minus infinity wherever it or its gradient is not finite."""
+        values, gradients = self._runner.slopes(density, positions)
+        usable = (values > _WORST) & np.isfinite(values + gradients.sum(axis=1))
+        return np.where(usable, values, -np.inf), gradients
+
     def evaluate(self, positions: np.ndarray) -> Point:
-        """The states at positions with any leading axes. The log density is minus infinity wherever
-        it or its gradient is not finite."""
-        values, gradients = self._runner.slopes(self.density, positions.reshape(-1, self.size))
-        values = np.where(
-            (values > _WORST) & np.isfinite(values + gradients.sum(axis=1)), values, -np.inf
-        )
+        """The states at positions with any leading axes."""
+        values, gradients = self.slopes(self.density, positions.reshape(-1, self.size))
         return Point(
             positions, values.reshape(positions.shape[:-1]), gradients.reshape(positions.shape)
         )

@@ -13,8 +13,8 @@ from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import Point
-from bayesjax.mcmc.scout import Scout
 from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.solver import Solver
 
 _DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
@@ -95,7 +95,7 @@ def choose_start(
     rng: np.random.Generator,
     chains: Chains,
     hints: Hints,
-    solver: Solver | Scout | None,
+    solver: Solver | QuickSolver | None,
     outcome: Outcome,
     place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> Start | None:

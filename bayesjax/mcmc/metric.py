@@ -9,20 +9,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from bayesjax.density import Density
 from bayesjax.linalg.factors import Dense, Factor, LowRank
 
 _RANK = 8  # directions that a large metric corrects, beyond its diagonal
 _SUBSPACE = 100  # draws that the search for those directions uses, at a cost cubic in their number
-
-
-def is_dense(density: Density) -> bool:
-    """Whether a dense metric costs little, in itself or beside the data that a gradient reads."""
-    data = sum(leaf.size for leaf in jax.tree.leaves(density))
-    return density.size <= 100 or (density.size <= 1000 and density.size**2 <= 2 * data)
 
 
 def from_scales(scales: np.ndarray, dense: bool) -> Factor:

@@ -1,4 +1,8 @@
-"""The loop that every solver shares: propose a step, search along it, and decide whether to stop.
+"""The step that every solver takes: propose a direction, search along it, decide whether to stop.
+
+A solver is this step with a strategy for the curvature, which makes the `Proposal`. The step is
+written once for two drivers: `ascend` compiles it into a loop, and `optimize.host` runs it in NumPy
+on many starts at once. So its functions take the array module, and allow a leading axis.
 
 Nothing here depends on units. Progress is measured by the Newton decrement `g' H^-1 g`, the
 squared distance to the mode in posterior standard deviations. A small decrement alone proves
@@ -47,24 +51,23 @@ class Limits(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A solver's view of the density at one point."""
+    """A strategy's view of the density at one point."""
 
-    log_density: Array
-    gradient: Array
-    step: Array
-    decrement: Array
-    escaping: Array  # whether the step includes one unit along negative curvature
-    steady: Array  # whether the curvature is that of a maximum, and as it was a step ago
-    singular: Array  # whether it is certainly singular
-    spread: Array  # a standard deviation for each coordinate
+    log_density: Any
+    gradient: Any
+    step: Any
+    decrement: Any
+    escaping: Any  # whether the step includes one unit along negative curvature
+    steady: Any  # whether the curvature is that of a maximum, and as it was a step ago
+    singular: Any  # whether it is certainly singular
+    spread: Any  # a standard deviation for each coordinate
     memory: Any
 
 
 class Search(NamedTuple):
     """The state of a search, and its result. `growth` is the factor by which the spread of each
     coordinate has grown since the search came near its end, and `first_spread` what it was at the
-    start. The columns of `history` are the log
-    density, the decrement and the step length."""
+    start. The columns of `history` are the log density, the decrement and the step length."""
 
     position: Any
     log_density: Any
@@ -81,47 +84,113 @@ class Search(NamedTuple):
     history: Any
 
 
-def line_search(
-    density: Density, search: Search, proposal: Proposal, longest: Array
-) -> tuple[Array, Array]:
-    """A step length with a sufficient gain (Armijo), or zero, and the log density there.
+class LineSearch(NamedTuple):
+    """It looks for a length with a sufficient gain (Armijo). It backtracks ever faster, and
+    doubles a step that gained more than a quadratic would."""
 
-    It backtracks ever faster, and doubles a step that gained more than a quadratic would.
-    """
-    start, slope = proposal.log_density, proposal.decrement + proposal.escaping
+    open: Any
+    trials: Any
+    trial: Any  # the next length to try
+    longest: Any
+    length: Any  # the best so far, or zero
+    log_density: Any  # there
+
+
+def unstarted(position: Any, memory: Any) -> Search:
+    zero, ones = np.zeros(position.shape[:-1]), np.ones(position.shape)
+    count = zero.astype(np.int32)
+    return Search(
+        position, zero, ones, count, count, zero + np.inf, zero, count, ones, ones, ones, memory,
+        None,
+    )  # fmt: skip
+
+
+def newton_step(value: Any, gradient: Any, factor: Any, escape: Any, xp: Any) -> Proposal:
+    """From a `factor` of the inverse Hessian, and a unit step down any negative curvature. The
+    strategy fills in the rest."""
+    whitened = (gradient[..., None, :] @ factor)[..., 0, :]
+    decrement = xp.sum(whitened**2, axis=-1)
+    # Far from a stationary point the gradient leads away by itself.
+    side = xp.where(xp.sum(gradient * escape, axis=-1) < 0, -1.0, 1.0)
+    escape = xp.where((decrement < 1)[..., None], side[..., None] * escape, 0.0)
+    step = (factor @ whitened[..., None])[..., 0] + escape
+    spread, no = xp.sqrt(xp.sum(factor**2, axis=-1)), xp.zeros(decrement.shape, bool)
+    escaping = xp.any(escape != 0, axis=-1)
+    return Proposal(value, gradient, step, decrement, escaping, no, no, spread, None)
+
+
+def _noise(log_density: Any) -> Any:
+    return 16 * np.finfo(float).eps * abs(log_density)
+
+
+def _is_sound(proposal: Proposal, xp: Any) -> Any:
+    return xp.isfinite(proposal.decrement) & xp.all(xp.isfinite(proposal.step), axis=-1)
+
+
+def opened(search: Search, proposal: Proposal, limits: Limits, sure: Any, xp: Any) -> LineSearch:
+    """The line search before its first trial. A full step that is `sure` to gain needs none."""
+    value = proposal.log_density
+    may_move = xp.isfinite(value) & _is_sound(proposal, xp) & ~proposal.singular
+    may_move &= search.steps < limits.max_steps
+    longest = xp.where(may_move, xp.min(limits.reach / xp.abs(proposal.step), axis=-1), 0.0)
+    sure &= longest >= 1
+    return LineSearch(
+        (longest > 0) & ~sure, xp.zeros_like(value), xp.minimum(longest, 1.0), longest,
+        xp.where(sure, 1.0, 0.0), xp.where(sure, value + proposal.decrement / 2, value),
+    )  # fmt: skip
+
+
+def tried(line: LineSearch, proposal: Proposal, value: Any, xp: Any) -> LineSearch:
+    """The line search, given the log density at its trial."""
+    gain, slope = value - proposal.log_density, proposal.decrement + proposal.escaping
     # Near a mode the gain is below the rounding error of a long sum, but the step is sound.
-    slack = _noise(start) + jnp.where(proposal.steady & (slope < 1e-3), 1e-4, 0.0)
-
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        _, count, length, best_length, best = state
-        value = density(search.position + length * proposal.step)
-        needed = 1e-4 * slope * jnp.minimum(length, length**2) - slack
-        good = jnp.isfinite(value) & (value - start >= needed)
-        good &= (best_length == 0) | (value > best)
-        steep = (count == 0) & (value - start > 0.6 * length * slope) & (slope > NEAR)
-        extend = good & (steep | (best_length > 0)) & (length < longest)
-        again = (extend | (~good & (best_length == 0))) & (count < _TRIALS)
-        following = jnp.where(
-            extend, jnp.minimum(2 * length, longest), length * jnp.exp2(-1 - count / 2)
-        )
-        return again, count + 1, following, *_where(good, (length, value), (best_length, best))
-
-    zero = jnp.zeros_like(start)
-    first: Any = (longest > 0, zero, jnp.minimum(longest, 1.0), zero, start)
-    # Spare the trials that are certain, if each is a pass over many rows or is blurred by rounding.
-    if density.traits.thins or density.traits.single:
-        begun_at_mode = (search.steps == 0) & (slope < 1e-4)
-        certain = ((proposal.steady & (slope < 1)) | begun_at_mode) & (longest >= 1)
-        first = _where(certain, (False, zero, zero, zero + 1, start + slope / 2), first)
-    return lax.while_loop(lambda state: state[0], attempt, first)[3:]
+    slack = _noise(proposal.log_density) + xp.where(proposal.steady & (slope < 1e-3), 1e-4, 0.0)
+    trial, first = line.trial, line.length == 0
+    good = xp.isfinite(value) & (gain >= 1e-4 * slope * xp.minimum(trial, trial**2) - slack)
+    good &= line.open & (first | (value > line.log_density))
+    steep = (line.trials == 0) & (gain > 0.6 * trial * slope) & (slope > NEAR)
+    extend = good & (steep | ~first) & (trial < line.longest)
+    longer, shorter = xp.minimum(2 * trial, line.longest), trial * xp.exp2(-1 - line.trials / 2)
+    return LineSearch(
+        line.open & (extend | (~good & first)) & (line.trials < _TRIALS), line.trials + 1,
+        xp.where(extend, longer, shorter), line.longest,
+        xp.where(good, trial, line.length), xp.where(good, value, line.log_density),
+    )  # fmt: skip
 
 
-def _noise(log_density: Array) -> Array:
-    return 16 * np.finfo(float).eps * jnp.abs(log_density)
+def has_converged(search: Search, proposal: Proposal, limits: Limits) -> Any:
+    """The stopping rule."""
+    decrement = proposal.decrement
+    rounding = (decrement < NEAR) & (4 * decrement > search.decrement)
+    return ((decrement < limits.tolerance) | rounding) & proposal.steady & (search.length >= 1)
 
 
-def _where(condition: Array, if_true: Any, if_false: Any) -> Any:
-    return tuple(jnp.where(condition, a, b) for a, b in zip(if_true, if_false))
+def advanced(
+    search: Search, proposal: Proposal, line: LineSearch, limits: Limits, xp: Any
+) -> Search:
+    """The search after the step, with its status."""
+    value, decrement, length = proposal.log_density, proposal.decrement, line.length[..., None]
+    gained = line.log_density - value > xp.maximum(_noise(value), TOLERANCE)
+    idle = xp.where(gained & (proposal.escaping | (decrement > TOLERANCE)), 0, search.idle + 1)
+    status = xp.zeros_like(search.status)
+    for condition, outcome in [  # Later lines overrule earlier ones.
+        (search.steps >= limits.max_steps, Status.OUT_OF_STEPS),
+        (idle >= _PATIENCE, Status.STALLED),
+        ((idle >= _PATIENCE) & (decrement < NEAR), Status.FLAT),
+        (has_converged(search, proposal, limits), Status.CONVERGED),
+        (~_is_sound(proposal, xp), Status.BAD_DERIVATIVE),
+        (proposal.singular, Status.FLAT),
+        (~xp.isfinite(value), Status.BAD_VALUE),
+    ]:
+        status = xp.where(condition, np.int32(outcome), status)
+    # A hundredth: from there to the tolerance, a fading curvature grows the spread 1e5-fold.
+    near, first = (search.decrement < 0.01)[..., None], (search.steps == 0)[..., None]
+    return Search(
+        xp.where(length > 0, search.position + length * proposal.step, search.position),
+        line.log_density, proposal.gradient, status, search.steps + 1, decrement, line.length, idle,
+        proposal.spread, xp.where(near, search.growth * proposal.spread / search.spread, 1.0),
+        xp.where(first, proposal.spread, search.first_spread), proposal.memory, search.history,
+    )  # fmt: skip
 
 
 def ascend(
@@ -132,52 +201,25 @@ def ascend(
     limits: Limits,
 ) -> Search:
     """Climb until the search converges or fails. Pure, so it can be jitted and vmapped."""
-
     # Rounding to float32 leaves about a thousandth of a standard deviation in each coordinate.
     rounding = 1e-5 * position.size * density.traits.single
+    limits = limits._replace(tolerance=jnp.maximum(limits.tolerance, rounding))
 
     def iterate(search: Search) -> Search:
-        proposal = propose(density, search)
-        value, decrement = proposal.log_density, proposal.decrement
-        sound = jnp.isfinite(decrement) & jnp.all(jnp.isfinite(proposal.step))
-        may_move = jnp.isfinite(value) & sound & ~proposal.singular
-        may_move &= search.steps < limits.max_steps
-        longest = jnp.where(may_move, jnp.min(limits.reach / jnp.abs(proposal.step)), 0.0)
-        length, reached = line_search(density, search, proposal, longest)
+        proposal, sure = propose(density, search), np.False_
+        # Spare the trials that would each be a pass over many rows, or be blurred by rounding.
+        if density.traits.thins or density.traits.single:
+            slope = proposal.decrement + proposal.escaping
+            sure = (proposal.steady & (slope < 1)) | ((search.steps == 0) & (slope < 1e-4))
 
-        settled = (decrement < jnp.maximum(limits.tolerance, rounding)) | (
-            (decrement < NEAR) & (4 * decrement > search.decrement)
-        )
-        gained = (reached - value > jnp.maximum(_noise(value), TOLERANCE)) & (
-            proposal.escaping | (decrement > TOLERANCE)
-        )
-        idle = jnp.where(gained, 0, search.idle + 1)
-        status = jnp.asarray(Status.RUNNING, jnp.int32)
-        for condition, outcome in [  # Later lines overrule earlier ones.
-            (search.steps >= limits.max_steps, Status.OUT_OF_STEPS),
-            (idle >= _PATIENCE, Status.STALLED),
-            ((idle >= _PATIENCE) & (decrement < NEAR), Status.FLAT),
-            (settled & proposal.steady & (search.length >= 1), Status.CONVERGED),
-            (~sound, Status.BAD_DERIVATIVE),
-            (proposal.singular, Status.FLAT),
-            (~jnp.isfinite(value), Status.BAD_VALUE),
-        ]:
-            status = jnp.where(condition, np.int32(outcome), status)
-        # A hundredth: from there to the tolerance, a fading curvature grows the spread 1e5-fold.
-        near = search.decrement < 0.01
-        growth = jnp.where(near, search.growth * proposal.spread / search.spread, 1.0)
-        first_spread = jnp.where(search.steps == 0, proposal.spread, search.first_spread)
-        row = jnp.stack([value, decrement, length])
-        return Search(
-            jnp.where(length > 0, search.position + length * proposal.step, search.position),
-            reached, proposal.gradient, status, search.steps + 1, decrement, length, idle,
-            proposal.spread, growth, first_spread, proposal.memory,
-            lax.dynamic_update_index_in_dim(search.history, row, search.steps, 0),
-        )  # fmt: skip
+        def attempt(line: LineSearch) -> LineSearch:
+            return tried(line, proposal, density(search.position + line.trial * proposal.step), jnp)
 
-    zero, ones, count = np.float64(0), np.ones(position.shape), np.int32(0)
-    start = Search(
-        position, zero, ones, count, count, zero + np.inf, zero, count, ones, ones, ones, memory,
-        jnp.zeros((HISTORY, 3)),
-    )  # fmt: skip
+        line = opened(search, proposal, limits, sure, jnp)
+        line = lax.while_loop(lambda line: line.open, attempt, line)
+        row = jnp.stack([proposal.log_density, proposal.decrement, line.length])
+        history = lax.dynamic_update_index_in_dim(search.history, row, search.steps, 0)
+        return advanced(search, proposal, line, limits, jnp)._replace(history=history)
+
+    start = unstarted(position, memory)._replace(history=jnp.zeros((HISTORY, 3)))
     return lax.while_loop(lambda search: search.status == np.int32(Status.RUNNING), iterate, start)

@@ -1,20 +1,41 @@
-"""A Hessian from differences of gradients, for solvers that run in NumPy."""
+"""Strategies for the curvature that need only gradients, for `optimize.host`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from scipy.linalg import rq
 
-from bayesjax.optimize.ascent import STEADY
+from bayesjax.core.hints import Slopes
+from bayesjax.density import Kind
+from bayesjax.optimize.ascent import NEAR, STEADY, Proposal, Search, newton_step
+from bayesjax.optimize.newton import SINGULAR, Curvature
 
-DIFFERENCE = 1e-4  # in standard deviations
+_DIFFERENCE = 1e-4  # in standard deviations
+_LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3, 1e-3])  # by `Kind`
 
 
 class Measured(NamedTuple):
     factor: np.ndarray  # of the covariance, with the signs of the curvature put right
     definite: np.ndarray
     steady: np.ndarray  # whether the basis was such a factor already
+    escape: np.ndarray  # a unit step down any clearly negative curvature
+
+
+def unmeasured(factor: np.ndarray) -> Measured:
+    return Measured(factor, np.False_, np.False_, np.zeros(len(factor)))
+
+
+def triangular(factor: np.ndarray) -> np.ndarray:
+    """An upper triangular factor of the same covariance."""
+    return rq(factor, mode="r", check_finite=False)
+
+
+def as_curvature(hessian: Measured) -> Curvature:
+    """As the compiled Newton's method reports it."""
+    return Curvature(triangular(hessian.factor), hessian.definite, hessian.steady, np.True_)
 
 
 def measured(changes: np.ndarray, bases: np.ndarray) -> Measured:
@@ -30,14 +51,103 @@ def measured(changes: np.ndarray, bases: np.ndarray) -> Measured:
     curvatures, vectors = np.linalg.eigh(scales.mT * whitened * scales)
     factors = (bases * scales) @ vectors / np.maximum(np.abs(curvatures), 1e-8)[..., None, :] ** 0.5
     steady = np.abs(whitened - identity).max(axis=(-2, -1)) < STEADY
-    return Measured(factors, sound & (curvatures[..., 0] > 0), steady)
+    escape = factors[..., 0] * (curvatures[..., :1] < -0.01)
+    return Measured(factors, sound & (curvatures[..., 0] > 0), steady, escape)
 
 
-def bfgs_updated(factor: np.ndarray, step: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """A factor of the covariance, after a step over which the gradient fell by `change` (Brodlie,
-    Gourlay and Greenstadt 1973)."""
-    whitened, curvature = np.linalg.solve(factor, step), step @ change
-    if not curvature > 0:
-        return factor
-    along = whitened / np.sqrt(curvature * (whitened @ whitened))
-    return factor + np.outer(step, along - change @ factor / curvature)
+class Differences:
+    """A Hessian at every step, from differences along the axes of the one before."""
+
+    def __init__(self, slopes: Slopes) -> None:
+        self._slopes = slopes
+
+    def __call__(self, search: Search, value: np.ndarray, gradient: np.ndarray) -> Proposal:
+        count, size = gradient.shape
+        bases = search.memory.factor if search.memory else np.tile(np.eye(size), (count, 1, 1))
+        shifted = search.position[:, None] + _DIFFERENCE * bases.mT
+        values, ahead = self._slopes(shifted.reshape(-1, size))
+        ahead = (ahead + 0 * values[:, None]).reshape(count, size, size)
+        hessian = measured((ahead - gradient[:, None]) / _DIFFERENCE, bases)
+        proposal = newton_step(value, gradient, hessian.factor, hessian.escape, np)
+        return proposal._replace(steady=hessian.definite & hessian.steady, memory=hessian)
+
+
+class Bfgs:
+    """For one start: BFGS updates of a factor of the covariance, which must be good already."""
+
+    def __init__(self, factor: np.ndarray) -> None:
+        self._hessian, self._position = unmeasured(factor), np.zeros(0)
+
+    def __call__(self, search: Search, value: np.ndarray, gradient: np.ndarray) -> Proposal:
+        own, value, gradient = jax.tree.map(lambda array: array[0], (search, value, gradient))
+        if own.length > 0:
+            self._update(own.position - self._position, own.gradient - gradient)
+        self._position = own.position
+        proposal = self._propose(own, value, gradient)._replace(memory=self._hessian)
+        return jax.tree.map(lambda array: np.asarray(array)[None], proposal)
+
+    def _update(self, step: np.ndarray, change: np.ndarray) -> None:
+        """After a step over which the gradient fell by `change` (Brodlie, Gourlay and Greenstadt
+        1973)."""
+        factor = self._hessian.factor
+        if (curvature := step @ change) > 0:
+            whitened = np.linalg.solve(factor, step)
+            along = whitened / np.sqrt(curvature * (whitened @ whitened))
+            factor = factor + np.outer(step, along - change @ factor / curvature)
+        self._hessian = unmeasured(factor)
+
+    def _propose(self, search: Search, value: np.ndarray, gradient: np.ndarray) -> Proposal:
+        proposal = newton_step(value, gradient, self._hessian.factor, self._hessian.escape, np)
+        return proposal._replace(steady=np.True_)
+
+
+class CheckedBfgs(Bfgs):
+    """For few coordinates and a costly gradient. A Hessian from differences starts the updates
+    off, replaces them when they mislead, and has the last word on convergence. Differences in the
+    `cheap` coordinates alone cost little."""
+
+    def __init__(
+        self, slopes: Slopes, kinds: np.ndarray, cheap: np.ndarray, max_steps: int
+    ) -> None:
+        super().__init__(np.eye(kinds.size))
+        self._slopes, self._kinds, self._max_steps = slopes, kinds, max_steps
+        self._order = np.argsort(~cheap, kind="stable")
+        self._measured_at: np.ndarray | None = None
+        self._age, self._far_spread = 0, np.ones(kinds.size)
+
+    def _measure(self, position: np.ndarray, gradient: np.ndarray) -> None:
+        for _ in range(6):
+            basis = np.empty_like(self._hessian.factor)  # Its first columns move the cheap alone.
+            basis[self._order] = triangular(self._hessian.factor[self._order])
+            limits = np.min(_LONGEST_DIFFERENCE[self._kinds][:, None] / np.abs(basis), axis=0)
+            lengths = np.minimum(_DIFFERENCE, limits)
+            ahead = self._slopes(position + (basis * lengths).T)[1]
+            self._hessian = measured((ahead - gradient) / lengths[:, None], basis)
+            # In unknown units the first differences may span many standard deviations.
+            spread, before = (np.linalg.norm(f, axis=1) for f in (self._hessian.factor, basis))
+            if np.all(spread > 9 * _DIFFERENCE * before):
+                break
+        self._measured_at, self._age = position, 0
+
+    def _is_singular(self, spread: np.ndarray) -> bool:
+        rows = self._hessian.factor / spread[:, None]
+        return not (np.isfinite(rows).all() and np.linalg.cond(rows) <= SINGULAR)
+
+    def _propose(self, search: Search, value: np.ndarray, gradient: np.ndarray) -> Proposal:
+        proposal, position = super()._propose(search, value, gradient), search.position
+        self._age += 1
+        misled = not 0.05 < search.length < 9 or self._age > 2 * position.size + 9
+        due = proposal.decrement < 0.1 * NEAR or misled or search.steps >= self._max_steps
+        fresh = self._measured_at is not None and np.array_equal(position, self._measured_at)
+        if due and not fresh and np.isfinite(value + gradient.sum()):
+            self._measure(position, gradient)
+            proposal, fresh = super()._propose(search, value, gradient), True
+        spread = proposal.spread
+        if proposal.decrement > 0.01 or not search.steps:
+            self._far_spread = spread
+        # Where the density only flattens out, the spread grows as the decrement fades.
+        grown = (spread > 5 * self._far_spread) | ((self._kinds != Kind.REAL) & (spread > 100))
+        return proposal._replace(
+            steady=self._hessian.definite & (self._hessian.steady | ~grown.any()),
+            singular=np.bool_(fresh and proposal.decrement < 1 and self._is_singular(spread)),
+        )

@@ -8,15 +8,14 @@ indefinite Hessian has its eigenvalues replaced by their magnitudes (Nocedal and
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bayesjax.density import Density, Settings
-from bayesjax.optimize.ascent import STEADY, Limits, Proposal, Search, ascend
+from bayesjax.density import Density
+from bayesjax.optimize.ascent import STEADY, Limits, Proposal, Search, ascend, newton_step
 
 _FLOOR = 1e-12  # smaller eigenvalues of an equilibrated matrix are mostly rounding error
 # Rounding alone leaves an exactly singular direction with a standard deviation about 1e15 times
@@ -63,10 +62,9 @@ def _propose(density: Density, search: Search) -> Proposal:
     basis = jnp.where(search.memory.keep, search.memory.factor, identity)
     reuse: Any = False
     if density.traits.thins:  # A Hessian that is only an estimate is not worth making again.
-        settings = Settings(*density.settings)
-        reuse = search.memory.steady & (settings.hessian_thinning > 1)
-        least = settings._replace(hessian_thinning=settings.hessian_thinning + 1e9 * reuse)
-        density = replace(density, settings=jnp.array(least))
+        rows = density.settings.rows
+        reuse = search.memory.steady & (rows.hessian_stride > 1)
+        density = density.reading(rows._replace(hessian_stride=rows.hessian_stride + 1e9 * reuse))
     value, gradient, products = hessian_products(density, search.position, basis.T)
     curvature = jnp.where(reuse, identity, -products @ basis)
     diagonal = jnp.abs(jnp.sum(curvature * identity, axis=1))
@@ -77,22 +75,14 @@ def _propose(density: Density, search: Search) -> Proposal:
     root, escape = lax.cond(definite, lambda: (root, 0 * scale), lambda: _made_definite(balanced))
     scaled = basis * scale
     factor = solve_triangular(root, scaled.T, lower=True).T
-    whitened = gradient @ factor
-    decrement = jnp.sum(whitened**2)
-    # Far from a stationary point the gradient leads away by itself.
-    escape = jnp.where(decrement < 1, scaled @ escape, 0.0)
-    step = factor @ whitened + jnp.where(gradient @ escape < 0, -escape, escape)
-
-    spread = jnp.sqrt(jnp.sum(factor**2, axis=1))
+    proposal = newton_step(value, gradient, factor, scaled @ escape, jnp)
+    spread, near = proposal.spread, proposal.decrement < 1
     inflation = jnp.max(jnp.sqrt(jnp.sum(solve_triangular(factor, identity) ** 2, axis=0)) * spread)
     usable = inflation < SINGULAR
     finite = jnp.all(jnp.isfinite(products))
     steady = definite & jnp.all(jnp.abs(curvature - identity) < STEADY)
-    return Proposal(
-        value, gradient, step, decrement,
-        escaping=jnp.any(escape != 0),
+    return proposal._replace(
         steady=steady,
         singular=~usable & finite & (search.decrement < 1),
-        spread=spread,
-        memory=Curvature(factor, definite, steady, usable & (definite | (decrement < 1))),
-    )  # fmt: skip
+        memory=Curvature(factor, definite, steady, usable & (definite | near)),
+    )

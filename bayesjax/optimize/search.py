@@ -9,17 +9,14 @@ from functools import partial
 
 import numpy as np
 
+from bayesjax.core import policy
 from bayesjax.core.hints import Hints
 from bayesjax.density import Density, Kind
 from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
-from bayesjax.optimize.quasi_newton import QuasiNewton
-from bayesjax.optimize.solver import DENSE_LIMIT, Solver
+from bayesjax.optimize.solver import NestedSolver, Solver
 
-_DENSE_AT_NEED = 2000  # coordinates, at which a dense step takes a second or two
-_SMALL = 50  # coordinates, up to which a Hessian at every step is the cheapest way
 _RETREATS = 6  # halvings of the way to where a gradient is NaN
-_ROUNDS = 3  # of further starts, where modes of unequal height suggest that there are more
 
 
 @dataclass(frozen=True)
@@ -34,17 +31,16 @@ class Survey:
 def make_solver(
     density: Density, hints: Hints, method: str, max_steps: int, exact: bool = True
 ) -> Solver:
-    if hints.nested and method in ("auto", "dense") and density.size <= DENSE_LIMIT:
-        return QuasiNewton(density, hints.kinds, max_steps, hints.nested)
+    if hints.nested and method in ("auto", "dense") and policy.dense_hessian(density):
+        return NestedSolver(density, hints.kinds, max_steps, hints.nested)
     if method == "auto":
-        cheap = density.size <= _SMALL or density.traits.thins
-        method = "newton" if cheap or hints.concave else "lbfgs"
+        method = "newton" if policy.newton_throughout(density) or hints.concave else "lbfgs"
     return Solver(density, hints.kinds, method, max_steps, exact)
 
 
-def _is_costly(density: Density, hints: Hints) -> bool:
+def _is_costly(solver: Solver, hints: Hints) -> bool:
     """Whether further starts would cost far more than they are likely to find."""
-    return hints.nested is not None and density.traits.work > 500_000
+    return not policy.pairs_of_starts(solver.density, hints.nested is not None)
 
 
 def _alternatives(
@@ -70,7 +66,7 @@ def scattered(
 ) -> Iterator[np.ndarray]:
     """Starts for a gradient that is NaN at `start`, ever further from it. Some move all coordinates
     one way, since what overflows for one large scale does so for each."""
-    effort = density.size * density.traits.work
+    effort = policy.search_effort(density)
     prior = np.where(hints.kinds == Kind.REAL, np.nan_to_num(hints.width, nan=1.0), 1.0)
     for index in range(0 if fixed.all() else 6 if effort < 1e7 else 2):
         for radius in (1.0, 2.0, 4.0, 8.0):
@@ -112,10 +108,7 @@ def _first(
             return outcome, highest()
         failures.append(outcome)
         if (
-            sum(
-                f.verdict is Verdict.BAD_DERIVATIVE or _is_costly(solver.density, hints)
-                for f in failures
-            )
+            sum(f.verdict is Verdict.BAD_DERIVATIVE or _is_costly(solver, hints) for f in failures)
             > 4
         ):
             break
@@ -171,10 +164,10 @@ def _through_smoothing(hints: Hints, solver: Solver, stalled: Outcome) -> Outcom
 
 def _with_dense_hessian(solver: Solver, failed: Outcome) -> Outcome:
     """Conjugate gradients give out long before a dense factor does, so ask that where it fits."""
-    doubtful = failed.verdict in (Verdict.UNFINISHED, Verdict.SINGULAR)
-    if not (doubtful and DENSE_LIMIT < failed.position.size <= _DENSE_AT_NEED):
+    density, doubtful = solver.density, failed.verdict in (Verdict.UNFINISHED, Verdict.SINGULAR)
+    if not doubtful or policy.dense_hessian(density) or not policy.dense_hessian_at_need(density):
         return failed
-    dense = Solver(solver.density, solver.kinds, "dense", min(solver.max_steps, 30))
+    dense = Solver(density, solver.kinds, "dense", min(solver.max_steps, 30))
     outcome = dense.run(failed.position)
     return replace(outcome, history=failed.history + outcome.history)
 
@@ -185,9 +178,7 @@ def dispersed(
     """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, or
     as the data if it is flat, and tens of standard errors from the first answer."""
     real = hints.kinds == Kind.REAL
-    effort = density.size * density.traits.work
-    pairs = 4 if effort < 1e6 and density.size <= _SMALL else 2 if effort < 1e7 else 1
-    pairs = 1 if hints.nested else pairs
+    pairs = max(policy.pairs_of_starts(density, hints.nested is not None), 1)
     mode = first if first is not None and first.verdict is Verdict.MODE else None
     starts = []
     for index in range(pairs):
@@ -226,12 +217,14 @@ def survey(
         return survey(rng, hints, solver, start, fixed)
     if thorough:
         first = _with_dense_hessian(solver, _through_smoothing(hints, solver, first))
-    hopeless = first.verdict in UNUSABLE or (not first.found and solver.density.size > _SMALL)
-    if hints.concave or _is_costly(solver.density, hints) or hopeless:
+    hopeless = first.verdict in UNUSABLE or not (
+        first.found or policy.newton_throughout(solver.density)
+    )
+    if hints.concave or _is_costly(solver, hints) or hopeless:
         return Survey(first, undefined, 1)
     ends, tried, rival = [first, *undefined], 1, first if first.found else None
-    effort = solver.density.size * solver.density.traits.work
-    for _ in range(_ROUNDS if effort < 1e6 else 1):
+    effort = policy.search_effort(solver.density)
+    for _ in range(policy.rounds_of_starts(solver.density)):
         starts = dispersed(rng, solver.density, hints, first)
         for outcome in in_parallel(partial(solver.run, rival=rival), starts, effort > 2e4):
             if thorough and outcome.log_density > max(end.log_density for end in ends) + 1e-3:

@@ -8,23 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.density import Density
-from bayesjax.execution import Compiled, require_memory
-from bayesjax.optimize.ascent import HISTORY, TOLERANCE, Limits, Search, Status
+from bayesjax.core import policy
+from bayesjax.core.hints import Nested
+from bayesjax.density import Density, Rows
+from bayesjax.execution import Compiled, in_parallel, require_memory
+from bayesjax.optimize import host
+from bayesjax.optimize.ascent import HISTORY, NEAR, TOLERANCE, Limits, Search, Status
 from bayesjax.optimize.classification import collapsing, judge, pulled_inwards
+from bayesjax.optimize.differences import Bfgs, CheckedBfgs, as_curvature
 from bayesjax.optimize.first_order import bfgs, gradient_descent
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
-from bayesjax.optimize.parts import on_all_cores, slopes_of
 
-DENSE_LIMIT = 500  # coordinates; past it, factoring the Hessian costs more than solving with it
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
 _REACH = np.array([np.inf, 10.0, 3.0, 2.0])
 # A model without forward mode may hold an adaptive solver, which a wild trial step can stall.
 _WARY_REACH = np.array([np.inf, 1.0, 1.0, 1.0])
 # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
 _SECOND_LOOKS = 8
+_PARTS = 8  # of the rows, whatever the number of cores, so that the rounding is the same
+# By `Kind`. A scale of effects that is far too small has no gradient to bring it back.
+_NESTED_REACH = np.array([np.inf, 3.0, 2.0, 2.0])
 _APPROACHES: dict[str, Callable[..., Search]] = {
     "lbfgs": lbfgs,
     "bfgs": bfgs,
@@ -37,6 +42,11 @@ def reach(density: Density, kinds: np.ndarray) -> np.ndarray:
     return (_REACH if density.traits.second == "forward" else _WARY_REACH)[kinds]
 
 
+def slopes_of(density: Density) -> Compiled:
+    """The value and gradient, compiling in the background."""
+    return Compiled(Density.value_and_gradient, density, np.zeros(density.size), large=True)
+
+
 class Solver:
     """A compiled search: `method`, then Newton's method to confirm its answer. Compiling starts
     at once, in the background."""
@@ -47,7 +57,7 @@ class Solver:
         stages = {method: _APPROACHES[method]} if method in _APPROACHES else {}
         if method == "bfgs":
             require_memory(8 * density.size**2, "BFGS", "Use method='lbfgs'.")
-        dense = method == "dense" or density.size <= DENSE_LIMIT
+        dense = method == "dense" or policy.dense_hessian(density)
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.method = method
@@ -144,6 +154,20 @@ class Solver:
     def _gradient(self, density: Density) -> Callable[[np.ndarray], np.ndarray]:
         return lambda position: self._climb(next(iter(self._stages)), density, position, 0).gradient
 
+    def _on_all_cores(self, density: Density, rough: Search, steps: int) -> Search:
+        """BFGS steps with the rows shared out among threads. XLA runs the loops of one program in
+        turn, since they share its scratch memory, so the parts are separate calls."""
+        compiled = slopes_of(density).wait()
+        parts = [density.reading(Rows(part=part, parts=_PARTS)) for part in range(_PARTS)]
+
+        def slopes(positions: np.ndarray) -> Any:
+            found = in_parallel(lambda part: compiled(part, positions[0]), parts)
+            return tuple(np.mean(column, axis=0)[None] for column in zip(*found))
+
+        # From this decrement, one more step here and two of the compiled search converge.
+        limits = Limits(steps, reach(density, self.kinds), 1e-3)
+        return host.ascend(slopes, rough.position[None], Bfgs(rough.memory.factor), limits)[0]
+
     def _thinned(
         self, density: Density, start: np.ndarray
     ) -> tuple[np.ndarray, History, Outcome | None]:
@@ -155,13 +179,18 @@ class Solver:
         steps = min(self.max_steps, 20)
         if stride <= 1:
             return start, [], None
-        share = density.configured(thinning=stride, hessian_thinning=stride)
+        share = density.reading(Rows(stride, stride))
         rough = self._climb("newton", share, start, steps, 100.0)
         if rough.status != Status.CONVERGED:
             return start, [], None
-        position, rows = on_all_cores(density, rough.position, rough.memory.factor, steps)
-        history: History = [("newton", np.vstack([rough.history[: int(rough.steps)], *rows]))]
-        search = self._climb("newton", share.configured(thinning=1), position, steps, 1e-8)
+        near = self._on_all_cores(density, rough, steps)
+        position = near.position
+        history: History = [
+            ("newton", np.vstack([rough.history[: int(rough.steps)], near.history]))
+        ]
+        search = self._climb(
+            "newton", density.reading(Rows(hessian_stride=stride)), position, steps, 1e-8
+        )
         if search.status != Status.CONVERGED:
             return position, history, None
         history.append(("newton", search.history[: int(search.steps)].copy()))
@@ -170,3 +199,43 @@ class Solver:
         )
         found = replace(outcome, factor=None, history=history)
         return search.position, history, found if outcome.verdict is Verdict.MODE else None
+
+
+class NestedSolver(Solver):
+    """For a density with an inner search. It runs on the host around one compiled gradient, which
+    remembers where its last inner search ended. A compiled solver would hold several copies of
+    that search."""
+
+    def __init__(self, density: Density, kinds: np.ndarray, max_steps: int, nested: Nested) -> None:
+        self.density, self.kinds, self.max_steps, self._nested = density, kinds, max_steps, nested
+        self._stages = {"quasi-newton": nested}
+
+    def wait(self) -> None:
+        self._nested.slopes(False)
+
+    def _second_look(self, density: Density, outcome: Outcome) -> Outcome:
+        if outcome.verdict is Verdict.KINK:  # the edge of where the inner search works
+            return replace(outcome, verdict=Verdict.UNFINISHED)
+        return super()._second_look(density, outcome)
+
+    def _climb(
+        self, name: str, density: Density, position: np.ndarray, steps: int, tolerance: float = 0
+    ) -> Search:
+        slopes, cheap = self._nested.slopes(bool(density.settings.jacobian)), self._nested.locations
+
+        def along(moved: np.ndarray, steps: int) -> Search:
+            def own(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+                positions = np.tile(position, (len(rows), 1))
+                positions[:, moved] = rows
+                values, gradients = slopes(positions)
+                return values, gradients[:, moved]
+
+            strategy = CheckedBfgs(own, self.kinds[moved], cheap[moved], steps)
+            limits = Limits(steps, _NESTED_REACH[self.kinds[moved]], NEAR)
+            return host.ascend(own, position[None, moved], strategy, limits)[0]
+
+        if cheap.any() and steps:  # Until these are in place, the scales only make up for them.
+            position = position.copy()
+            position[cheap] = along(cheap, 1).position
+        search = along(np.ones_like(cheap), steps)
+        return search._replace(memory=as_curvature(search.memory))

@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from bayesjax.density import Density, Kind
 from bayesjax.execution import Compiled, call, in_parallel
-from bayesjax.optimize.differences import Measured, measured
+from bayesjax.optimize.differences import measured, unmeasured
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Outcome, Verdict
 
@@ -31,7 +31,7 @@ _CHUNK = 2**20  # numbers that one call reads, at most
 _SAMPLE = 50_000  # rows for the Hessian, or 200 for each coordinate if that is more
 
 
-class Rows(NamedTuple):
+class Minibatches(NamedTuple):
     """`density.supplied(share, weights, *batch)` is the weighted sum of a batch of the `columns`'
     rows, plus a share of all the other terms."""
 
@@ -97,7 +97,7 @@ class _Round:
 
 
 class _Reader:
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Minibatches) -> None:
         self.rows, self.count = rows, len(rows.columns[0])
         width = sum(column[0].size for column in rows.columns)
         self.blocks = int(np.clip(_CHUNK // (rows.batch * width), 1, -(-self.count // rows.batch)))
@@ -134,7 +134,7 @@ class _Reader:
 @np.errstate(all="ignore")
 def stochastic_ascent(
     rng: np.random.Generator,
-    rows: Rows,
+    rows: Minibatches,
     kinds: np.ndarray,
     starts: Iterable[np.ndarray],
     optimizer: Any,
@@ -149,7 +149,7 @@ def stochastic_ascent(
         verdict = Verdict.UNFINISHED if np.isfinite(value + gradient.sum()) else Verdict.BAD_VALUE
         if verdict is Verdict.UNFINISHED:
             break
-    position, hessian = start, Measured(np.eye(size), np.False_, np.False_)
+    position, hessian = start, unmeasured(np.eye(size))
     history, trust, idle = list[Any](), 1.0, 0
     while verdict is Verdict.UNFINISHED and len(history) < rounds and trust > 1e-8:
         hessian = measured(reader.total(position, hessian.factor.T, sample)[2], hessian.factor)
@@ -176,7 +176,7 @@ def stochastic_ascent(
         reached, slope, _ = reader.total(trial, nothing)
         if np.isfinite(slope.sum()) and reached > value - 1e-13 * abs(value):
             position, value, gradient, trust = trial, reached, slope, min(3 * trust, 1.0)
-        else:  # Rows that the sample missed may be what bends the density here.
+        else:  # Minibatches that the sample missed may be what bends the density here.
             trust /= 4
             if len(sample) < reader.count and trust < 0.1:
                 sample, trust = np.arange(reader.count), 1.0

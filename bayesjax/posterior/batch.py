@@ -73,8 +73,7 @@ class Template:
         member = jax.tree.unflatten(
             self.treedef, [next(given) if x is None else x for x in self.leaves]
         )
-        settings = jnp.asarray(member.density.settings).at[0].set(float(jacobian))
-        return member._replace(density=replace(member.density, settings=settings))
+        return member._replace(density=member.density.configured(jacobian=jacobian))
 
 
 class Group(NamedTuple):

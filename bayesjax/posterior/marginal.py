@@ -152,7 +152,7 @@ class MarginalTarget(SiteTarget):
         work = self._compiled[2] * (3 if self.joint.structure.quadratic else 8)
         bounded = tuple(bool(site.kinds.any()) for site in self.layout.trace.latents)
         traits = Traits(self.layout.shapes, "reverse", "differences", work, 2**22, bounded=bounded)
-        return Density(self.joint, np.array(Settings(), float), traits)
+        return Density(self.joint, Settings(), traits)
 
     @cached_property
     def evaluator(self) -> Evaluator:

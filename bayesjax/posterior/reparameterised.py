@@ -38,6 +38,10 @@ class ReparameterisedTarget(Target):
         return self.with_data(self._map.no_data._replace(active=np.float64(0)))
 
     @property
+    def is_coupled(self) -> bool:
+        return bool(self._map.coupled)
+
+    @property
     def density(self) -> Density:
         return self._density
 
