@@ -34,8 +34,8 @@ def ragged(rows):
 @pytest.fixture
 def alone(monkeypatch):
     """The data sets that were bound one by one."""
-    bound, bind = [], bj.Batch.__getitem__
-    monkeypatch.setattr(bj.Batch, "__getitem__", lambda self, i: bound.append(i) or bind(self, i))
+    bound, bind = [], bj.Batch._target
+    monkeypatch.setattr(bj.Batch, "_target", lambda self, i: bound.append(i) or bind(self, i))
     return bound
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import bayesjax as bj
 from bayesjax.inference.initialisation import initialise
+from bayesjax.mcmc.warmup import Settings
 from benchmarks.accuracy import least_ess, worst_error
 from tests.conftest import shared_module
 
@@ -31,7 +32,7 @@ def test_rounding_does_not_decide_whether_crossed_effects_are_rescaled():
     model = bj.model(function)
     for step in range(20):  # The search is chaotic, so that each of these takes its own path.
         posterior = model(**{**data, "x": data["x"] * (1 + 1e-9 * step)})
-        assert "rescale" in initialise(posterior.target(), 0, 4, "auto", None).start.description
+        assert "rescale" in initialise(posterior.target(), 0, Settings(), None)[0].start
 
 
 @pytest.mark.parametrize(

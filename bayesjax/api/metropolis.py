@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bayesjax.execution import serial_blas
 from bayesjax.inference import metropolis as inference
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.options import checked_names, require_choice, require_count, resolve_seed
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init

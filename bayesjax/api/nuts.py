@@ -10,11 +10,11 @@ from typing import Any
 from bayesjax.core import policy
 from bayesjax.errors import Error
 from bayesjax.execution import serial_blas
+from bayesjax.inference import checkpoints
 from bayesjax.inference import nuts as inference
 from bayesjax.inference.batches import batch_nuts
-from bayesjax.inference.checkpoints import checkpointing
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.options import checked_names, require_choice, require_count, resolve_seed
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.posterior import Posterior
@@ -113,5 +113,7 @@ def nuts(
         settings = replace(settings, draws=min(draws, max_draws), max_thinning=1)
     if chains is None:
         settings = replace(settings, chains=policy.chains(target.density))
-    with checkpointing(checkpoint, target, seed, vars(settings), init) as (journal, seed):
-        return announced(inference.nuts(target, seed, settings, init, progress, journal))
+    if checkpoint is None:
+        return announced(inference.nuts(target, resolve_seed(seed), settings, init, progress))
+    with checkpoints.opened(checkpoint, target, seed, settings, init, chains) as run:
+        return announced(inference.nuts(target, run.seed, run.settings, init, progress, run))

@@ -26,7 +26,7 @@ from bayesjax.inference.nuts import nuts
 from bayesjax.inference.optimisation import Options, find_map
 from bayesjax.mcmc import batched
 from bayesjax.mcmc.kernel import Point
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.batched import Found, Solve
 from bayesjax.optimize.search import dispersed
@@ -299,7 +299,7 @@ def _sample(chunk: _Chunk, settings: Settings, init: Init) -> Any:
         centres = example.layout.centres(found.position[stand_in])
         own, points = (own, centres), batched.confined(points, centres)
     function = batched.Advance(example.placement.accelerated, has_angles)
-    positions, stats = batched.sample_batch(
+    positions, _, stats, _ = batched.sample_batch(
         chunk.rng,
         lambda packed, factors: chunk.run(function, (packed, own, factors)),
         points,

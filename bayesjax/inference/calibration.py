@@ -12,7 +12,7 @@ from bayesjax import prediction
 from bayesjax.errors import Error
 from bayesjax.frontend.datasets import shared
 from bayesjax.inference.batches import batch_laplace, batch_nuts
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.options import Stream, stream
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.target import Target

@@ -13,7 +13,7 @@ from bayesjax.inference import metropolis, optimisation, variational
 from bayesjax.inference.exact import exact
 from bayesjax.inference.laplace import laplace
 from bayesjax.inference.nuts import nuts
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.results.comparison import Comparison
 

@@ -23,7 +23,7 @@ from bayesjax.inference.modes import FoundModes, all_modes
 from bayesjax.inference.multimodality import REAL_MASS
 from bayesjax.inference.nuts import nuts, resumed
 from bayesjax.inference.variational import variational
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import Verdict, log_densities
 from bayesjax.options import Stream, stream
 from bayesjax.posterior.target import ModelTarget, SiteTarget

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,26 +15,58 @@ from bayesjax.errors import Error
 from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
+from bayesjax.linalg.factors import Dense, Factor
 from bayesjax.mcmc.chains import Chains
-from bayesjax.mcmc.initialisation import MANY_CHAINS, Start, choose_start
+from bayesjax.mcmc.initialisation import MANY_CHAINS, choose_start
+from bayesjax.mcmc.sampler import Sampler
+from bayesjax.mcmc.warmup import Settings, Warmup
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
 from bayesjax.options import Stream, stream
-from bayesjax.posterior.reparameterised import ReparameterisedTarget, reparameterised
+from bayesjax.posterior.reparameterised import (
+    ReparameterisedTarget,
+    coordinates_state,
+    reparameterised,
+    with_coordinates,
+)
 from bayesjax.posterior.target import Init, Target
 
 _SEARCH_STEPS = 50  # A mode that takes longer to find is seldom a good start.
 _FUNNEL_STEPS = 4  # enough to find the units, where going on would only descend a funnel
 
 
-class Initialisation(NamedTuple):
+class Setup(NamedTuple):
+    """What the search before the chains has decided and found."""
+
     target: Target  # in the coordinates of the chains
-    chains: Chains
-    start: Start
     found: Survey
+    start: str  # where the chains began, and why
+    has_mode: bool  # whether they began at a mode of the model's own coordinates
     findings: list[Finding]
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """As plain values."""
+        return {
+            "coordinates": coordinates_state(self.target),
+            "ends": [end.state for end in (self.found.best, *self.found.others)],
+            "starts": self.found.starts,
+            "start": self.start,
+            "has_mode": self.has_mode,
+            "findings": list(map(vars, self.findings)),
+        }
+
+    @classmethod
+    def restored(cls, target: Target, state: dict[str, Any]) -> Setup | None:
+        """None if the stored coordinates are of other effects."""
+        if (sampled := with_coordinates(target, state["coordinates"])) is None:
+            return None
+        best, *others = map(Outcome.restored, state["ends"])
+        findings = [Finding(**own | {"sites": tuple(own["sites"])}) for own in state["findings"]]
+        found = Survey(best, others, state["starts"])
+        return cls(sampled, found, state["start"], state["has_mode"], findings)
 
 
 class _Searched(NamedTuple):
@@ -105,24 +137,29 @@ def _search(
     return _Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
 
 
-def make_chains(target: Target, count: int, layout: str, seed: np.random.SeedSequence) -> Chains:
+def make_chains(
+    target: Target, settings: Settings, seed: Any = None, metric: Factor | None = None
+) -> Chains:
+    """Chains that will be given a stored state need no `seed`, but must suit its `metric`."""
     placement, density = target.placement, unconfined(target)
+    count, layout = settings.chains, settings.layout
     if layout == "auto":
         several = len(placement.devices) > 1 or placement.accelerated
         together = several or (count >= MANY_CHAINS and density.traits.large)
         layout = "vectorized" if together else "threads"
     if layout == "threads" and placement.spans_hosts:
         raise Error("Chains that span processes cannot run on threads. Leave out `layout`.")
-    return Chains(density, count, seed, None if layout == "threads" else placement)
+    seed, dense = seed or np.random.SeedSequence(0), metric and isinstance(metric, Dense)
+    return Chains(density, count, seed, None if layout == "threads" else placement, dense)
 
 
-def initialise(target: Target, seed: int, count: int, layout: str, init: Init) -> Initialisation:
+def initialise(
+    target: Target, seed: int, settings: Settings, init: Init, reparameterise: bool = True
+) -> tuple[Setup, Sampler]:
     chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    rng, rescaled = (
-        np.random.default_rng(start_seed),
-        reparameterised(target, policy.by_differences(target.density)),
-    )
-    chains = make_chains(rescaled or target, count, layout, chain_seed)
+    rng, coupled = np.random.default_rng(start_seed), policy.by_differences(target.density)
+    rescaled = reparameterised(target, coupled) if reparameterise else None
+    chains = make_chains(rescaled or target, settings, chain_seed)
     own, (target, found, solver, sites) = target, _search(target, rescaled, chains, init, rng)
     best, start, chains.density = found.best, None, unconfined(target)
     if best.verdict is not Verdict.BAD_VALUE and not _is_improper(target, chains, best):
@@ -132,6 +169,8 @@ def initialise(target: Target, seed: int, count: int, layout: str, init: Init) -
             raise Error("The density is zero at `init`. Give values that the data allow.")
         raise failure(own, replace(best, position=target.declared(best.position)))
     chains.points = start.points
+    if start.at_mode:
+        target.require_precision(start.points.position)
     if target.layout.circular.any():
         centres = target.layout.centres(start.points.position.mean(axis=0))
         chains.density = chains.density.around(centres)
@@ -148,4 +187,5 @@ def initialise(target: Target, seed: int, count: int, layout: str, init: Init) -
         )
     code = "started_at_mode" if start.at_mode else "started_dispersed"
     findings.insert(0, decision(code, f"The chains started from {where}.", starts=found.starts))
-    return Initialisation(target, chains, start._replace(description=where), found, findings)
+    setup = Setup(target, found, where, start.at_mode and not sites, findings)
+    return setup, Sampler(chains, Warmup.begin(settings, start.metric, target.size))

@@ -15,7 +15,7 @@ from bayesjax.inference.multimodality import missed_modes
 from bayesjax.inference.optimisation import make_mode
 from bayesjax.mcmc import riemannian
 from bayesjax.mcmc.metropolis import Walk, Walker, independent_choices, walking
-from bayesjax.mcmc.sampler import Settings
+from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.optimize.search import Survey
 from bayesjax.options import (

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.core.findings import Finding, warning
+from bayesjax.core.findings import Finding, decision, warning
 from bayesjax.errors import Error
+from bayesjax.inference.checkpoints import Run
 from bayesjax.inference.divergences import CholeskyWatch, undefined_nearby
 from bayesjax.inference.initialisation import initialise, make_chains
 from bayesjax.inference.multimodality import missed_modes
 from bayesjax.inference.optimisation import make_mode
 from bayesjax.inference.progress import progress_bar
 from bayesjax.mcmc.chains import Chains
-from bayesjax.mcmc.journal import Journal
-from bayesjax.mcmc.sampler import Samples, Settings, doubled, extended, sample
+from bayesjax.mcmc.sampler import Sampler, Samples
+from bayesjax.mcmc.warmup import USUAL_ACCEPTANCE, Settings
 from bayesjax.options import (
     Stream,
     stream,
@@ -67,28 +68,39 @@ class _Run(NamedTuple):
 
     target: SiteTarget
     sampled: Target
-    chains: Chains
+    sampler: Sampler
     seed: int
     start: str
 
 
+def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
+    accept, thinning, findings = samples.tuning.target_accept, samples.thinning, []
+    if settings.target_accept is None and accept > USUAL_ACCEPTANCE:
+        text = f"The target acceptance rate was raised to {accept}, to avoid divergences."
+        findings.append(decision("smaller_steps", text, target_accept=accept))
+    if thinning > 1:
+        text = f"The chains mixed slowly, so they ran {thinning} transitions for each draw."
+        findings.append(decision("thinned", text, thinning=thinning))
+    return findings
+
+
 def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
     """Run on for as long as the checks ask, and report."""
-    target, sampled, chains, seed, start = run
-    model, rng = target.model, np.random.default_rng(stream(seed, Stream.EFFECTS))
-    undefined = undefined_nearby(sampled, chains, samples)
+    target, sampled, sampler, seed, start = run
+    model, chains = target.model, sampler.chains
     while True:
-        positions = sampled.lift(samples.positions, rng)
+        rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
+        positions, length = sampled.lift(samples.positions, rng), len(samples)
         draws = model.draws_at(positions, stream(seed, Stream.DISCRETE))
         diagnostics = _diagnose(model, chains, samples, draws, start)
-        length = positions.shape[1]
+        undefined = undefined_nearby(sampled, chains, samples)
         if (wanted := _wanted(diagnostics, length, settings)) > length:
             model.require_room(chains.count * (wanted + length))
-            samples = extended(chains, samples, wanted)
+            samples = sampler.extended(wanted)
         elif not undefined and needs_longer(
             diagnostics, chains.count * length, settings.max_thinning
         ):
-            samples = doubled(chains, samples)
+            samples = sampler.thinned()
         else:
             break
     findings = model.findings + undefined + check_chains(diagnostics, *positions.shape[:2])
@@ -103,6 +115,7 @@ def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
         names = ", ".join(map(repr, target.integrated))
         text = f"A failed inner search for {names} counts as a divergence."
         findings.append(warning("inner_search_failed", text, target.integrated))
+    findings += _adaptations(samples, settings)
     state = {
         "coordinates": coordinates_state(sampled),
         "chains": chains.state,
@@ -127,28 +140,25 @@ def nuts(
     settings: Settings,
     init: Init = None,
     progress: bool | None = None,
-    journal: Journal | None = None,
+    checkpoint: Run | None = None,
 ) -> Fit:
     target.model.require_priors()
     target.model.require_room(settings.chains * settings.draws)
     target, init = target.started(init)
-    sampled, chains, start, found, findings = initialise(
-        target, seed, settings.chains, settings.layout, init
+    setup, sampler = (
+        checkpoint.resume(target, init) if checkpoint else initialise(target, seed, settings, init)
     )
-    chains.journal, chains.watch = journal, CholeskyWatch(sampled, chains)
-    if start.at_mode:
-        sampled.require_precision(np.asarray(start.points.position))
+    (sampled, found, start, has_mode, findings), chains = setup, sampler.chains
+    chains.watch = CholeskyWatch(sampled, chains)
     with progress_bar(progress) as chains.report:
-        run = _Run(target, sampled, chains, seed, start.description)
-        fit = _finish(run, sample(chains, start.metric, settings), settings)
+        fit = _finish(_Run(target, sampled, sampler, seed, start), sampler.run(), settings)
     assert fit.sampler is not None
     positions = fit.sampler["samples"]["positions"]
     sampled.require_precision(positions)
-    rescaled = any(finding.code == "reparameterised" for finding in findings)
-    findings += missed_modes(sampled, [found.best, *found.others], positions)
+    findings = findings + missed_modes(sampled, [found.best, *found.others], positions)
     # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
     factor, found = found.best.factor, replace(found, best=replace(found.best, factor=None))
-    mode = make_mode(target, found, True, seed) if start.at_mode and not rescaled else None
+    mode = make_mode(target, found, True, seed) if has_mode else None
     return _with_search(fit, mode, findings, factor if mode else None)
 
 
@@ -160,8 +170,8 @@ def resumed(fit: Fit) -> tuple[Target, Chains, Samples]:
         )
     samples = Samples.restored(state["samples"])
     if sampled := with_coordinates(fit.source.get(), state["coordinates"]):
-        count = len(samples.positions)
-        chains = make_chains(sampled, count, state["layout"], np.random.SeedSequence(0))
+        settings = Settings(chains=len(samples.positions), layout=state["layout"])
+        chains = make_chains(sampled, settings, metric=samples.tuning.metric)
         chains.state = state["chains"]
         if chains.gives(samples.positions[:, -1], samples.stats.log_density[:, -1]):
             return sampled, chains, samples
@@ -175,8 +185,9 @@ def continued(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
     had, settings = samples.positions.shape[1], replace(settings, layout=fit.sampler["layout"])
     sampled.model.require_room(chains.count * (had + settings.draws))
     with progress_bar(progress) as chains.report:
-        run = _Run(fit.source.get(), sampled, chains, fit.seed, fit.diagnostics.start)
-        longer = _finish(run, extended(chains, samples, had + settings.draws), settings)
+        sampler = Sampler.following(chains, samples)
+        run = _Run(fit.source.get(), sampled, sampler, fit.seed, fit.diagnostics.start)
+        longer = _finish(run, sampler.extended(had + settings.draws), settings)
     # Sites that are drawn given the chains keep the values that they had.
     longer.positions[:, :had] = fit.positions
     for name, array in longer.draws.items():

@@ -1,6 +1,6 @@
 """NUTS on many data sets at once, from their Laplace approximations.
 
-Every data set has its own chains, dense metric and step size, and all follow one short schedule.
+Every data set has its own chains, dense metric and step size, and all follow one short warm-up.
 Whatever that is too short for will fail its checks, and can then be fitted alone.
 """
 
@@ -17,15 +17,14 @@ from jax import Array, lax
 
 from bayesjax.density import Density, log_window, within_half_turn
 from bayesjax.linalg.factors import Dense
-from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
+from bayesjax.mcmc.chains import Window
+from bayesjax.mcmc.kernel import Control, Point, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
-from bayesjax.mcmc.sampler import Settings, settled_step
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 
 CAPACITY = 50  # transitions in one call
 _TARGET = 0.85  # a little cautious, since a divergence means fitting again
-# Transitions, the gain of the step size, and whether the metric learns from them.
-_WARMUP = [(12, 1.5, False), (30, 0.6, True), (50, 0.3, True), (25, 0.25, False)]
+_WINDOWS = 2  # at most, since the slowest data set holds up the others
 
 
 @dataclass(frozen=True)
@@ -75,33 +74,26 @@ def sample_batch(
     points: Point,
     factors: np.ndarray,
     settings: Settings,
-) -> tuple[np.ndarray, Stats]:
-    """Draws and their statistics by (data set, chain, draw). `advance(packed, factors)` is the
+) -> Window:
+    """Draws by (data set, chain, draw). `advance(packed, factors)` is the
     compiled `Advance`, and `points` are the starts."""
     count, chains, size = points.position.shape
     seeds, done = rng.integers(2**53, size=(count, chains)), 0
-    step_size, target = np.full(count, size**-0.25), settings.target_accept or _TARGET
+    settings = replace(settings, target_accept=settings.target_accept or _TARGET)
+    warmup = replace(Warmup.begin(settings, Dense(factors), size), most_windows=_WINDOWS)
 
-    def run(length: int, gain: float, depth: int) -> tuple[Point, Stats]:
+    def run(length: int, gain: float) -> Window:
         nonlocal points, done
-        parts, steps = [], step_size[:, None]
+        metric, step_size, target, depth = warmup.tuning
+        parts, steps = [], np.reshape(step_size, (-1, 1))
         for start in range(0, length, CAPACITY):
             control = Control(min(CAPACITY, length - start), depth, steps, gain, target)
             momenta = rng.standard_normal((count, chains, CAPACITY, size))
-            parts.append(
-                advance(pack(points, control, seeds, done, momenta), factors)[:, :, : control.count]
-            )
+            rows = advance(pack(points, control, seeds, done, momenta), *metric)
+            parts.append(rows[:, :, : control.count])
             (points, _, steps), done = unpack(parts[-1][:, :, -1], size), done + control.count
-        return unpack(np.concatenate(parts, axis=2), size)[:2]
+        return Window.of(np.concatenate(parts, axis=2), size)
 
-    longer = max(settings.warmup - sum(window[0] for window in _WARMUP), 0)
-    for index, (length, gain, learns) in enumerate(_WARMUP):
-        seen, stats = run(
-            length * -(-4 // chains) + longer * (index == 2), gain, min(settings.max_depth, 7)
-        )
-        step_size = settled_step(stats.step_size)
-        if learns:
-            pooled = (array.reshape(count, -1, size) for array in (seen.position, seen.gradient))
-            factors = metrics.update(Dense(factors), *pooled)[0].matrix  # type: ignore[union-attr]
-    seen, stats = run(settings.draws, 0.0, settings.max_depth)
-    return seen.position, stats
+    while warmup.stage is not Stage.DONE:
+        warmup = warmup.after(run(*warmup.next_window()))
+    return run(settings.draws, 0.0)

@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.density import Density, slopes_by_row, window_centres, within_half_turn
 from bayesjax.devices import Placement
 from bayesjax.execution import Compiled, in_batches, in_parallel
-from bayesjax.linalg.factors import Factor
+from bayesjax.linalg.factors import Dense, Factor, LowRank
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.journal import Journal
 from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
 
@@ -35,13 +35,56 @@ class Window(NamedTuple):
     positions: np.ndarray
     gradients: np.ndarray
     stats: Stats
+    step_sizes: np.ndarray  # for the transition after each
+
+    @classmethod
+    def of(cls, rows: np.ndarray, size: int) -> Window:
+        """From the rows that the kernel returns."""
+        points, stats, following = unpack(rows, size)
+        return cls(points.position, points.gradient, stats, following)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Window]) -> Window:
+        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *a: np.hstack(a), *parts)
+
+    @property
+    def last(self) -> Point:
+        positions, gradients, stats, _ = self
+        return Point(positions[..., -1, :], stats.log_density[..., -1], gradients[..., -1, :])
+
+
+class Chunk(NamedTuple):
+    """The transitions of one call, the index of the `first`, and the state of the chains after."""
+
+    first: int
+    window: Window
+    chains: dict[str, Any]
+
+    @property
+    def state(self) -> list[Any]:
+        return [self.first, *self.window, self.chains]
+
+    @classmethod
+    def restored(cls, state: list[Any]) -> Chunk:
+        first, positions, gradients, stats, step_sizes, chains = state
+        return cls(first, Window(positions, gradients, Stats(*stats), step_sizes), chains)
 
 
 class Tuning(NamedTuple):
     metric: Factor
-    step_size: float
+    step_size: Any
     target_accept: float
     max_depth: int
+
+    @property
+    def state(self) -> list[Any]:
+        """As plain values."""
+        return [list(self.metric), *self[1:]]
+
+    @classmethod
+    def restored(cls, state: list[Any]) -> Tuning:
+        metric, *rest = state
+        return cls((Dense if len(metric) == 1 else LowRank)(*metric), *rest)
 
 
 class _Threads:
@@ -110,13 +153,14 @@ class Chains:
         count: int,
         seed: np.random.SeedSequence,
         placement: Placement | None = None,
+        dense: bool | None = None,
     ) -> None:
         self.density, self.count, self.size = density, count, density.size
-        self.dense = policy.dense_metric(density)
+        self.dense = policy.dense_metric(density) if dense is None else dense
         self.points = Point(None, None, None)  # with a row for each chain
         self.report: Callable[[int, int | None], None] = lambda done, total: None
         self.watch: Callable[[Window, Tuning], None] = lambda window, tuning: None  # of warm-up
-        self.journal: Journal | None = None
+        self.record: Callable[[Chunk], None] | None = None
         self.transitions = self.gradient_evaluations = 0
         self._streams = [np.random.default_rng(child) for child in seed.spawn(count)]
         self._seeds = np.array([stream.integers(2**53) for stream in self._streams])
@@ -198,46 +242,48 @@ class Chains:
             self._pace = max((time.perf_counter() - began) / control.count, self._pace / 8)
         return rows[: self.count]
 
-    def chunks(self, length: int, tuning: Tuning, gain: float = 0.0) -> Iterator[Window]:
-        """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`."""
-        self._runner.kernel.wait()
-        step_sizes = np.full(self.count, tuning.step_size)
-        while length > 0:
-            occasion = [self.transitions, length, gain, tuning.target_accept, tuning.max_depth]
-            if self.journal and (rows := self.journal.recall(occasion)) is not None:
-                if not self.gives(*unpack(rows[:, -1], self.size)[0][:2]):
-                    raise self.journal.other_course()
-                for chain in range(self.count):
-                    self._streams[chain].standard_normal((rows.shape[1], self.size))
-            else:
-                count = min(
-                    max(_CHUNK_SECONDS / max(self._pace, 1e-9), 1), length, self._runner.capacity
-                )
-                control = Control(
-                    int(count), tuning.max_depth, step_sizes, gain, tuning.target_accept
-                )
-                rows = self._advance(control, tuning.metric)
-                if self.journal:
-                    self.journal.record(occasion, rows)
-            points, stats, following = unpack(rows, self.size)
-            self.points, step_sizes = Point(*(part[:, -1] for part in points)), following[:, -1]
-            length -= rows.shape[1]
-            self.transitions += rows.shape[1]
-            self.gradient_evaluations += int(stats.n_steps.sum())
-            yield Window(points.position, points.gradient, stats)
+    def _move(self, window: Window) -> None:
+        self.points = window.last
+        self.transitions += window.positions.shape[1]
+        self.gradient_evaluations += int(window.stats.n_steps.sum())
 
-    def adapt(self, length: int, tuning: Tuning, gain: float) -> Window:
-        """The chunks of `length` warm-up transitions, joined. Angles are then centred on them."""
-        parts = []
-        for part in self.chunks(length, tuning, gain):
+    def moved(self, window: Window) -> Chunk:
+        """Go to the end of transitions that were made elsewhere."""
+        first = self.transitions
+        self._move(window)
+        return Chunk(first, window, self.state)
+
+    def chunks(
+        self, length: int, tuning: Tuning, gain: float = 0.0, step_sizes: Any = None
+    ) -> Iterator[tuple[int, Window]]:
+        """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`.
+        Yields each chunk after the index of its first transition."""
+        self._runner.kernel.wait()
+        step_sizes = np.full(self.count, tuning.step_size) if step_sizes is None else step_sizes
+        while length > 0:
+            timed = max(_CHUNK_SECONDS / max(self._pace, 1e-9), 1)
+            count, first = int(min(timed, length, self._runner.capacity)), self.transitions
+            control = Control(count, tuning.max_depth, step_sizes, gain, tuning.target_accept)
+            window = Window.of(self._advance(control, tuning.metric), self.size)
+            step_sizes, length = window.step_sizes[:, -1], length - count
+            # Whoever takes the chunk has it before the chains move on, in case of Ctrl-C.
+            yield first, window
+            self._move(window)
+            if self.record:  # Only warm-up learns from gradients.
+                kept = window if gain else window._replace(gradients=window.gradients[:, :0])
+                self.record(Chunk(first, kept, self.state))
+
+    def adapt(
+        self, length: int, tuning: Tuning, gain: float, done: Sequence[Window] = ()
+    ) -> Window:
+        """A window of `length` warm-up transitions, some of which may be `done` already. Angles are
+        then centred on it."""
+        parts, left = list(done), length - sum(part.positions.shape[1] for part in done)
+        steps = done[-1].step_sizes[:, -1] if done else None
+        for first, part in self.chunks(left, tuning, gain, steps):
             parts.append(part)
-            self.report(self.transitions, None)
-        window = parts[0]
-        if len(parts) > 1:
-            positions, gradients, stats = zip(*parts)
-            window = Window(
-                np.hstack(positions), np.hstack(gradients), Stats(*map(np.hstack, zip(*stats)))
-            )
+            self.report(first + part.positions.shape[1], None)
+        window = Window.joined(parts)
         self.watch(window, tuning)
         return window if self.density.centres is None else self._recentred(window)
 

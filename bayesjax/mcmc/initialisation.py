@@ -27,7 +27,6 @@ class Start(NamedTuple):
     points: Point  # with a row for each chain
     metric: Factor
     at_mode: bool
-    description: str = ""
 
 
 def _laplace_metric(chains: Chains, spread: np.ndarray, factor: np.ndarray | None) -> Factor:

@@ -288,7 +288,7 @@ def unpack(rows: np.ndarray, size: int) -> tuple[Point, Stats, np.ndarray]:
     )
 
 
-class Chunk(NamedTuple):
+class Packed(NamedTuple):
     """What `pack` packed."""
 
     seed: Any
@@ -298,7 +298,7 @@ class Chunk(NamedTuple):
     vectors: Any
 
     @classmethod
-    def unpack(cls, packed: Array, size: int) -> Chunk:
+    def unpack(cls, packed: Array, size: int) -> Packed:
         seed, first, log_density, *settings = packed[:_HEADER]
         vectors, control = packed[_HEADER:].reshape(-1, size), Control(*settings)
         control = control._replace(max_depth=control.max_depth.astype(np.int32))
@@ -328,7 +328,7 @@ def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
     With a step size of zero the rows are positions instead, each a start of its own.
     Returns a row for each: its position, its gradient, its `Stats` and the next step size.
     """
-    chunk = Chunk.unpack(packed, density.size)
+    chunk = Packed.unpack(packed, density.size)
 
     def advance(index: Array, state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         (point, rows, step_size), vector = state, chunk.vector(index)

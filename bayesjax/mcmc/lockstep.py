@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from bayesjax.density import Density
 from bayesjax.linalg.factors import Factor
-from bayesjax.mcmc.kernel import Builder, Chunk, Point, Subtree, Tree, empty_checkpoints, select
+from bayesjax.mcmc.kernel import Builder, Packed, Point, Subtree, Tree, empty_checkpoints, select
 
 
 class _Lane(NamedTuple):
@@ -43,7 +43,7 @@ class _State(NamedTuple):
 
 class _Chain:
     def __init__(self, packed: Array, density: Density, metric: Factor) -> None:
-        self.chunk, self.density, self.metric = Chunk.unpack(packed, density.size), density, metric
+        self.chunk, self.density, self.metric = Packed.unpack(packed, density.size), density, metric
 
     def _builder(self, index: Array, step_size: Array, start_energy: Any = None) -> Builder:
         control = self.chunk.control._replace(step_size=step_size)

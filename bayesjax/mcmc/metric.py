@@ -67,10 +67,10 @@ def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
 def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> float:
     """How far the whitened draws are from Gaussian with unit covariance: the Fisher divergence of
     the worst coordinate, from 0 for a perfect fit to about 1 for none."""
-    whitened = metric.solve(draws - draws.mean(axis=0))
-    forces = metric.apply_transposed(gradients - gradients.mean(axis=0))
-    total = np.sum(whitened**2 + forces**2, axis=0)
-    return float(np.max(np.sum((whitened + forces) ** 2, axis=0) / np.maximum(total, 1e-300)))
+    whitened = metric.solve(draws - draws.mean(axis=-2, keepdims=True))
+    forces = metric.apply_transposed(gradients - gradients.mean(axis=-2, keepdims=True))
+    total = np.sum(whitened**2 + forces**2, axis=-2)
+    return float(np.max(np.sum((whitened + forces) ** 2, axis=-2) / np.maximum(total, 1e-300)))
 
 
 def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Factor, float]:

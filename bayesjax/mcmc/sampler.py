@@ -1,233 +1,177 @@
-"""Warm-up and sampling.
-
-Warm-up is as short as what it sees allows. Windows of doubling length refine one metric and one
-step size from all chains together, until the metric stops changing and the chains have mixed.
-Divergences shrink the step, and if they appear while sampling, those draws become warm-up too.
-"""
+"""Run chains through their warm-up and collect their draws, in a way that can stop and go on."""
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bayesjax.linalg.factors import Dense, Factor, LowRank
-from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.chains import Chains, Tuning, Window
+from bayesjax.mcmc.chains import Chains, Chunk, Tuning, Window
 from bayesjax.mcmc.kernel import Stats
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 
-_TARGETS = (0.8, 0.9, 0.95, 0.99)  # acceptance rates, raised in turn by divergences
-_WINDOWS = (25, 50, 100, 200, 400)  # transitions for each of four chains
-# Mismatches with a Gaussian: below the first the metric needs no more work; above the second, steps
-# of the usual size diverge now and then; above the third, no one metric fits.
-_GAUSSIAN, _SKEWED, _FUNNEL = 0.05, 0.2, 0.5
-_DEEP = 128  # mean steps of a transition, past which a smaller step costs more than it mends
-
-
-@dataclass(frozen=True)
-class Settings:
-    chains: int = 4
-    draws: int = 1000
-    warmup: int = 0  # the least number of transitions
-    target_accept: float | None = None
-    max_depth: int = 10
-    max_thinning: int = 8
-    target_ess: float | None = None
-    max_draws: int = 100_000
-    layout: str = "auto"
+_LOOKS = (500, 1000)  # draws after which divergences are looked at, whatever the chunks' timing
 
 
 @dataclass(frozen=True)
 class Samples:
     positions: np.ndarray  # (chain, draw, coordinate)
-    stats: Stats
+    stats: Stats  # A draw's `diverging` counts all the transitions on the way to it.
     tuning: Tuning
     warmup: int
     thinning: int  # transitions for each draw
     interrupted: bool = False
 
+    def __len__(self) -> int:
+        return self.positions.shape[1]
+
+    def first(self, count: int) -> Samples:
+        stats = Stats(*(column[:, :count] for column in self.stats))
+        return replace(self, positions=self.positions[:, :count], stats=stats)
+
     @property
     def state(self) -> dict[str, Any]:
         """As plain values."""
-        metric, *tuning = self.tuning
-        return {**vars(self), "stats": list(self.stats), "tuning": [list(metric), *tuning]}
+        return {**vars(self), "stats": list(self.stats), "tuning": self.tuning.state}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Samples:
-        metric, *rest = state["tuning"]
-        tuning = Tuning((Dense if len(metric) == 1 else LowRank)(*metric), *rest)
-        return cls(**{**state, "stats": Stats(*state["stats"]), "tuning": tuning})
+        stats, tuning = Stats(*state["stats"]), Tuning.restored(state["tuning"])
+        return replace(cls(**state), stats=stats, tuning=tuning)
 
 
-def _pooled(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1, array.shape[-1])
+class Sampler:
+    """`save(state)` is called at each decision, and `chains.record` after each chunk between them.
+    The last state and the chunks so far are all that `restored` needs.
 
+    After Ctrl-C, the methods return the draws so far, if there are any.
+    """
 
-def settled_step(sizes: np.ndarray) -> np.ndarray:
-    """From (..., chain, transition): the typical step size, once they have had time to settle."""
-    return np.exp(np.median(np.log(sizes[..., sizes.shape[-1] // 3 :]).mean(axis=-1), axis=-1))
+    def __init__(self, chains: Chains, warmup: Warmup) -> None:
+        self.chains, self.warmup = chains, warmup
+        self.save: Callable[[dict[str, Any]], None] = lambda state: None
+        self._window: list[Window] = []  # the chunks of the present window of warm-up
+        self._looks: list[int] = []
+        # Draw k is that of transition `origin + (k + 1) * thinning - 1`.
+        self._store, self._origin = self._empty(0, 1, 0), 0
+        self._spare = self._store  # draws that are being replaced
 
+    @classmethod
+    def following(cls, chains: Chains, samples: Samples) -> Sampler:
+        """To go on from finished draws."""
+        sampler = cls(chains, Warmup(Settings(), samples.tuning, Stage.DONE))
+        sampler._store = replace(samples, interrupted=False)
+        sampler._origin = chains.transitions - len(samples) * samples.thinning
+        return sampler
 
-def _step_size(window: Window) -> float:
-    return float(settled_step(window.stats.step_size))
+    @classmethod
+    def restored(
+        cls, chains: Chains, settings: Settings, state: dict[str, Any], chunks: Iterable[Chunk]
+    ) -> Sampler:
+        """`chunks` are the recorded ones, in order."""
+        sampler = cls(chains, Warmup.restored(settings, state["warmup"]))
+        chains.state, drawing = state["chains"], sampler.warmup.stage is Stage.DONE
+        sampler._looks, sampler._origin, saved = state["looks"], state["origin"], chains.transitions
+        sampler._store = sampler._empty(state["draws"], state["thinning"], state["origin"])
+        for chunk in chunks:
+            if drawing and chunk.first >= sampler._origin:
+                sampler._keep(chunk.first, chunk.window)
+            elif chunk.first >= saved:
+                sampler._window.append(chunk.window)
+            if chunk.first >= saved:
+                chains.state = chunk.chains
+        return sampler
 
+    @property
+    def state(self) -> dict[str, Any]:
+        return {
+            "warmup": self.warmup.state, "chains": self.chains.state, "looks": self._looks,
+            "origin": self._origin, "draws": len(self._store), "thinning": self._store.thinning,
+        }  # fmt: skip
 
-def _has_mixed(window: Window, metric: Factor) -> bool:
-    """Whether the halves of all chains agree, in every whitened coordinate and in log density."""
-    chains, length, size = window.positions.shape
-    whitened = metric.solve(_pooled(window.positions - window.positions[0, 0]))
-    values = np.column_stack([whitened, window.stats.log_density.ravel()])
-    halves = values.reshape(chains, length, -1)[:, length % 2 :].reshape(
-        2 * chains, length // 2, -1
-    )
-    # The ratio is about 1 / ESS of a half, and its largest value grows with the dimension.
-    allowed = 0.1 * (1 + 0.3 * np.log(size))
-    return bool(
-        np.all(halves.mean(axis=1).var(axis=0) <= allowed * halves.var(axis=1).mean(axis=0))
-    )
-
-
-def _diverges(stats: Stats) -> bool:
-    """Whether up to eight chains had any divergence, or more had them as often."""
-    return bool(stats.diverging.sum() > (len(stats.diverging) - 1) // 8)
-
-
-def _cautious(tuning: Tuning, stats: Stats, settings: Settings) -> Tuning:
-    """The next target acceptance rate, if there is one and the user has left it to us."""
-    higher = [target for target in _TARGETS if target > tuning.target_accept]
-    if settings.target_accept is not None or not higher or stats.n_steps.mean() > _DEEP:
-        return tuning
-    return tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
-
-
-def _tune_step(chains: Chains, tuning: Tuning, length: int) -> tuple[Tuning, Window]:
-    # Near a target of 1 the acceptance rate hardly responds, so the gain must be larger.
-    window = chains.adapt(length, tuning, gain=0.06 / (1 - tuning.target_accept) ** 0.75)
-    return tuning._replace(step_size=_step_size(window)), window
-
-
-def _learn_metric(
-    chains: Chains, tuning: Tuning, settings: Settings
-) -> tuple[Tuning, Window, float]:
-    """Run windows until the metric has settled. Returns the last, and its mismatch."""
-    stretch, index = _stretch(chains), 0
-    while True:
-        length = stretch * _WINDOWS[min(index, len(_WINDOWS) - 1)]
-        window = chains.adapt(length, tuning, gain=0.6 if index < 2 else 0.3)
-        draws, gradients = _pooled(window.positions), _pooled(window.gradients)
-        metric, change = metrics.update(tuning.metric, draws, gradients)
-        mismatch = metrics.mismatch(metric, draws, gradients)
-        depth = min(settings.max_depth, 7 + index)
-        tuning = tuning._replace(metric=metric, step_size=_step_size(window), max_depth=depth)
-        if change > 10 and chains.transitions < 300 * stretch:
-            continue  # still travelling: short windows forget the way here sooner
-        index += 1
-        if mismatch < _GAUSSIAN:  # The estimate is then exact, and NUTS mixes in a few transitions.
-            settled = change < 3
-        else:
-            settled = change < 2 and index > 1 + (mismatch > _FUNNEL) and _has_mixed(window, metric)
-        if (settled or index >= len(_WINDOWS)) and chains.transitions >= settings.warmup:
-            return tuning._replace(max_depth=settings.max_depth), window, mismatch
-
-
-def _stretch(chains: Chains) -> int:
-    """Fewer than four chains need longer windows to learn as much."""
-    return -(-4 // chains.count)
-
-
-def warm_up(chains: Chains, metric: Factor, settings: Settings) -> Tuning:
-    """Adapt the metric and the step size, leaving the chains in the typical set."""
-    target = settings.target_accept or _TARGETS[0]
-    # Until the metric is known, long trajectories cost much and teach little.
-    tuning = Tuning(metric, chains.size**-0.25, target, min(settings.max_depth, 5))
-    tuning = tuning._replace(step_size=_step_size(chains.adapt(12, tuning, gain=1.5)))
-    tuning, window, mismatch = _learn_metric(chains, tuning, settings)
-    if mismatch > _SKEWED:
-        tuning = _cautious(tuning, window.stats, settings)
-    if mismatch > _FUNNEL and _diverges(window.stats):
-        tuning = _cautious(tuning, window.stats, settings)
-    length = _stretch(chains) * (20 if mismatch < _GAUSSIAN else 50)
-    while True:
-        tuning, window = _tune_step(chains, tuning, length)
-        safer = _cautious(tuning, window.stats, settings)
-        if safer is tuning or not _diverges(window.stats):
-            return tuning
-        tuning = safer
-
-
-def _collect(chains: Chains, tuning: Tuning, store: Samples, span: range) -> int:
-    """Fill these draws of `store`, keeping one transition in `store.thinning`. Returns where it
-    stopped, which is early after Ctrl-C. A draw's `diverging` counts all those on the way to it."""
-    filled, every, pending = span.start, store.thinning, np.zeros((chains.count, 0))
-    with contextlib.suppress(KeyboardInterrupt):
-        for window in chains.chunks(every * len(span), tuning):
-            kept = slice(every - 1 - pending.shape[1], None, every)
-            pending = np.hstack([pending, window.stats.diverging])
-            count = pending.shape[1] // every
-            target = slice(filled, filled + count)
-            store.positions[:, target] = window.positions[:, kept]
-            for column, values in zip(store.stats, window.stats):
-                column[:, target] = values[:, kept]
-            whole, pending = np.hsplit(pending, [count * every])
-            store.stats.diverging[:, target] = whole.reshape(chains.count, count, every).sum(axis=2)
-            filled += count
-            chains.report(filled, store.positions.shape[1])
-    return filled
-
-
-def _empty(chains: Chains, draws: int, tuning: Tuning, warmup: int, thinning: int) -> Samples:
-    stats = Stats(*np.empty((len(Stats._fields), chains.count, draws)))
-    return Samples(np.empty((chains.count, draws, chains.size)), stats, tuning, warmup, thinning)
-
-
-def _first(samples: Samples, count: int) -> Samples:
-    stats = Stats(*(column[:, :count] for column in samples.stats))
-    return replace(samples, positions=samples.positions[:, :count], stats=stats)
-
-
-def sample(chains: Chains, metric: Factor, settings: Settings) -> Samples:
-    """Warm up and draw. After Ctrl-C, the result holds the draws so far, if there are any."""
-    tuning = warm_up(chains, metric, settings)
-    while True:
-        samples = _empty(chains, settings.draws, tuning, chains.transitions, 1)
-        # Looking at fixed points, not after every chunk, keeps the result independent of timing.
-        for start, stop in [(0, 500), (500, 1000), (1000, settings.draws)]:
-            span = range(min(start, settings.draws), min(stop, settings.draws))
-            so_far = _first(samples, filled := _collect(chains, tuning, samples, span))
-            if not filled:
-                raise KeyboardInterrupt
-            if filled < span.stop or start == 1000:
-                return replace(so_far, interrupted=filled < span.stop)
-            if _diverges(so_far.stats):
-                tuning = _cautious(tuning, so_far.stats, settings)
-                if tuning is not samples.tuning:
-                    break
+    def run(self) -> Samples:
+        """Warm up and draw."""
         try:
-            tuning = _tune_step(chains, tuning, 50)[0]
+            while (
+                self.warmup.stage is not Stage.DONE
+                or self._filled < len(self._store)
+                or self._looks
+            ):
+                self._draw() if self.warmup.stage is Stage.DONE else self._adapt()
         except KeyboardInterrupt:
-            return replace(so_far, interrupted=True)
+            best = max(self._store.first(self._filled), self._spare, key=len)
+            if not len(best):
+                raise
+            return replace(best, interrupted=True)
+        self._spare = self._empty(0, 1, 0)
+        return self._store
 
+    def extended(self, draws: int) -> Samples:
+        """The same draws, and then more, up to `draws` in each chain."""
+        return self._regrown(draws, 1)
 
-def doubled(chains: Chains, samples: Samples) -> Samples:
-    """As many draws from a run of twice the length: every other one so far, and then new ones."""
-    draws = samples.positions.shape[1]
-    longer = _empty(chains, draws, samples.tuning, samples.warmup, 2 * samples.thinning)
-    half = draws // 2
-    for old, new in zip([samples.positions, *samples.stats], [longer.positions, *longer.stats]):
-        new[:, :half] = old[:, 1::2]
-    longer.stats.diverging[:, :half] += samples.stats.diverging[:, : 2 * half : 2]
-    if _collect(chains, samples.tuning, longer, range(half, draws)) < draws:
-        return replace(samples, interrupted=True)
-    return longer
+    def thinned(self) -> Samples:
+        """As many draws from a run of twice the length: every other one so far, then new ones."""
+        return self._regrown(len(self._store), 2)
 
+    def _regrown(self, draws: int, every: int) -> Samples:
+        old = self._spare = self._store
+        self._store = self._empty(draws, every * old.thinning, old.warmup)
+        self._put(0, every, old.positions, old.stats)
+        self.save(self.state)
+        return self.run()
 
-def extended(chains: Chains, samples: Samples, draws: int) -> Samples:
-    """The same draws, and then more, up to `draws` in each chain."""
-    had = samples.positions.shape[1]
-    longer = _empty(chains, draws, samples.tuning, samples.warmup, samples.thinning)
-    for old, new in zip([samples.positions, *samples.stats], [longer.positions, *longer.stats]):
-        new[:, :had] = old
-    filled = _collect(chains, samples.tuning, longer, range(had, draws))
-    return replace(_first(longer, filled), interrupted=filled < draws)
+    def _empty(self, draws: int, thinning: int, warmup: int) -> Samples:
+        shape = self.chains.count, draws
+        stats = Stats(*np.zeros((len(Stats._fields), *shape)))
+        positions = np.empty((*shape, self.chains.size))
+        return Samples(positions, stats, self.warmup.tuning, warmup, thinning)
+
+    @property
+    def _filled(self) -> int:
+        return min(
+            (self.chains.transitions - self._origin) // self._store.thinning, len(self._store)
+        )
+
+    def _put(self, first: int, every: int, positions: np.ndarray, stats: Stats) -> None:
+        """Store one in `every` of some consecutive states, which `first` others came before."""
+        store, kept = self._store, slice((-first - 1) % every, None, every)
+        slots = (first + np.arange(positions.shape[1])) // every
+        places = slice(first // every, (first + positions.shape[1]) // every)
+        store.positions[:, places] = positions[:, kept]
+        for column, values in zip(store.stats, stats):
+            if column is not store.stats.diverging:
+                column[:, places] = values[:, kept]
+        chains, steps = np.nonzero(stats.diverging)
+        np.add.at(store.stats.diverging, (chains, slots[steps]), stats.diverging[chains, steps])
+
+    def _keep(self, first: int, window: Window) -> None:
+        self._put(first - self._origin, self._store.thinning, window.positions, window.stats)
+
+    def _adapt(self) -> None:
+        length, gain = self.warmup.next_window()
+        window = self.chains.adapt(length, self.warmup.tuning, gain, self._window)
+        self.warmup, self._window = self.warmup.after(window), []
+        if self.warmup.stage is Stage.DONE:
+            draws, self._origin = self.warmup.settings.draws, self.chains.transitions
+            self._store = self._empty(draws, 1, self._origin)
+            self._looks = sorted({min(look, draws) for look in _LOOKS})
+        self.save(self.state)
+
+    def _draw(self) -> None:
+        """Up to the next look at divergences, or to the end."""
+        chains, store = self.chains, self._store
+        stop = self._looks[0] if self._looks else len(store)
+        left = self._origin + stop * store.thinning - chains.transitions
+        for first, window in chains.chunks(left, store.tuning):
+            self._keep(first, window)
+            done = first + window.positions.shape[1] - self._origin
+            chains.report(done // store.thinning, len(store))
+        if self._looks:
+            self._looks, so_far = self._looks[1:], store.first(stop)
+            self.warmup = self.warmup.after_draws(so_far.stats)
+            if self.warmup.stage is not Stage.DONE:
+                self._spare, self._store, self._looks = so_far, self._empty(0, 1, 0), []
+            self.save(self.state)

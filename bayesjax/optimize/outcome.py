@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -55,6 +55,16 @@ class Outcome:
     out_of_steps: bool = False
     definite: bool = True  # whether the Hessian is that of a maximum, as it stands
     circular: Any = False  # which coordinates are angles
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """As plain values."""
+        return {**vars(self), "verdict": self.verdict.name}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Outcome:
+        history = [(name, rows) for name, rows in state["history"]]
+        return replace(cls(**state), verdict=Verdict[state["verdict"]], history=history)
 
     @property
     def found(self) -> bool:
