@@ -16,11 +16,8 @@ from bayesjax.api.metropolis import metropolis
 from bayesjax.api.model import Model, from_log_density, model, prior_predictive
 from bayesjax.api.nuts import nuts
 from bayesjax.api.variational import variational
-from bayesjax.compat import VERSION
 from bayesjax.core.findings import Finding
 from bayesjax.core.pickling import restore
-from bayesjax.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
-from bayesjax.execution import enable_cache
 from bayesjax.frontend.datasets import shared
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.posterior import Posterior
@@ -33,6 +30,9 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.migration import register_old_names
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
+from bayesjax.runtime.compat import VERSION
+from bayesjax.runtime.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
+from bayesjax.runtime.execution import enable_cache
 
 __version__ = VERSION
 _restore = restore  # the one name that pickles hold

@@ -92,7 +92,7 @@ def bare():
     lowered for CUDA."""
     for package in ("arviz", "blackjax"):
         sys.modules[package] = None
-    from bayesjax import devices, execution
+    from bayesjax.runtime import devices, execution
     from tests.test_gpu import Checks
 
     devices.Placement.accelerated = True

@@ -12,7 +12,7 @@ from numpyro.infer.reparam import CircularReparam
 from scipy import special, stats
 
 import bayesjax as bj
-from bayesjax.density import Kind, log_window
+from bayesjax.core.density import Kind, log_window
 
 RNG = np.random.default_rng(0)
 SPREAD = stats.vonmises(4).rvs(10, random_state=0)

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
-from bayesjax.devices import Placement
 from bayesjax.mcmc import chains
+from bayesjax.runtime.devices import Placement
 from tests.problems import (
     EFFECTS,
     ERRORS,

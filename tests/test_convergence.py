@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bayesjax.errors import Error
 from bayesjax.results.convergence import MIN_DRAWS, convergence, ebfmi, ess_mean
+from bayesjax.runtime.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 module = importlib.import_module("bayesjax.results.convergence")

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bayesjax.errors import Error
 from bayesjax.results.export import to_arviz
+from bayesjax.runtime.errors import Error
 
 az = pytest.importorskip("arviz")
 

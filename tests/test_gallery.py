@@ -15,6 +15,7 @@ from numpyro.infer.util import potential_energy
 from numpyro.ops.indexing import Vindex
 
 import bayesjax as bj
+from bayesjax.core.density import split
 
 N = dist.Normal
 RNG = np.random.default_rng(0)
@@ -198,7 +199,7 @@ def numpyros(model, posterior):
         model = enum(model, -3)
 
     def log_density(position):
-        pieces = bj.density.split(position, posterior.target().layout.shapes)
+        pieces = split(position, posterior.target().layout.shapes)
         params = {
             site.name: piece for site, piece in zip(posterior.target().model.trace.latents, pieces)
         }

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
-from bayesjax.devices import Placement
 from bayesjax.mcmc import metric
 from bayesjax.mcmc.chains import Chains, Tuning
 from bayesjax.results.convergence import convergence
+from bayesjax.runtime.devices import Placement
 from tests.problems import assert_moments, skewed, skewed_truth
 
 

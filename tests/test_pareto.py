@@ -4,7 +4,7 @@ from arviz_stats.base import array_stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from bayesjax.approximate.pareto import smooth_weights
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

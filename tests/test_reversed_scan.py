@@ -9,7 +9,7 @@ from numpyro.infer import log_likelihood
 
 import bayesjax as bj
 from bayesjax import dist
-from bayesjax.compat import SCAN_STACKS_BY_POSITION
+from bayesjax.runtime.compat import SCAN_STACKS_BY_POSITION
 from tests.problems import assert_moments
 
 pytestmark = [

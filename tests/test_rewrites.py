@@ -10,7 +10,7 @@ from scipy import special
 
 import bayesjax as bj
 from bayesjax import dist
-from bayesjax.density import Rows
+from bayesjax.core.density import Rows
 from bayesjax.graph.special import betaln
 from bayesjax.optimize.solver import slopes_of
 from tests.problems import flat, logistic

@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from bayesjax.errors import Error
 from bayesjax.results.convergence import convergence, ess_mean
 from bayesjax.results.summary import (
     element_labels,
@@ -14,6 +13,7 @@ from bayesjax.results.summary import (
     summarise,
     text_table,
 )
+from bayesjax.runtime.errors import Error
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 module = importlib.import_module("bayesjax.results.summary")

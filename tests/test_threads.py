@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
-from bayesjax.execution import Compiled, cores
+from bayesjax.runtime.execution import Compiled, cores
 
 FORK = """if True:
     import multiprocessing, sys

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bayesjax.execution import serial_blas
 from bayesjax.inference import comparison
-from bayesjax.options import checked_names, require_choice, require_names, resolve_seed
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init, ModelTarget
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.comparison import Comparison
 from bayesjax.results.result import announced
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_choice, require_names, resolve_seed
 
 
 @checked_names

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import Error
-from bayesjax.execution import serial_blas
 from bayesjax.inference import evidence as inference
-from bayesjax.options import checked_names, require_choice, resolve_seed
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_choice, resolve_seed
 from bayesjax.storage.records import Detached
 
 

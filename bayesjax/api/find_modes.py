@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from bayesjax.execution import serial_blas
 from bayesjax.inference import modes
-from bayesjax.options import checked_names, require_count, resolve_seed
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.modes import Modes
 from bayesjax.results.result import announced
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_count, resolve_seed
 
 
 @checked_names

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bayesjax.execution import serial_blas
 from bayesjax.inference.jeffreys import with_jeffreys_prior
-from bayesjax.options import checked_names
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names
 
 
 @checked_names

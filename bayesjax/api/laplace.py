@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from bayesjax.errors import Error
-from bayesjax.execution import serial_blas
 from bayesjax.inference import laplace as inference
 from bayesjax.inference.batches import batch_laplace
-from bayesjax.options import checked_names, require_count, require_flag, resolve_seed
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.result import announced
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_count, require_flag, resolve_seed
 
 
 @checked_names

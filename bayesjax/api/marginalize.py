@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bayesjax.errors import ModelError
-from bayesjax.execution import serial_blas
 from bayesjax.inference.hierarchies import marginalised
-from bayesjax.options import checked_names
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import require_sites, target_of
+from bayesjax.runtime.errors import ModelError
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names
 
 
 @checked_names

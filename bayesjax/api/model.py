@@ -12,15 +12,21 @@ import numpy as np
 import numpyro
 from numpyro.distributions import ImproperUniform, constraints
 
-from bayesjax import devices, prediction
+from bayesjax import prediction
 from bayesjax.core.pickling import Stored
-from bayesjax.devices import Placement
-from bayesjax.errors import Error, ModelError
-from bayesjax.execution import serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.running import inside_model
-from bayesjax.options import (
+from bayesjax.posterior.batch import Batch
+from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.posterior import Posterior
+from bayesjax.posterior.target import ModelTarget
+from bayesjax.posterior.validation import target_of
+from bayesjax.runtime import devices
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import Error, ModelError
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import (
     Stream,
     checked_names,
     require_choice,
@@ -30,11 +36,6 @@ from bayesjax.options import (
     resolve_seed,
     stream,
 )  # fmt: skip
-from bayesjax.posterior.batch import Batch
-from bayesjax.posterior.bound import BoundModel
-from bayesjax.posterior.posterior import Posterior
-from bayesjax.posterior.target import ModelTarget
-from bayesjax.posterior.validation import target_of
 from bayesjax.storage.parcels import Lost, Parcel, pack, require_packed, unpack
 
 

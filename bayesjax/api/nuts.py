@@ -8,20 +8,20 @@ from numbers import Real
 from typing import Any
 
 from bayesjax.core import policy
-from bayesjax.errors import Error
-from bayesjax.execution import serial_blas
 from bayesjax.inference import checkpoints
 from bayesjax.inference import nuts as inference
 from bayesjax.inference.batches import batch_nuts
 from bayesjax.mcmc.kernel import DEPTH_LIMIT
 from bayesjax.mcmc.warmup import Settings
-from bayesjax.options import checked_names, require_choice, require_count, resolve_seed
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_choice, require_count, resolve_seed
 
 
 @checked_names

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from bayesjax.execution import serial_blas
 from bayesjax.inference import variational as inference
 from bayesjax.inference.laplace import DRAWS
-from bayesjax.options import checked_names, require_choice, require_count, resolve_seed
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import checked_names, require_choice, require_count, resolve_seed
 
 
 @checked_names

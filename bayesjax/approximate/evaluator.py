@@ -16,7 +16,7 @@ from bayesjax.approximate.integration import (
     relocate,
     unstarted,
 )
-from bayesjax.execution import Compiled, in_parallel
+from bayesjax.runtime.execution import Compiled, in_parallel
 
 
 class _Evaluation(NamedTuple):

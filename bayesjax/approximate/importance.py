@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from bayesjax.approximate.pareto import smooth_weights
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.optimize.outcome import log_densities
 
 CHECKED = 1000  # draws that give a steady Pareto k

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import split
+from bayesjax.core.density import split
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Plan
 

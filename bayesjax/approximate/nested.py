@@ -9,8 +9,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayesjax.approximate.normaliser import Estimate
-from bayesjax.density import Density
-from bayesjax.execution import Compiled, in_parallel
+from bayesjax.core.density import Density
+from bayesjax.runtime.execution import Compiled, in_parallel
 
 LIVE, RUNS = 300, 4  # independent runs share the cores, and check each other
 _DELETED = 75  # points that one step replaces

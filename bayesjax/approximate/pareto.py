@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import exprel
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 # The fewest points to which the paper's implementations fit two parameters.
 _MIN_TAIL = 5

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesjax.core import policy
-from bayesjax.density import Density, slopes_by_row
-from bayesjax.execution import in_batches
+from bayesjax.core.density import Density, slopes_by_row
+from bayesjax.runtime.execution import in_batches
 
 _PAIRS = (32, 150)  # the fewest and the most, unless the dimension needs more
 _TOLERANCE = 1e-3  # of the gradient, in standard deviations

@@ -19,15 +19,15 @@ from bayesjax.compiler.placing import placed
 from bayesjax.compiler.reparameterisation import Reparameterisation
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
-from bayesjax.density import Density
-from bayesjax.devices import Placement
-from bayesjax.errors import ModelError
+from bayesjax.core.density import Density
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, substitute
 from bayesjax.graph.operations import LEAK
 from bayesjax.graph.program import operations
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import ModelError
 
 type Point = Mapping[Node, Any]
 

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.density import Density
-from bayesjax.errors import ModelError
+from bayesjax.core.density import Density
 from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import body_of
 from bayesjax.graph.nodes import Node, user_line, varying
 from bayesjax.graph.operations import is_opaque
 from bayesjax.graph.program import Program, held_by, operations, run
+from bayesjax.runtime.errors import ModelError
 
 _MODES = [
     ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),

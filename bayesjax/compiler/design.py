@@ -11,9 +11,9 @@ from scipy.linalg import lapack
 
 from bayesjax.compiler.affine import Affine, Lookup, without_unread
 from bayesjax.compiler.passes import Declined
-from bayesjax.execution import in_parallel
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node, call, compact, owned
+from bayesjax.runtime.execution import in_parallel
 
 _LOOKUP_COST = 8  # columns of a matrix that cost as much as one lookup and its gradient
 _NARROW = 24  # columns, below which a matrix is faster stored with its rows along the last axis

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Rows
+from bayesjax.core.density import Rows
 
 # From a predictor and two arrays of data, to the log likelihood and its gradient in the predictor.
 type Kernel = Callable[[Array, Array, Array], tuple[Array, Array]]

@@ -10,12 +10,12 @@ import numpy as np
 
 from bayesjax.compiler.derivatives import may_lack_derivatives, with_modes
 from bayesjax.compiler.kinks import one_sided
-from bayesjax.density import Density, Rows, Settings, Traits
-from bayesjax.devices import Placement
+from bayesjax.core.density import Density, Rows, Settings, Traits
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, body_of
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.runtime.devices import Placement
 
 
 class Knobs(NamedTuple):

@@ -9,14 +9,14 @@ import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.lowering import Knobs, lower, total
-from bayesjax.density import Density
-from bayesjax.devices import Placement
-from bayesjax.errors import ModelError
+from bayesjax.core.density import Density
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import variable
 from bayesjax.graph.rows import NotRowWise, Rows
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import ModelError
 
 
 def _rows_along(axis: int, batch: Any) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 _log = logging.getLogger(__name__)
 

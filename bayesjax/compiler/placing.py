@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.passes import Declined
-from bayesjax.devices import Placement
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, owned, resident
 from bayesjax.graph.rows import NotRowWise, Rows
+from bayesjax.runtime.devices import Placement
 
 
 def _narrowed(array: Any) -> Any:

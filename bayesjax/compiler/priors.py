@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.errors import ModelError
 from bayesjax.families import FAMILIES
 from bayesjax.families.information import categories
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static, cut, downstream
 from bayesjax.graph.nodes import Node, constant
+from bayesjax.runtime.errors import ModelError
 
 _INFORMATION = {name: row.information for name, row in FAMILIES.items() if row.information}
 

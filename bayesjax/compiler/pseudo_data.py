@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesjax.compiler.effects import Effect
 from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
-from bayesjax.density import split
+from bayesjax.core.density import split
 from bayesjax.graph.evaluate import evaluate
 
 _NULL = 2e-3  # a smaller share of the information is an error of the differences

@@ -22,7 +22,7 @@ from jax import lax
 
 from bayesjax.compiler.effects import Effect
 from bayesjax.compiler.hierarchy import fixed_effects
-from bayesjax.density import split
+from bayesjax.core.density import split
 from bayesjax.frontend.sites import Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.mapping import Static, downstream

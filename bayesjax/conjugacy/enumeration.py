@@ -16,12 +16,12 @@ import numpy as np
 from bayesjax.compiler.discrete.summing import sum_out
 from bayesjax.compiler.lowering import total
 from bayesjax.conjugacy.reading import Law
-from bayesjax.execution import call
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import variable
+from bayesjax.runtime.execution import call
 
 
 def _bonus(table: Any, value: Any, low: Any) -> Any:

@@ -12,13 +12,13 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from bayesjax.conjugacy.reading import Law, Reading, broken, weights
-from bayesjax.density import split
-from bayesjax.errors import ModelError
-from bayesjax.execution import require_memory
+from bayesjax.core.density import split
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.algebra import degree, homogeneity
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node
+from bayesjax.runtime.errors import ModelError
+from bayesjax.runtime.memory import require_memory
 
 NORMALS = {"Normal": "scale", "MultivariateNormal": "scale_tril"}
 POWERS = {"InverseGamma": 0.5, "Gamma": -0.5, "Exponential": -0.5}  # of a site, in a scale

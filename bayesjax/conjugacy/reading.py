@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Term, Trace
 from bayesjax.graph.algebra import homogeneity
 from bayesjax.graph.dependence import Dependence, Entangled
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.lookups import numbered
 from bayesjax.graph.nodes import Node, substitute, variable, varying
+from bayesjax.runtime.errors import ModelError
 
 type Law = tuple[str, dict[str, Any]]  # the name of a NumPyro distribution, and its parameters
 

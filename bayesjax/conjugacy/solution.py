@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from bayesjax.conjugacy.families import conjugate
 from bayesjax.conjugacy.gaussian import NORMALS, POWERS, Regression, student
 from bayesjax.conjugacy.reading import Law, Reading, broken
-from bayesjax.density import split
+from bayesjax.core.density import split
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.evaluate import evaluate
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 
 type Slopes = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # values and gradients, by row
 # Whether a "kink" or a "wall" holds a mode that was found at some width of smoothing.

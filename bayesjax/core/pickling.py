@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, Self
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 FORMAT = 3
 _classes: dict[str, type[Stored]] = {}

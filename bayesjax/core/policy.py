@@ -9,7 +9,7 @@ from __future__ import annotations
 import jax
 import numpy as np
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 
 _CALL = 400  # what a gradient costs beyond its arrays
 

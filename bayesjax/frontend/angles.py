@@ -15,7 +15,7 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
-from bayesjax.density import Kind
+from bayesjax.core.density import Kind
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.sites import Latent, Role, Trace
 from bayesjax.graph.capture import body_of

@@ -15,10 +15,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend import containers, copies, matching
 from bayesjax.frontend.containers import as_frame, is_labels, is_numbers, is_pandas, to_array
 from bayesjax.graph.nodes import Node, is_key
+from bayesjax.runtime.errors import DataError
 
 __all__ = ["Arguments", "to_array"]
 

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from numpyro.distributions import constraints
 
-from bayesjax.errors import DataError, ModelError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.indices import check_indices
 from bayesjax.frontend.running import quote_line
@@ -21,6 +20,7 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, ancestors, compact, owned, substitute, user_line, varying
 from bayesjax.graph.program import frontier
 from bayesjax.graph.repeats import evaluate_shared
+from bayesjax.runtime.errors import DataError, ModelError
 
 type Point = Mapping[Node, Any]
 

@@ -21,9 +21,10 @@ import numpy as np
 from narwhals import dependencies
 from narwhals.exceptions import DuplicateError
 
-from bayesjax.errors import DataError
-from bayesjax.execution import in_parallel, require_memory
 from bayesjax.graph.nodes import is_frozen
+from bayesjax.runtime.errors import DataError
+from bayesjax.runtime.execution import in_parallel
+from bayesjax.runtime.memory import require_memory
 
 _LARGE = 2**20  # elements, past which a copy takes milliseconds
 _DATES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)

@@ -12,8 +12,8 @@ import numpy as np
 from numpyro.handlers import scope
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from bayesjax.compat import SCAN_STACKS_BY_POSITION
 from bayesjax.frontend.containers import to_array
+from bayesjax.runtime.compat import SCAN_STACKS_BY_POSITION
 
 type Message = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import to_array
 from bayesjax.graph.nodes import Node, variable
+from bayesjax.runtime.errors import DataError
 
 _WASTE = 4  # the most that padding may multiply the rows by
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bayesjax.devices import Placement
-from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Trace
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import ModelError
 
 
 @dataclass(frozen=True)

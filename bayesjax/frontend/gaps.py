@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend import labelled
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import first, has_gaps, row_name
@@ -31,6 +30,7 @@ from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, is_key, is_user_file, owned, substitute
 from bayesjax.graph.program import frontier
 from bayesjax.graph.repeats import evaluate_shared
+from bayesjax.runtime.errors import DataError
 
 _EXTREME = 1e30
 _FAR = 2**62  # half as far from zero as NaT is

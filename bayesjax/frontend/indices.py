@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from bayesjax.errors import DataError, warn
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import quote_line
 from bayesjax.graph.evaluate import running_body, value_of
 from bayesjax.graph.nodes import Node, ancestors, substitute, user_line, varying
 from bayesjax.graph.repeats import evaluate_shared
+from bayesjax.runtime.errors import DataError, warn
 
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 

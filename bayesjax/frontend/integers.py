@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import DataError
+from bayesjax.runtime.errors import DataError
 
 ARITHMETIC = {
     np.add, np.subtract, np.multiply, np.power, np.square, np.negative, np.matmul, np.matvec,

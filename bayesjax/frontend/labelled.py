@@ -23,7 +23,6 @@ import narwhals as nw
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from bayesjax.errors import DataError
 from bayesjax.frontend import containers
 from bayesjax.frontend.containers import (
     AmbiguousData,
@@ -35,6 +34,7 @@ from bayesjax.frontend.containers import (
 )
 from bayesjax.frontend.integers import ARITHMETIC, check_result, watched
 from bayesjax.graph.nodes import is_user_file
+from bayesjax.runtime.errors import DataError
 
 _OPERATORS: dict[np.ufunc, Any] = {
     np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul,

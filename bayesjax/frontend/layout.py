@@ -9,13 +9,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.density import Kind, split
-from bayesjax.errors import Error, ModelError, suggestion
+from bayesjax.core.density import Kind, split
 from bayesjax.frontend.containers import to_array
 from bayesjax.frontend.sites import Latent, Trace, element_name
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, substitute, variable, varying
+from bayesjax.runtime.errors import Error, ModelError, suggestion
 
 _LOCATED = {"Normal", "Cauchy", "Laplace", "StudentT", "LogNormal"}
 _IMPLAUSIBLE = 10.0  # in log density

@@ -8,9 +8,9 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend import containers, copies
 from bayesjax.frontend.containers import as_frame, as_series, is_categorical, is_pandas
+from bayesjax.runtime.errors import DataError
 
 
 def keys_like(new: Any, old: Any) -> Any:

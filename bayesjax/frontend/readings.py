@@ -18,13 +18,13 @@ from typing import Any
 
 import narwhals as nw
 
-from bayesjax.errors import DataError, Error
 from bayesjax.frontend import containers, copies
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import AmbiguousData, as_frame, as_series, is_categorical
 from bayesjax.frontend.integers import Overflow, watched
 from bayesjax.frontend.labelled import Edited, Origin, stand_in
 from bayesjax.frontend.lists import Usage, list_stand_in
+from bayesjax.runtime.errors import DataError, Error
 
 type Fresh = Callable[[], Arguments]
 

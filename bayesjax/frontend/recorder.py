@@ -10,11 +10,11 @@ import numpy as np
 from numpyro.handlers import reparam, seed
 from numpyro.primitives import _PYRO_STACK, Messenger
 
-from bayesjax.errors import ModelError, warn
 from bayesjax.frontend import control_flow
 from bayesjax.frontend.containers import to_array
 from bayesjax.graph.capture import Declare, current_trace
 from bayesjax.graph.nodes import Node, ancestors, constant
+from bayesjax.runtime.errors import ModelError, warn
 
 type Message = dict[str, Any]
 

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import as_series, is_categorical
 from bayesjax.frontend.integers import Overflow, watched
@@ -24,6 +23,7 @@ from bayesjax.frontend.matching import completed
 from bayesjax.frontend.overflow import find_overflow, largest
 from bayesjax.frontend.readings import Columns, Fresh, Reading, first_that_runs
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key, user_line
+from bayesjax.runtime.errors import DataError
 
 type Arrays = Mapping[str, np.ndarray]
 type Marks = set[tuple[int, bytes]]

@@ -15,7 +15,6 @@ import numpy as np
 import numpyro
 from numpyro.primitives import _PYRO_STACK
 
-from bayesjax.errors import DataError, Error, ModelError
 from bayesjax.families import exact_distributions
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import as_series, is_categorical, is_labels
@@ -24,6 +23,7 @@ from bayesjax.frontend.reruns import Run, checked_run
 from bayesjax.frontend.widening import widened_on_failure
 from bayesjax.graph.capture import Declare, capture
 from bayesjax.graph.nodes import ancestors, is_user_file
+from bayesjax.runtime.errors import DataError, Error, ModelError
 
 # NumPyro keeps its handlers in a global, so one model runs at a time.
 _lock = threading.RLock()

@@ -9,8 +9,8 @@ import numpy as np
 import numpyro.distributions as dist
 from numpy.random import Generator
 
-from bayesjax.errors import ModelError
 from bayesjax.families import exact_class, family_of
+from bayesjax.runtime.errors import ModelError
 
 # By class, the sampler and the attributes that it takes. A user's subclass may sample otherwise.
 SAMPLERS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bayesjax.devices import Placement
-from bayesjax.errors import Error, ModelError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.evaluate import evaluate
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import Error, ModelError
 
 
 def _terms(trace: Trace, position: np.ndarray) -> dict[str, np.ndarray]:

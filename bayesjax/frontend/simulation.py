@@ -14,7 +14,6 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
-from bayesjax.errors import DataError, ModelError
 from bayesjax.families import exact
 from bayesjax.frontend import checks, terms
 from bayesjax.frontend.arguments import Arguments
@@ -25,6 +24,7 @@ from bayesjax.frontend.sampling import SAMPLERS, Leaf
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import Declare
 from bayesjax.graph.nodes import Node, ancestors, variable
+from bayesjax.runtime.errors import DataError, ModelError
 
 _CONTINUED = (dist.MultivariateNormal, dist.GaussianRandomWalk)
 

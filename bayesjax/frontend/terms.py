@@ -18,7 +18,6 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import constraints
 
-from bayesjax.errors import DataError, ModelError, warn
 from bayesjax.families import Recorded, copied, exact, family_of, own_family
 from bayesjax.families.chances import interior
 from bayesjax.families.densities import linked_trials
@@ -29,6 +28,7 @@ from bayesjax.graph.fractions import FRACTIONS, GREATEST_SHAPE, LEAST_SHAPE
 from bayesjax.graph.nodes import Node, ancestors, rewrite
 from bayesjax.graph.ranges import bounds
 from bayesjax.graph.special import SPECIAL
+from bayesjax.runtime.errors import DataError, ModelError, warn
 
 
 def _normal_mixture(loc: Any, scale: Any, validate_args: bool, **weights: Any) -> Any:

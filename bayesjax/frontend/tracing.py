@@ -11,8 +11,7 @@ import numpy as np
 import numpyro
 from numpyro.distributions import ImproperUniform, Unit, biject_to, constraints
 
-from bayesjax.density import Kind
-from bayesjax.errors import ModelError, suggestion
+from bayesjax.core.density import Kind
 from bayesjax.frontend import terms
 from bayesjax.frontend.angles import Circle, find_angles
 from bayesjax.frontend.arguments import Arguments
@@ -21,6 +20,7 @@ from bayesjax.frontend.running import run_model
 from bayesjax.frontend.sites import Discrete, Latent, Role, Trace
 from bayesjax.graph.capture import Declare
 from bayesjax.graph.nodes import variable
+from bayesjax.runtime.errors import ModelError, suggestion
 
 # A transform built inside a loop body leaves it as a deterministic site with this in its name.
 _SMUGGLED = "\0"

@@ -26,8 +26,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.ode import odeint
 
-from bayesjax.errors import Error
 from bayesjax.graph.nodes import is_user_file
+from bayesjax.runtime.errors import Error
 
 _STRICT = frozenset(
     inspect.unwrap(function).__code__

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.devices import ANYWHERE, Placement, is_sharded
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, compact, is_key
 from bayesjax.graph.precision import double_precision, forget_copies
 from bayesjax.graph.program import Program, frontier
+from bayesjax.runtime.devices import ANYWHERE, Placement, is_sharded
 
 
 @jax.tree_util.register_dataclass

@@ -18,8 +18,6 @@ from bayesjax.approximate import importance
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.core import policy
 from bayesjax.core.findings import Finding, labelled, warning, warnings_in
-from bayesjax.errors import Error
-from bayesjax.execution import call, cores, in_parallel, require_memory
 from bayesjax.frontend.angles import periods
 from bayesjax.inference.laplace import check_gaussian, laplace
 from bayesjax.inference.nuts import nuts
@@ -31,13 +29,16 @@ from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.batched import Found, Solve
 from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.batch import Batch, Group, Template, quiet_member
 from bayesjax.posterior.draws import random_bits
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results import diagnostics
 from bayesjax.results.batches import Arrays, BatchFit, BatchMode
 from bayesjax.results.convergence import convergence, ebfmi
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import call, cores, in_parallel
+from bayesjax.runtime.memory import require_memory
+from bayesjax.runtime.options import Stream, stream
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
 

@@ -9,14 +9,14 @@ import numpy as np
 from numpyro import handlers
 
 from bayesjax import prediction
-from bayesjax.errors import Error
 from bayesjax.frontend.datasets import shared
 from bayesjax.inference.batches import batch_laplace, batch_nuts
 from bayesjax.mcmc.warmup import Settings
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.target import Target
 from bayesjax.results.calibration import RANKS, Calibration
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.options import Stream, stream
 
 
 def calibrate(target: Target, seed: int, method: str, count: int) -> Calibration:

@@ -18,9 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.compat import releases
 from bayesjax.core.findings import decision
-from bayesjax.errors import Error, warn
 from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import ancestors, compact, is_key
@@ -29,8 +27,10 @@ from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains, Chunk, Tuning, Window
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.warmup import Settings, Stage, Warmup
-from bayesjax.options import Stream, resolve_seed, stream
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
+from bayesjax.runtime.compat import releases
+from bayesjax.runtime.errors import Error, warn
+from bayesjax.runtime.options import Stream, resolve_seed, stream
 from bayesjax.storage.checkpoint import FORMAT, Checkpoint
 
 _METRIC_DRAWS = 200  # of each chain, from which the metric of a format 1 run is estimated

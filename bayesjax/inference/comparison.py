@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from bayesjax.errors import Error
-from bayesjax.execution import compile_seconds
 from bayesjax.inference import metropolis, optimisation, variational
 from bayesjax.inference.exact import exact
 from bayesjax.inference.laplace import laplace
@@ -16,6 +14,8 @@ from bayesjax.inference.nuts import nuts
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.results.comparison import Comparison
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import compile_seconds
 
 DEFAULT = ("map", "laplace", "nuts")
 _EXACT_DRAWS = 20_000  # which leave an error of under a hundredth of a standard deviation

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from bayesjax.core.findings import Finding
-from bayesjax.errors import ModelError
 from bayesjax.graph.program import operations
 from bayesjax.inference.undefined import Origin, check_origin, first_origin
 from bayesjax.mcmc.chains import Chains, Tuning, Window
 from bayesjax.mcmc.sampler import Samples
 from bayesjax.posterior.target import Target
+from bayesjax.runtime.errors import ModelError
 
 _PROBES = 100
 _CUT_OFF = 0.1  # the share of the probes that fail when a wall runs through the bulk of the draws

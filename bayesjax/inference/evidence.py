@@ -15,7 +15,6 @@ from bayesjax.approximate import nested
 from bayesjax.approximate.normaliser import Estimate, by_bridge, by_importance
 from bayesjax.core import policy
 from bayesjax.core.findings import warning, warnings_in
-from bayesjax.errors import ConvergenceError, DataError, Error, ModelError, warn
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
 from bayesjax.inference.exact import solve
@@ -25,11 +24,12 @@ from bayesjax.inference.nuts import nuts, resumed
 from bayesjax.inference.variational import variational
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import Verdict, log_densities
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.target import ModelTarget, SiteTarget
 from bayesjax.results.convergence import ess_mean
 from bayesjax.results.evidence import Evidence
 from bayesjax.results.fit import Fit
+from bayesjax.runtime.errors import ConvergenceError, DataError, Error, ModelError, warn
+from bayesjax.runtime.options import Stream, stream
 
 METHODS = ("auto", "exact", "laplace", "importance", "bridge", "nested", "elbo")
 _DRAWS = (2000, 100_000)  # the fewest and the most that importance sampling may take

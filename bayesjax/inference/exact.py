@@ -7,13 +7,13 @@ import numpy as np
 from bayesjax.conjugacy.enumeration import enumerate_states
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import Solution
-from bayesjax.errors import DataError, Error, ModelError
 from bayesjax.inference.laplace import DRAWS
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.target import ModelTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import DataError, Error, ModelError
+from bayesjax.runtime.options import Stream, stream
 
 
 def solve(model: BoundModel) -> tuple[float, dict[str, Law], Solution | None]:

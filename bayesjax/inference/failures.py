@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.density import Kind
-from bayesjax.errors import ConvergenceError, Error, ModelError
+from bayesjax.core.density import Kind
 from bayesjax.frontend.checks import check_condition, first, row_name
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.running import quote_line
@@ -24,6 +23,7 @@ from bayesjax.inference.undefined import (
 from bayesjax.optimize.outcome import FOUND, UNUSABLE, Outcome, Verdict
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.target import Target
+from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
 
 _NAMED = 6  # coordinates in one message
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from bayesjax.compiler.hierarchy import fixed_effects
 from bayesjax.core.findings import Finding, warning
-from bayesjax.errors import ModelError
 from bayesjax.frontend.sites import Role
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
 from bayesjax.posterior.marginal import PROBED, MarginalTarget
 from bayesjax.posterior.target import SiteTarget
+from bayesjax.runtime.errors import ModelError
 
 _FEW_LEVELS = 50  # below this, the error of an intercept depends markedly on the effects' scale
 _FEW_COEFFICIENTS = 8

@@ -11,7 +11,6 @@ import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.core.findings import Finding, decision
-from bayesjax.errors import Error
 from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
@@ -24,7 +23,6 @@ from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.reparameterised import (
     ReparameterisedTarget,
     coordinates_state,
@@ -32,6 +30,8 @@ from bayesjax.posterior.reparameterised import (
     with_coordinates,
 )
 from bayesjax.posterior.target import Init, Target
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.options import Stream, stream
 
 _SEARCH_STEPS = 50  # A mode that takes longer to find is seldom a good start.
 _FUNNEL_STEPS = 4  # enough to find the units, where going on would only descend a funnel

@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bayesjax.errors import Error, ModelError
 from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.posterior.target import SiteTarget
 from bayesjax.posterior.validation import require_sites
+from bayesjax.runtime.errors import Error, ModelError
 
 _LARGEST = 30  # coordinates; every gradient differentiates the model along each of them
 

@@ -10,9 +10,8 @@ import numpy as np
 from bayesjax.approximate import hyperparameters, importance
 from bayesjax.approximate.integration import Drawn
 from bayesjax.core import policy
+from bayesjax.core.density import log_window
 from bayesjax.core.findings import Finding, warning
-from bayesjax.density import log_window
-from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.frontend.layout import Layout
 from bayesjax.inference.failures import names_of
 from bayesjax.inference.hierarchies import latent_field
@@ -20,15 +19,16 @@ from bayesjax.inference.optimisation import MAX_STEPS, make_mode, search, with_f
 from bayesjax.inference.undefined import check_origin, first_origin
 from bayesjax.optimize.outcome import Verdict, log_density_by_rows
 from bayesjax.optimize.search import make_solver
-from bayesjax.options import (
-    Stream,
-    stream,
-)
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode, require_dense
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
+from bayesjax.runtime.options import (
+    Stream,
+    stream,
+)
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful

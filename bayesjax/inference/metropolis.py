@@ -7,8 +7,6 @@ import numpy as np
 from bayesjax.approximate import importance
 from bayesjax.approximate.proposal import fitted
 from bayesjax.core.findings import Finding
-from bayesjax.errors import Error, ModelError
-from bayesjax.execution import require_memory
 from bayesjax.inference.hierarchies import reduced
 from bayesjax.inference.modes import FoundModes, all_modes
 from bayesjax.inference.multimodality import missed_modes
@@ -18,14 +16,16 @@ from bayesjax.mcmc.metropolis import Walk, Walker, independent_choices, walking
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.optimize.search import Survey
-from bayesjax.options import (
-    Stream,
-    stream,
-)
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.diagnostics import check_chains, diagnose
 from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import Error, ModelError
+from bayesjax.runtime.memory import require_memory
+from bayesjax.runtime.options import (
+    Stream,
+    stream,
+)
 
 METHODS = ("independence", "random-walk", "riemannian")
 _RIEMANNIAN = 30  # coordinates; each step takes third derivatives and eigenvectors several times

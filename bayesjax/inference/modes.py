@@ -10,8 +10,8 @@ from scipy.special import softmax
 
 from bayesjax.approximate.proposal import Estimator, Proposal, mixture
 from bayesjax.core import policy
+from bayesjax.core.density import log_window, window_centres, within_half_turn
 from bayesjax.core.findings import Finding, warning
-from bayesjax.density import log_window, window_centres, within_half_turn
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.inference.failures import failure
 from bayesjax.inference.hierarchies import reduced
@@ -25,10 +25,10 @@ from bayesjax.inference.optimisation import (
 from bayesjax.optimize.exploration import explore
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Survey, make_solver
-from bayesjax.options import Stream, stream
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.mode import require_dense
 from bayesjax.results.modes import Modes
+from bayesjax.runtime.options import Stream, stream
 
 STARTS = 64
 _LABELS = 8  # the longest axis that is tried as one of labels

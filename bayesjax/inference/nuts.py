@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.core.findings import Finding, decision, warning
-from bayesjax.errors import Error
 from bayesjax.inference.checkpoints import Run
 from bayesjax.inference.divergences import CholeskyWatch, undefined_nearby
 from bayesjax.inference.initialisation import initialise, make_chains
@@ -18,10 +17,6 @@ from bayesjax.inference.progress import progress_bar
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.sampler import Sampler, Samples
 from bayesjax.mcmc.warmup import USUAL_ACCEPTANCE, Settings
-from bayesjax.options import (
-    Stream,
-    stream,
-)
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.reparameterised import coordinates_state, with_coordinates
 from bayesjax.posterior.target import Init, SiteTarget, Target
@@ -31,6 +26,11 @@ from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose, ne
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.options import (
+    Stream,
+    stream,
+)
 
 
 def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:

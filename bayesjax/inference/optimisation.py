@@ -11,7 +11,6 @@ import numpy as np
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.compiler.minibatches import minibatches
 from bayesjax.core.findings import Finding, warning
-from bayesjax.errors import ConvergenceError, Error, ModelError
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.mapping import downstream
@@ -22,13 +21,14 @@ from bayesjax.optimize import stochastic
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.search import Survey, make_solver, scattered, survey
 from bayesjax.optimize.solver import Solver
-from bayesjax.options import (
-    Stream,
-    stream,
-)  # fmt: skip
 from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.results.mode import Mode
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
+from bayesjax.runtime.options import (
+    Stream,
+    stream,
+)  # fmt: skip
 
 MAX_STEPS = 200
 METHODS = ("auto", "newton", "lbfgs", "bfgs", "gd", "sgd")

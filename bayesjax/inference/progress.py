@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from bayesjax.options import require_flag
+from bayesjax.runtime.options import require_flag
 
 _PATIENCE = 0.5  # seconds
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from bayesjax.compiler.passes import attempt
 from bayesjax.core import policy
-from bayesjax.density import Density
-from bayesjax.errors import Error
+from bayesjax.core.density import Density
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
 from bayesjax.optimize.search import make_solver, scattered
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.reparameterised import ReparameterisedTarget
 from bayesjax.posterior.target import Target
+from bayesjax.runtime.errors import Error
 
 type Inspect = Callable[[np.ndarray, int, Density], Outcome]
 

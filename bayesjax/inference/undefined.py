@@ -12,7 +12,6 @@ import numpy as np
 from bayesjax.compiler.derivatives import operation_name
 from bayesjax.compiler.lowering import total
 from bayesjax.core.findings import Finding, warning
-from bayesjax.execution import call
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.closure import Closure, close
@@ -21,6 +20,7 @@ from bayesjax.graph.nodes import Node, rewrite, user_line, variable, varying
 from bayesjax.graph.program import held_by, operations
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.target import Target
+from bayesjax.runtime.execution import call
 
 type Point = Mapping[Node, Any]
 

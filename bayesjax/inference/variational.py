@@ -7,17 +7,17 @@ import numpy as np
 from bayesjax.approximate import importance
 from bayesjax.approximate.variational import Gaussian, maximise_bound
 from bayesjax.core.findings import warning
-from bayesjax.errors import ConvergenceError
 from bayesjax.inference.hierarchies import reduced
 from bayesjax.inference.laplace import DRAWS, check_gaussian, expansion
 from bayesjax.inference.modes import within_a_turn
-from bayesjax.options import (
-    Stream,
-    stream,
-)
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
+from bayesjax.runtime.errors import ConvergenceError
+from bayesjax.runtime.options import (
+    Stream,
+    stream,
+)
 
 METHODS = ("full-rank", "mean-field")
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from bayesjax.execution import require_memory
+from bayesjax.runtime.memory import require_memory
 
 # One indexed update costs about as much as 60 operations of a matrix product. So a row that is
 # more than an eighth full is better left to the tail, and twice that is worth a border.

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density, log_window, within_half_turn
+from bayesjax.core.density import Density, log_window, within_half_turn
 from bayesjax.linalg.factors import Dense
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Control, Point, pack, run_chunk, unpack

@@ -15,13 +15,13 @@ import jax
 import numpy as np
 
 from bayesjax.core import policy
-from bayesjax.density import Density, slopes_by_row, window_centres, within_half_turn
-from bayesjax.devices import Placement
-from bayesjax.execution import Compiled, in_batches, in_parallel
+from bayesjax.core.density import Density, slopes_by_row, window_centres, within_half_turn
 from bayesjax.linalg.factors import Dense, Factor, LowRank
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.execution import Compiled, in_batches, in_parallel
 
 _WORST = -1e300
 _LANES = 64  # chains in one call on a CPU

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.core.density import Kind, has_edges
 from bayesjax.core.hints import Hints
-from bayesjax.density import Kind, has_edges
 from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains

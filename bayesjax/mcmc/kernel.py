@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.linalg.factors import Factor
 from bayesjax.linalg.random import random_bits, uniform
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density
-from bayesjax.execution import Compiled, in_parallel
+from bayesjax.core.density import Density
+from bayesjax.runtime.execution import Compiled, in_parallel
 
 
 class Walk(NamedTuple):

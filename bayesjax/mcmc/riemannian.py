@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.mcmc.metropolis import Kernel
 
 _FLOOR = 0.15  # Higher slows the mouth of a funnel, and lower needs short steps at an inflection.

@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 
 TOLERANCE = 1e-12  # a millionth of a standard deviation, before the last step is taken
 NEAR = 1e-6  # below this, a decrement that has stopped falling is rounding error

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
-from bayesjax.density import tangents
+from bayesjax.core.density import tangents
 from bayesjax.optimize.ascent import Limits, Status
 from bayesjax.optimize.newton import newton
 

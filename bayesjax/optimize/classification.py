@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesjax.density import Density, Kind, has_edges
+from bayesjax.core.density import Density, Kind, has_edges
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.outcome import FAR, Outcome, Verdict, log_densities
 

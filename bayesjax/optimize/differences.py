@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from scipy.linalg import rq
 
+from bayesjax.core.density import Kind
 from bayesjax.core.hints import Slopes
-from bayesjax.density import Kind
 from bayesjax.optimize.ascent import NEAR, STEADY, Proposal, Search, newton_step
 from bayesjax.optimize.newton import SINGULAR, Curvature
 

@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from bayesjax.core.density import Kind
 from bayesjax.core.hints import Hints
-from bayesjax.density import Kind
-from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import Outcome, log_densities
 from bayesjax.optimize.search import Survey, dispersed, ranked
 from bayesjax.optimize.solver import Solver
+from bayesjax.runtime.execution import in_parallel
 
 MOST_MODES = 150  # five exchangeable components have 120
 _ROUNDS, _UNSEEN = 8, 0.03  # of starts at most, until a new one is this unlikely to find a new mode

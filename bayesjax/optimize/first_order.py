@@ -5,7 +5,7 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.optimize.ascent import Limits, Proposal, Search, ascend
 from bayesjax.optimize.matrix_free import equilibrate
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.linalg.random import uniform
 from bayesjax.optimize.ascent import NEAR, STEADY, Limits, Proposal, Search, ascend
 

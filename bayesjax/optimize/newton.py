@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from bayesjax.density import Density
+from bayesjax.core.density import Density
 from bayesjax.optimize.ascent import STEADY, Limits, Proposal, Search, ascend, newton_step
 
 _FLOOR = 1e-12  # smaller eigenvalues of an equilibrated matrix are mostly rounding error

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from scipy.linalg import solve_triangular
 
-from bayesjax.density import Density, Kind, within_half_turn
-from bayesjax.execution import Compiled, in_batches
+from bayesjax.core.density import Density, Kind, within_half_turn
 from bayesjax.optimize.ascent import Search, Status
 from bayesjax.optimize.newton import Curvature
+from bayesjax.runtime.execution import Compiled, in_batches
 
 type History = list[tuple[str, np.ndarray]]  # for each solver that ran, its iterations
 

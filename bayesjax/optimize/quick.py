@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesjax.core.density import Density, Kind, has_edges, within_half_turn
 from bayesjax.core.hints import Hints
-from bayesjax.density import Density, Kind, has_edges, within_half_turn
 from bayesjax.optimize import host
 from bayesjax.optimize.ascent import Limits, Search, Status
 from bayesjax.optimize.differences import Differences, as_curvature

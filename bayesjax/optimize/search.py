@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 
 from bayesjax.core import policy
+from bayesjax.core.density import Density, Kind
 from bayesjax.core.hints import Hints
-from bayesjax.density import Density, Kind
-from bayesjax.execution import in_parallel
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
 from bayesjax.optimize.solver import NestedSolver, Solver
+from bayesjax.runtime.execution import in_parallel
 
 _RETREATS = 6  # halvings of the way to where a gradient is NaN
 

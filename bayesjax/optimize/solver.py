@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from bayesjax.core import policy
+from bayesjax.core.density import Density, Rows
 from bayesjax.core.hints import Nested
-from bayesjax.density import Density, Rows
-from bayesjax.execution import Compiled, in_parallel, require_memory
 from bayesjax.optimize import host
 from bayesjax.optimize.ascent import HISTORY, NEAR, TOLERANCE, Limits, Search, Status
 from bayesjax.optimize.classification import collapsing, judge, pulled_inwards
@@ -20,6 +19,8 @@ from bayesjax.optimize.first_order import bfgs, gradient_descent
 from bayesjax.optimize.matrix_free import lbfgs, newton_cg
 from bayesjax.optimize.newton import newton
 from bayesjax.optimize.outcome import History, Outcome, Verdict, unjudged
+from bayesjax.runtime.execution import Compiled, in_parallel
+from bayesjax.runtime.memory import require_memory
 
 # By `Kind`. A logit saturates at about 37, and a logarithm underflows at 745.
 _REACH = np.array([np.inf, 10.0, 3.0, 2.0])

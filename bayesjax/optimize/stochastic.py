@@ -18,11 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.density import Density, Kind
-from bayesjax.execution import Compiled, call, in_parallel
+from bayesjax.core.density import Density, Kind
 from bayesjax.optimize.differences import measured, unmeasured
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.optimize.outcome import Outcome, Verdict
+from bayesjax.runtime.execution import Compiled, call, in_parallel
 
 STEPS = 300  # in a round
 LARGEST = 1000  # coordinates

@@ -21,10 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
+from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding, warning
-from bayesjax.density import Density, split
-from bayesjax.errors import DataError, Error, InferenceWarning, ModelError
-from bayesjax.execution import serial_blas
 from bayesjax.frontend.datasets import Datasets
 from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.indices import varying_indices
@@ -41,6 +39,8 @@ from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import ModelTarget
+from bayesjax.runtime.errors import DataError, Error, InferenceWarning, ModelError
+from bayesjax.runtime.execution import serial_blas
 
 _COMPARED = 3  # data sets of each length, since the values of one might hide a difference
 _NUDGES = (0.1, 2.0, -2.0)  # of the positions compared, since a threshold might hide one too

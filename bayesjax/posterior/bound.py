@@ -13,11 +13,8 @@ import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.priors import require_normalised, with_jeffreys, without_priors
+from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding, warning
-from bayesjax.density import Density, split
-from bayesjax.devices import Placement
-from bayesjax.errors import ModelError
-from bayesjax.execution import require_memory, serial_blas
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import check
 from bayesjax.frontend.definition import Definition
@@ -30,6 +27,10 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.draws import at_draws, random_bits
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import ModelError
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.memory import require_memory
 from bayesjax.storage import fingerprints, records
 
 type Labels = dict[str, list[Any]]

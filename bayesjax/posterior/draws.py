@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.execution import in_batches, require_memory
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node, varying
+from bayesjax.runtime.execution import in_batches
+from bayesjax.runtime.memory import require_memory
 
 _BATCH_ELEMENTS = 2**19  # in the largest array of a batch: 4 MB
 _MOST_ROWS = 4000

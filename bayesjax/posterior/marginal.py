@@ -17,12 +17,9 @@ from bayesjax.approximate.proposal import Estimator
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
+from bayesjax.core.density import Density, Settings, Traits, split
 from bayesjax.core.findings import Finding, warning
 from bayesjax.core.hints import Hints
-from bayesjax.density import Density, Settings, Traits, split
-from bayesjax.devices import Placement
-from bayesjax.errors import ConvergenceError, Error, ModelError
-from bayesjax.execution import Compiled, in_batches
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.algebra import degree
@@ -34,6 +31,9 @@ from bayesjax.linalg.ordering import Ordering
 from bayesjax.posterior.bound import BoundModel, restored
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.posterior.variances import effect_variances
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
+from bayesjax.runtime.execution import Compiled, in_batches
 from bayesjax.storage import records
 
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from bayesjax.core.pickling import Stored, recipe
-from bayesjax.errors import Error
-from bayesjax.execution import call, require_memory, serial_blas
 from bayesjax.frontend.layout import nudged
 from bayesjax.optimize.newton import hessian_products
 from bayesjax.posterior.marginal import reopened
 from bayesjax.posterior.target import ModelTarget, SiteTarget
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import call, serial_blas
+from bayesjax.runtime.memory import require_memory
 from bayesjax.storage import records
 from bayesjax.storage.parcels import require_packed
 

@@ -13,8 +13,8 @@ from bayesjax.compiler.effects import all_effects
 from bayesjax.compiler.passes import attempt
 from bayesjax.compiler.pseudo_data import Standardisation
 from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
+from bayesjax.core.density import Density, split
 from bayesjax.core.hints import Hints
-from bayesjax.density import Density, split
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.target import Init, Target

@@ -7,21 +7,22 @@ map one target to another, and a method never asks which it holds.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from bayesjax.approximate.proposal import Estimator
 from bayesjax.compiler.concavity import is_log_concave
 from bayesjax.compiler.explanation import explanation
+from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding
 from bayesjax.core.hints import Hints
-from bayesjax.density import Density, split
-from bayesjax.devices import Placement
-from bayesjax.errors import Error
-from bayesjax.execution import call
+from bayesjax.core.tracing import traceable
 from bayesjax.frontend.angles import oriented
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
@@ -30,6 +31,9 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.optimize.outcome import log_density_by_rows
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.variances import variances
+from bayesjax.runtime.devices import Placement
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import call
 
 type Init = Mapping[str, Any] | None
 
@@ -64,6 +68,21 @@ class Target(ABC):
     def size(self) -> int:
         """The number of coordinates."""
         return self.layout.size
+
+    def log_density(self, position: Any) -> Array:
+        """The log density of one position, Jacobian included, as a JAX function. Its arithmetic is
+        in float64 whatever JAX's mode, and its result has the precision of the position."""
+        position = jnp.asarray(position, jnp.result_type(jnp.asarray(position), float))
+        if position.shape != (self.size,):
+            raise Error(
+                f"A position is a flat vector of {self.size} numbers, not an array of shape "
+                f"{position.shape}. For several, use `jax.vmap`."
+            )
+        return self._traceable(position)
+
+    @cached_property
+    def _traceable(self) -> Callable[[Array], Array]:
+        return jax.jit(traceable(self.density))
 
     @property
     def placement(self) -> Placement:

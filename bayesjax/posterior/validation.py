@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from bayesjax.errors import Error, suggestion
-from bayesjax.options import require_names
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import SiteTarget
+from bayesjax.runtime.errors import Error, suggestion
+from bayesjax.runtime.options import require_names
 from bayesjax.storage.records import Detached
 
 

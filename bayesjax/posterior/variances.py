@@ -11,12 +11,12 @@ import numpy as np
 
 from bayesjax.approximate.integration import Joint, uncertainty
 from bayesjax.compiler.sparsity import colour, labels_of
-from bayesjax.density import split, tangents
-from bayesjax.execution import call
+from bayesjax.core.density import split, tangents
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Ordering
+from bayesjax.runtime.execution import call
 
 _COLUMNS = 128  # of a factor at a time, where all of them are needed
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.checks import has_gaps
 from bayesjax.prediction import tables
 from bayesjax.prediction.tables import Named
 from bayesjax.prediction.training import Training
+from bayesjax.runtime.errors import DataError
 
 type Span = tuple[int, int]  # the length of an axis at the fit, and now
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from bayesjax.conjugacy.solution import Solution, distribution
-from bayesjax.errors import DataError, Error, ModelError, suggestion
-from bayesjax.execution import require_memory
 from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
-from bayesjax.options import require_names
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.draws import at_draws, random_bits
 from bayesjax.prediction.planning import Call, plan
+from bayesjax.runtime.errors import DataError, Error, ModelError, suggestion
+from bayesjax.runtime.memory import require_memory
+from bayesjax.runtime.options import require_names
 
 type Draws = dict[str, np.ndarray]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.simulation import Simulation
 from bayesjax.frontend.sites import Role
 from bayesjax.prediction.probes import Alignment, Probe, broadcast, differing, leading, trailing
 from bayesjax.prediction.statistics import with_training_statistics
 from bayesjax.prediction.training import Training
+from bayesjax.runtime.errors import DataError
 
 FROM_ALL_ROWS = "The model computes something from all its rows"
 

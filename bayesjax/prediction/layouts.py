@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.simulation import Simulation
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import apply
@@ -26,6 +25,7 @@ from bayesjax.prediction.probes import (
     trailing,
 )
 from bayesjax.prediction.training import stem
+from bayesjax.runtime.errors import DataError
 
 _MANY = 500  # training rows, past which a sample of them is tried first
 _SOLVER = 1e-3  # the difference that an adaptive solver may make when its output times change

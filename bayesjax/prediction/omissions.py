@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from bayesjax.errors import DataError
 from bayesjax.graph.mapping import downstream
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import Change
 from bayesjax.prediction.probes import broadcast, differing
 from bayesjax.prediction.tables import Named
 from bayesjax.prediction.training import Training
+from bayesjax.runtime.errors import DataError
 
 
 def _label(parent: str, key: Any) -> str:

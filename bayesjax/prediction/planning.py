@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.gaps import Outputs, check_gaps
 from bayesjax.frontend.simulation import Known, Simulation, simulate
@@ -22,6 +21,7 @@ from bayesjax.prediction.new_rows import plan_new_rows
 from bayesjax.prediction.omissions import completed
 from bayesjax.prediction.probes import Probe, broadcast, differing
 from bayesjax.prediction.training import Training, named
+from bayesjax.runtime.errors import DataError
 
 type Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 

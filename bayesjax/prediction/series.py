@@ -10,13 +10,13 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bayesjax.errors import DataError
 from bayesjax.graph.mapping import downstream
 from bayesjax.prediction.changes import NEW, OLD
 from bayesjax.prediction.growth import Plan
 from bayesjax.prediction.layouts import Layouts
 from bayesjax.prediction.probes import Probe, differing, leading, trailing
 from bayesjax.prediction.training import stem
+from bayesjax.runtime.errors import DataError
 
 _JITTER = 0.1  # the share by which a kernel's jitter may part a process's values at equal inputs
 

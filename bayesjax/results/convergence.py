@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
-from bayesjax.density import within_half_turn
-from bayesjax.errors import Error
-from bayesjax.execution import cores
+from bayesjax.core.density import within_half_turn
 from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import cores
 
 # With half chains under 5 draws Geyer's sum has no terms, and ESS would ignore the draws.
 MIN_DRAWS = 10

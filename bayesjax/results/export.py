@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 _SAMPLE_DIMS = ("chain", "draw")
 
@@ -25,13 +25,15 @@ def to_arviz(
     dims: Mapping[str, Sequence[str | None]],
     coords: Mapping[str, Sequence[Any]],
     attrs: Mapping[str, str | int | float],
+    counted: Mapping[str, np.ndarray] | None = None,
 ) -> Any:
     """An `xarray.DataTree` for ArviZ.
 
     `groups` maps ArviZ's group names to arrays by site, shaped `(chain, draw, ...)` except in
     `observed_data`. Empty groups are left out. `dims[site]` names the axes after chain and draw,
     from the left, and `coords[dim]` labels a dimension. An unnamed axis is `<site>_dim_<i>`.
-    `attrs` go on the result and on each group. The arrays are shared, not copied.
+    `attrs` go on the result and on each group. The arrays are shared, not copied. The log
+    likelihood of a site keeps only the elements that are `counted`.
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
@@ -49,9 +51,31 @@ def to_arviz(
             dataset = _dataset(group, arrays, _site_names(arrays), _Axes({}, {}, ()))
         else:
             dataset = _dataset(group, arrays, sites, axes)
-        if arrays:
+        if group == "log_likelihood" and counted:
+            dataset = _without_gaps(dataset, {sites[site]: kept for site, kept in counted.items()})
+        if dataset.data_vars:
             datasets[group] = dataset.assign_attrs(stored)
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **datasets})
+
+
+def _without_gaps(dataset: Any, counted: Mapping[str, np.ndarray]) -> Any:
+    """A vector keeps its dimension, with fewer labels, unless another site needs it whole. Any
+    other site gets a dimension of its own, labelled by the flat indices of what is left."""
+    import xarray
+
+    arrays = {}
+    for name, kept in counted.items():
+        array, dims = dataset[name], dataset[name].dims[2:]
+        others = [own for key, own in counted.items() if {*dims} & {*dataset[key].dims}]
+        if kept.all():
+            arrays[name] = array
+        elif kept.any() and kept.ndim == 1 and all(np.array_equal(kept, own) for own in others):
+            arrays[name] = array[..., kept]
+        elif kept.any():
+            coords = {dim: array[dim].values for dim in _SAMPLE_DIMS}
+            coords[f"{name}_observation"] = np.flatnonzero(kept)
+            arrays[name] = xarray.DataArray(array.values[:, :, kept], coords, list(coords))
+    return xarray.Dataset(arrays)
 
 
 def _site_names(sites: Iterable[str]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,10 +15,25 @@ from bayesjax.approximate import importance
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import distribution
 from bayesjax.core.findings import Finding, warning
-from bayesjax.errors import Error, ModelError, warn
-from bayesjax.execution import serial_blas
+from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import variable
-from bayesjax.options import (
+from bayesjax.optimize.outcome import log_densities
+from bayesjax.posterior.bound import Labels
+from bayesjax.posterior.draws import at_draws
+from bayesjax.posterior.posterior import Posterior
+from bayesjax.posterior.validation import target_of
+from bayesjax.prediction import Draws
+from bayesjax.results import export, plots
+from bayesjax.results.adoption import check_density, checked_positions
+from bayesjax.results.convergence import unwrapped
+from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose
+from bayesjax.results.mode import Mode, require_dense
+from bayesjax.results.result import announced
+from bayesjax.results.storage import Source, WithModel
+from bayesjax.results.summary import Displayed, summarise
+from bayesjax.runtime.errors import Error, ModelError, warn
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.options import (
     Stream,
     checked_names,
     require_count,
@@ -25,15 +41,6 @@ from bayesjax.options import (
     resolve_seed,
     stream,
 )
-from bayesjax.posterior.bound import Labels
-from bayesjax.posterior.draws import at_draws
-from bayesjax.prediction import Draws
-from bayesjax.results import export, plots
-from bayesjax.results.convergence import unwrapped
-from bayesjax.results.diagnostics import Diagnostics
-from bayesjax.results.mode import Mode, require_dense
-from bayesjax.results.storage import Source, WithModel
-from bayesjax.results.summary import Displayed, summarise
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,6 +82,42 @@ class Fit(WithModel, Displayed):
     sampler: dict[str, Any] | None = None  # from which NUTS can go on
     laws: dict[str, Law] | None = None
     evidence: float | str = ""  # or why there is none
+
+    @classmethod
+    @serial_blas
+    def from_positions(
+        cls, posterior: Posterior, positions: Any, *, method: str = "external", seed: int = 0
+    ) -> Fit:
+        """A checked fit from another algorithm's draws of `posterior.target()`, shaped (chain,
+        draw, coordinate). `method` names that algorithm, and `seed` is for predictions and for
+        sites that were summed or integrated out.
+
+        Warns if R-hat or the effective sample size fails, or if the gradient at the draws shows
+        that they do not follow the posterior.
+        """
+        target, seed = target_of(posterior), resolve_seed(seed)
+        if not isinstance(method, str):
+            raise Error(f"`method` must be the name of the algorithm, not {method!r}.")
+        model, own = target.model, checked_positions(target, positions)
+        model.require_priors()
+        model.require_room(own.shape[0] * own.shape[1])
+        rng, rows = (
+            np.random.default_rng(stream(seed, Stream.EFFECTS)),
+            own.reshape(-1, target.size),
+        )
+        values, lifted = log_densities(target.density, rows), target.lift(own, rng)
+        draws = model.draws_at(lifted, stream(seed, Stream.DISCRETE))
+        diagnostics = diagnose(model, draws, start="not recorded")
+        findings = [
+            *model.findings, *check_chains(diagnostics, *own.shape[:2]),
+            *check_density(target, own, values, np.nan_to_num(diagnostics.min_ess, nan=1)),
+            *target.check_draws(rows, rng),
+        ]  # fmt: skip
+        fit = cls(
+            draws, method, seed, findings, lifted, model.labels, Source(target), None, diagnostics,
+            {"lp": values.reshape(own.shape[:2])}, integrated=target.integrated,
+        )  # fmt: skip
+        return announced(fit)
 
     def _exact_laws(self, what: str) -> dict[str, Law]:
         if self.laws is None:
@@ -268,6 +311,7 @@ class Fit(WithModel, Displayed):
         data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
         the model."""
         dims, coords, observed = self.source.export(self.labels)
+        counted: dict[str, np.ndarray] = {}
         groups = {
             "posterior": self.draws,
             "sample_stats": self.sample_stats,
@@ -276,9 +320,20 @@ class Fit(WithModel, Displayed):
         if require_flag("posterior_predictive", posterior_predictive):
             groups["posterior_predictive"] = self.predictor(sites=list(observed))()
         if require_flag("log_likelihood", log_likelihood):
-            groups["log_likelihood"] = self._pointwise()
+            groups["log_likelihood"] = pointwise = self._pointwise()
+            counted = {name: self._counted(name, array) for name, array in pointwise.items()}
         attrs = {"inference_library": "bayesjax", "method": self.method, "seed": str(self.seed)}
-        return export.to_arviz(groups, dims, coords, attrs)
+        return export.to_arviz(groups, dims, coords, attrs, counted)
+
+    def _counted(self, site: str, pointwise: np.ndarray) -> np.ndarray:
+        """Which elements are observations. One that is masked or padded has a log likelihood of
+        zero at every draw, or of rounding error if a discrete site was summed out of it."""
+        counted, terms = pointwise.any(axis=(0, 1)), self.source.get().model.trace.terms
+        mask = next(term.mask for term in terms if term.name == site)
+        if mask is not None and not mask.varies and mask.ndim <= counted.ndim:
+            with contextlib.suppress(ValueError):  # It is a mask of elements within an event.
+                return counted & np.broadcast_to(value_of(mask), counted.shape)
+        return counted
 
     def _pointwise(self) -> Draws:
         """The log likelihood of each observation at each draw, with a warning of any left out."""
@@ -303,10 +358,12 @@ class Fit(WithModel, Displayed):
         chains, length, _ = self.positions.shape
         notes = list(self.warnings)
         if found := self.diagnostics:
-            rate = self.sample_stats["acceptance_rate"].mean()
-            title = f"{self.method.title()}: {chains} chains of {length} draws, {rate:.0%} accepted"
-            if self.method == "nuts":
-                title = f"NUTS: {chains} chains of {length} draws, {found.divergences} divergences"
+            name, stats, note = self.method, self.sample_stats, ""
+            if "diverging" in stats:
+                name, note = "NUTS", f", {found.divergences} divergences"
+            elif "acceptance_rate" in stats:
+                name, note = name.title(), f", {stats['acceptance_rate'].mean():.0%} accepted"
+            title = f"{name}: {chains} chains of {length} draws{note}"
         elif self.laws is not None:
             title = "Exact: " + ", ".join(f"{site} ~ {law[0]}" for site, law in self.laws.items())
         else:

@@ -20,20 +20,19 @@ from bayesjax.conjugacy.enumeration import enumerate_states
 from bayesjax.conjugacy.solution import Solution
 from bayesjax.core.findings import Finding, labelled, warning
 from bayesjax.core.pickling import restore
-from bayesjax.errors import ModelError
-from bayesjax.execution import serial_blas
 from bayesjax.frontend.definition import Definition
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.reparameterised import with_coordinates
 from bayesjax.posterior.target import ModelTarget, SiteTarget
+from bayesjax.results.scores import misfit
+from bayesjax.runtime.errors import ModelError
+from bayesjax.runtime.execution import serial_blas
 from bayesjax.storage import records
 from bayesjax.storage.fingerprints import require_density, require_params
 from bayesjax.storage.parcels import missing, unlabelled
 
 _ROUGH = 0.1  # the error of a log density in float32, or with its kinks and walls rounded off
-_SCORES = 200  # draws; a chain that passed its checks has twice as many effective ones
-_IMPOSSIBLE = 7.0  # standard errors
 
 
 # Attributes that have other names now. The rest have at most lost their underscore.
@@ -183,14 +182,7 @@ def _verify_exact(state: Mapping[str, Any], target: SiteTarget) -> None:
 
 
 def _verify_scores(positions: np.ndarray, target: SiteTarget) -> None:
-    """Where no density was stored, check that the draws come from this one: the gradient g of the
-    log density has mean 0 under it, and (x - mean) * g has mean -1 (Stein's identity)."""
-    rows = np.unique(np.linspace(0, len(positions) - 1, _SCORES).astype(int))
-    slopes = np.array(
-        [target.value_and_gradient(position, True)[1] for position in positions[rows]]
-    )
-    terms = np.hstack([slopes, 1 + slopes * (positions[rows] - positions.mean(0))])
-    errors = np.abs(terms.mean(0)) * len(rows) ** 0.5 / terms.std(0)
-    if not errors.max() < _IMPOSSIBLE:
-        site = target.layout.name(int(np.argmax(errors)) % positions.shape[1])
+    """Where no density was stored. A fit that passed its checks has 400 effective draws."""
+    if found := misfit(target.density, positions, 400):
+        site = target.layout.name(found.coordinate)
         raise ModelError(f"the stored draws of '{site}' do not follow its density")

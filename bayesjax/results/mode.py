@@ -10,17 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesjax.core.findings import Finding
-from bayesjax.errors import ConvergenceError, warn
-from bayesjax.execution import require_memory, serial_blas
 from bayesjax.frontend.layout import nudged
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
-from bayesjax.options import checked_names
 from bayesjax.posterior.bound import Labels
 from bayesjax.prediction import select
 from bayesjax.results import plots
 from bayesjax.results.storage import Source, WithModel
 from bayesjax.results.summary import Displayed, element_labels
+from bayesjax.runtime.errors import ConvergenceError, warn
+from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.memory import require_memory
+from bayesjax.runtime.options import checked_names
 
 if TYPE_CHECKING:
     import pandas as pd

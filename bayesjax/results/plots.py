@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesjax.errors import Error
 from bayesjax.frontend.containers import to_array
-from bayesjax.options import require_names
 from bayesjax.prediction import select
 from bayesjax.results.summary import element_labels
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.options import require_names
 
 if TYPE_CHECKING:
     import pandas as pd

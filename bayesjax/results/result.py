@@ -6,8 +6,8 @@ from typing import Any
 
 from bayesjax.core.findings import warnings_in
 from bayesjax.core.pickling import Stored
-from bayesjax.errors import warn
 from bayesjax.results import migration
+from bayesjax.runtime.errors import warn
 
 
 class Migrating(Stored):

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bayesjax.errors import Error
 from bayesjax.frontend.angles import periods
 from bayesjax.posterior.marginal import reopened
 from bayesjax.posterior.target import SiteTarget
 from bayesjax.results import migration
 from bayesjax.results.result import Result
+from bayesjax.runtime.errors import Error
 from bayesjax.storage import records
 from bayesjax.storage.parcels import unpack
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesjax.errors import Error, suggestion
 from bayesjax.results.convergence import convergence, ess_mean
+from bayesjax.runtime.errors import Error, suggestion
 
 if TYPE_CHECKING:
     import pandas as pd

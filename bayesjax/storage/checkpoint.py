@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 FORMAT = 2
 _APPLICATION = 0x62616A78  # marks the file as ours

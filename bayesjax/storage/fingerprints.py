@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.errors import ModelError
 from bayesjax.frontend.layout import Layout
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node
 from bayesjax.graph.repeats import evaluate_shared
+from bayesjax.runtime.errors import ModelError
 
 type Fingerprint = dict[str, Any]
 

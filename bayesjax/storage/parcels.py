@@ -20,7 +20,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jax
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 type Parcel = dict[str, Any]
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from bayesjax.errors import Error, ModelError
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.definition import Definition
+from bayesjax.runtime.errors import Error, ModelError
 from bayesjax.storage.fingerprints import Fingerprint
 from bayesjax.storage.parcels import Lost, missing, pack, unpack
 

@@ -11,7 +11,6 @@ from numpyro.distributions import constraints
 
 from bayesjax.compiler.discrete.elimination import MOST_ENTRIES, MOST_STATES, Irregular, TooLarge
 from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns
-from bayesjax.errors import ModelError
 from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Discrete, Term, Trace
 from bayesjax.graph.capture import apply
@@ -20,6 +19,7 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.lookups import overrun, shorten_lookups
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import Node, ancestors, compact, user_line
+from bayesjax.runtime.errors import ModelError
 
 _NAMED = 4  # sites in one message
 

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.errors import Error, suggestion
+from bayesjax.runtime.errors import Error, suggestion
 
 
 class Stream(IntEnum):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bayesjax.errors import Error
+from bayesjax.runtime.errors import Error
 
 _AXIS = "devices"
 

@@ -39,7 +39,7 @@ def warn(*messages: str) -> None:
     """Issue the messages, if any, as one `InferenceWarning` that points at the user's line."""
     if not messages:
         return
-    inside = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+    inside = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
         frame, level = frame.f_back, level + 1

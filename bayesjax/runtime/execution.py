@@ -1,4 +1,4 @@
-"""Compiling and running: the cache of compiled code, threads, and the memory guard."""
+"""Compiling and running: the cache of compiled code, and threads."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.compat import compiler_options, jax_is_running
-from bayesjax.errors import Error
+from bayesjax.runtime.compat import compiler_options, jax_is_running
+from bayesjax.runtime.errors import Error
 
 _CACHED_PROGRAMS = 128  # a few megabytes each; a model that is fitted in every way needs about six
-_UNCHECKED_BYTES = 2**27  # smaller requests are not worth a system call
 
 _cache: OrderedDict[Any, Future[Any]] = OrderedDict()
 _cache_lock = threading.RLock()
@@ -233,20 +232,6 @@ def _global_x64() -> Iterator[None]:
 serial_blas = _Shared(lambda: _blas().limit(limits=1))
 # A model's Python callback may run on one of XLA's threads, which sees only the global setting.
 _x64_everywhere = _Shared(_global_x64)
-
-
-def require_memory(numbers: float, what: str, remedy: str) -> None:
-    """Refuse a job that needs more float64 numbers at once than the free memory holds."""
-    needed = 8 * numbers
-    if needed > _UNCHECKED_BYTES:
-        import psutil
-
-        free = psutil.virtual_memory().available
-        if needed > free:
-            raise Error(
-                f"{what} would need about {needed / 1e9:,.1f} GB of memory, and "
-                f"{free / 1e9:,.1f} GB is free. {remedy}"
-            )
 
 
 def enable_cache(path: str | os.PathLike[str] | None = None) -> None:

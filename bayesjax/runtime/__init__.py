@@ -1,0 +1,1 @@
+"""What everything rests on: errors, options, versions, devices, and running compiled code."""
