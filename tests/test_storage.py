@@ -1,6 +1,7 @@
 """Stored results: another Python's code never runs, and a stored model is checked before use."""
 
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -239,3 +240,27 @@ def test_an_angle_at_its_seam_is_summarised_and_compared_without_the_model():
     assert abs(abs(row["mean"]) - np.pi) < 4 * row["mcse_mean"]
     assert row["sd"] == pytest.approx(truth.std(), rel=4 / (2 * row["ess_tail"]) ** 0.5)
     assert comparison.results["nuts"].source._target is None
+
+
+@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+def test_pickles_name_no_class_or_module_of_ours():
+    import pandas as pd
+
+    model = bj.model(models()["groups"])
+    posterior, batch = model(pd.Series(GROUP), list(Y)), bj.model(importable).batch([X, X], [Y, Y])
+    simple = bj.model(importable)(X, Y)
+    stored = [
+        model, posterior, bj.marginalize(posterior), bj.nuts(posterior, draws=20, seed=0),
+        bj.compare(simple, seed=0), bj.find_modes(simple, seed=0), bj.find_map(batch, seed=0),
+        bj.laplace(batch, seed=0), bj.bayes_factor(simple, simple, seed=0),
+    ]  # fmt: skip
+    assert not re.findall(rb"bayesjax\.\w+", pickle.dumps(stored))
+    assert [repr(value) for value in again(stored)] == list(map(repr, stored))
+
+
+def test_a_model_given_again_may_rename_its_parameters(fit):
+    def renamed(dose, response=None):
+        importable(dose, response)
+
+    found = again(fit).with_model(renamed).predict(dose=[2.0])["y"]
+    np.testing.assert_array_equal(found, fit.predict([2.0])["y"])

@@ -185,7 +185,12 @@ def initialise(
             [decision("reparameterised", f"NUTS ran {how}.", sites)],
             f"{where}, {how}",
         )
-    code = "started_at_mode" if start.at_mode else "started_dispersed"
-    findings.insert(0, decision(code, f"The chains started from {where}.", starts=found.starts))
+    text = f"The chains started from {where}."
+    findings.insert(
+        0,
+        decision(
+            "started_at_mode" if start.at_mode else "started_dispersed", text, starts=found.starts
+        ),
+    )
     setup = Setup(target, found, where, start.at_mode and not sites, findings)
     return setup, Sampler(chains, Warmup.begin(settings, start.metric, target.size))

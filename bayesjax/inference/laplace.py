@@ -11,7 +11,7 @@ from bayesjax.approximate import hyperparameters, importance
 from bayesjax.approximate.integration import Drawn
 from bayesjax.core import policy
 from bayesjax.core.density import log_window
-from bayesjax.core.findings import Finding, warning
+from bayesjax.core.findings import Finding, decision, warning
 from bayesjax.frontend.layout import Layout
 from bayesjax.inference.failures import names_of
 from bayesjax.inference.hierarchies import latent_field
@@ -172,9 +172,13 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
         if fits and not fits[-1].warnings:
-            return fits[-1]
+            break
     if fits:
-        return fits[0]
+        fit = fits[0] if fits[-1].warnings else fits[-1]
+        text = f"The model is hierarchical, so {', '.join(fit.integrated)} were integrated out."
+        return replace(
+            fit, findings=[*fit.findings, decision("marginalised", text, fit.integrated)]
+        )
     try:
         fit = _gaussian(target, seed, draws, init)
     except ConvergenceError:

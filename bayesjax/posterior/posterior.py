@@ -29,6 +29,7 @@ class Posterior(Stored):
 
     def __init__(self, target: SiteTarget) -> None:
         self._target, self._model = target, target.model
+        self._layout, self._trace = target.layout, target.model.trace
 
     def target(self) -> SiteTarget:
         """The compiled posterior, for any JAX algorithm. Its `log_density(position)` includes the
@@ -38,15 +39,15 @@ class Posterior(Stored):
     @property
     def coordinates(self) -> list[str]:
         """A label for each entry of a position."""
-        return self._target.layout.labels()
+        return self._layout.labels()
 
     def constrain(self, position: Any) -> dict[str, np.ndarray]:
         """The params at a position."""
-        return self._target.layout.constrain(self._vector(position))
+        return self._layout.constrain(self._vector(position))
 
     def unconstrain(self, params: Mapping[str, Any]) -> np.ndarray:
         """The position of these params; NaN where a value is outside its support."""
-        return self._target.layout.unconstrain(self._model.by_site(params), None)
+        return self._layout.unconstrain(self._model.by_site(params), None)
 
     def log_density(self, params: Mapping[str, Any], *, jacobian: bool = False) -> float:
         """The log prior plus the log likelihood, constants included and discrete sites summed out.
@@ -96,7 +97,7 @@ class Posterior(Stored):
 
     def __repr__(self) -> str:
         target, name = self._target, self._model.name
-        sites = ", ".join(s for s in self._model.trace.unknowns if s not in target.integrated)
+        sites = ", ".join(s for s in self._trace.unknowns if s not in target.integrated)
         rest = ", ".join(map(repr, target.integrated))
         rest = f", with {rest} integrated out" if rest else ""
         return f"<Posterior of {name} over {sites or 'nothing'}{rest}>"

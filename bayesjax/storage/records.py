@@ -64,15 +64,16 @@ def complete(stored: Contents, model: Any = None) -> tuple[Definition, Arguments
     """What to bind, with the code of `model` if one is given. A posterior brings its data too."""
     definition, arguments = stored
     if model is not None:
-        if not callable(model):
-            model = model.target().model
-            arguments = model.arguments
-        function = model.definition.function if hasattr(model, "definition") else model
+        given = model if callable(model) else model.target().model
+        arguments = arguments if callable(model) else given.arguments
+        function = given.definition.function if hasattr(given, "definition") else given
         definition = replace(definition, function=function)
     if isinstance(arguments, Lost):
         raise Error(f"its data are not at hand, since {arguments.reason}")
     if isinstance(definition.function, Lost):
         raise Error(definition.function.reason)
+    if callable(model):  # Its parameters may have other names.
+        arguments = Arguments.snapshot(definition.function, arguments.args, arguments.kwargs)
     return definition, arguments
 
 
