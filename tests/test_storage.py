@@ -184,7 +184,7 @@ def test_data_outlive_code_that_cannot_be_pickled_and_the_reverse(fit):
 
 def test_a_mode_without_its_model_still_has_a_summary(monkeypatch):
     mode = bj.find_map(bj.model(importable)(X, Y), method="lbfgs", seed=0)
-    stored = pickle.dumps(bj.Mode(**{**vars(mode), "_factor": None}))
+    stored = pickle.dumps(bj.Mode(**{**vars(mode), "factor": None}))
     monkeypatch.setitem(SLOPE, "factor", 2.0)
     with pytest.warns(bj.InferenceWarning, match="standard errors are unknown"):
         table = pickle.loads(stored).summary()
