@@ -12,7 +12,7 @@ import numpy as np
 from bayesjax.compiler import kinks
 from bayesjax.compiler.derivatives import may_lack_derivatives
 from bayesjax.compiler.discrete.summing import SummedOut, sum_out
-from bayesjax.compiler.hierarchy import random_effects
+from bayesjax.compiler.latent import LatentStructure, latent_structure
 from bayesjax.compiler.lowering import Knobs, cost, lower, total
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.compiler.placing import placed
@@ -43,8 +43,8 @@ class Compilation:
         return sum_out(self.trace)
 
     @cached_property
-    def random_effects(self) -> list[str]:
-        return random_effects(self.trace)
+    def structure(self) -> LatentStructure:
+        return latent_structure(self.trace, self.notes)
 
     @cached_property
     def rewritten(self) -> dict[str, tuple[Node, list[str]]]:

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.concavity import is_log_concave
-from bayesjax.compiler.effects import all_effects
-from bayesjax.compiler.hierarchy import fixed_effects, random_effects
 from bayesjax.compiler.kinks import stepwise_sites
+from bayesjax.core.findings import listed
 
 
 def explanation(compilation: Compilation) -> Iterator[str]:
@@ -21,10 +20,10 @@ def explanation(compilation: Compilation) -> Iterator[str]:
             yield f"    transformed by {type(latents[term.name].transform).__name__}"
         yield from (f"    {note}" for note in compilation.rewritten.get(term.name, (0, []))[1])
     yield from compilation.summed.notes
+    if (structure := compilation.structure).field:
+        parts = zip(["Random effects", "Fixed effects", "Hyperparameters"], structure[:3])
+        yield " ".join(f"{title}: {listed(names)}." for title, names in parts if names)
     declined = [*compilation.summed.declined, *compilation.notes]
-    if effects := random_effects(trace, notes=declined):
-        fixed_effects(trace, effects, notes=declined)
-    all_effects(trace, notes=declined)
     stepwise_sites(trace, notes=declined)
     concave = is_log_concave(trace, notes=declined)
     yield from (f"{note[0].upper()}{note[1:]}." for note in dict.fromkeys(declined))

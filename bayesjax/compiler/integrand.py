@@ -3,7 +3,7 @@
 Laplace's method gives the same answer after any affine change of the integrated sites, so two are
 made. Centred effects are standardised, which keeps the arithmetic exact as their scale goes to
 zero. The steps of a random walk give way to their running sum, which turns a full Hessian into a
-band.
+band. Sites that a loop declares one by one become a vector.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
-from bayesjax.compiler.effects import centred_effects
 from bayesjax.compiler.kinks import one_sided
+from bayesjax.compiler.latent import centred_effects
 from bayesjax.compiler.lowering import total
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.frontend.sites import Trace
@@ -28,6 +28,7 @@ from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.lookups import shorten_lookups
 from bayesjax.graph.mapping import Static, downstream, without_scans
 from bayesjax.graph.nodes import Node, ancestors, rewrite, substitute, variable, varying
+from bayesjax.graph.rolling import Rolling
 
 _ARITHMETIC: dict[str, Any] = {
     "add": jnp.add,
@@ -105,8 +106,13 @@ class Change:
             if node.op == "cumsum" and not node.params["reverse"]:
                 self._find_walk(node)
         terms = {term.name: term for term in trace.terms}
-        for name, position, loc, scale, _, axis in centred_effects(trace):
+        effects = centred_effects(trace)
+        parents = {e.position: {n for n in varying([e.scale]) if not n.inputs} for e in effects}
+        for name, position, loc, scale, _, axis in effects:
             term = terms[name]
+            # To standardise the steps of a walk would make each depend on all before it.
+            if position.size == 1 and parents[position] in map(parents.get, varying([loc])):
+                continue
             plain = term.mask is None and term.scale is None and not term.margins
             free = position in self._old and position not in self._walks
             if plain and free and not downstream([scale], self._old):
@@ -117,7 +123,7 @@ class Change:
                     Static(_unstandardised, multivariate), self._new[position], *self([loc, scale])
                 )
         self.inner = list(self._new.values())
-        centred = {effect.position for effect in centred_effects(trace)} & self._old
+        centred = {effect.position for effect in effects} & self._old
         self.standardises_only = not self._walks and centred == set(self._standard)
 
     def _find_walk(self, node: Node) -> None:
@@ -161,10 +167,6 @@ def unrolled(nodes: Sequence[Node], sources: Collection[Node]) -> list[Node]:
     return without_guards(flat if flat == list(nodes) else shorten_lookups(flat, set()))
 
 
-def _flat(pieces: list[Any]) -> Any:
-    return jnp.concatenate([piece.ravel() for piece in pieces])
-
-
 class Integrand:
     """The joint density as nodes of the `outer` and `inner` variables.
 
@@ -186,16 +188,19 @@ class Integrand:
         pairs = list(zip(latents, log_dets))
         parts += [node for s, node in pairs if s.name in names and s.name not in change.priors]
         self.outer = [latent.position for latent in latents if latent.name not in names]
-        self.inner, self.standardised = change.inner, change.inverse
+        looped = any(s.position.size == 1 for s in latents if s.name in compilation.structure.field)
+        scalars = {node for node in change.inner if looped and node.size == 1}
+        self._rolling = rolling = Rolling(change.inner, scalars)
+        self.inner, self.standardised = rolling.variables, change.inverse
         self.standardises_only = change.standardises_only
-        self.value, self.log_det, self.position = one_sided(
-            [
-                total([*change([*parts, *summed.parts]), *change.priors.values()]),
-                total([node for site, node in pairs if site.name not in names]),
-                apply(_flat, change([latent.position for latent in latents])),
-            ]
-        )
+        parts = [*change([*parts, *summed.parts]), *change.priors.values()]
+        outputs = [
+            total([node for _, node in rolling.grouped(parts)]),
+            total([node for site, node in pairs if site.name not in names]),
+            rolling.joined(change([latent.position for latent in latents])),
+        ]
+        self.value, self.log_det, self.position = one_sided(rolling(outputs))
 
     def changed(self, nodes: Sequence[Node]) -> list[Node]:
         """Other nodes of the model, in the same variables."""
-        return self._change(unrolled(nodes, self._sources))
+        return self._rolling(self._change(unrolled(nodes, self._sources)))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.compiler.effects import Effect
+from bayesjax.compiler.latent import Effect
 from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
 from bayesjax.core.density import split
 from bayesjax.graph.evaluate import evaluate

@@ -20,8 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesjax.compiler.effects import Effect
-from bayesjax.compiler.hierarchy import fixed_effects
+from bayesjax.compiler.latent import Effect, LatentStructure
 from bayesjax.core.density import split
 from bayesjax.frontend.sites import Trace
 from bayesjax.graph.capture import apply
@@ -102,20 +101,20 @@ def _pieces(shapes: Any, vector: Any) -> list[Any]:
     return split(vector, shapes)
 
 
-def _couple(trace: Trace, effects: list[Effect]) -> tuple[list[Effect], list[Node]]:
+def _couple(trace: Trace, structure: LatentStructure) -> tuple[list[Effect], list[Node]]:
     """Factors of few levels, and the fixed effects that they can trade off with.
 
     The scale of such a factor is poorly known, and so is the spread of that trade: a funnel that
     no map of one element at a time removes.
     """
-    moved, small = {effect.position for effect in effects}, list[Effect]()
-    for effect in effects:
+    moved, small = {effect.position for effect in structure.effects}, list[Effect]()
+    for effect in structure.effects:
         room = _COUPLED - sum(other.position.size for other in small)
         if effect.axis is None and 1 < effect.position.size <= min(_SMALL, room):
             small += [] if downstream([effect.loc, effect.scale], moved) else [effect]
-    names = fixed_effects(trace, [effect.name for effect in effects]) if small else []
-    parents = set(varying([node for effect in small for node in (effect.loc, effect.scale)]))
-    fixed = [s.position for s in trace.latents if s.name in names and s.position not in parents]
+    names = structure.fixed if small else []
+    taken = {*moved, *varying([node for effect in small for node in (effect.loc, effect.scale)])}
+    fixed = [s.position for s in trace.latents if s.name in names and s.position not in taken]
     return (small, fixed) if 0 < sum(node.size for node in fixed) <= _FIXED else ([], [])
 
 
@@ -123,10 +122,10 @@ class Reparameterisation:
     """The map as a graph of the new `variables` and of variables for the pseudo-`data`. Only a
     search that forms the whole Hessian can fit `coupled` effects."""
 
-    def __init__(self, trace: Trace, effects: list[Effect], coupled: bool) -> None:
-        self.all_effects = effects
+    def __init__(self, trace: Trace, structure: LatentStructure, coupled: bool) -> None:
+        self.all_effects = effects = structure.effects
         self.old, self.shapes = trace.variables, tuple(node.shape for node in trace.variables)
-        self.coupled, self.fixed = _couple(trace, effects) if coupled else ([], [])
+        self.coupled, self.fixed = _couple(trace, structure) if coupled else ([], [])
         self.effects = [effect for effect in effects if effect not in self.coupled]
         moved = [*(effect.position for effect in self.coupled), *self.fixed]
         size, few, fixed = (

@@ -42,5 +42,11 @@ def labelled(label: object, findings: Iterable[Finding], **numbers: float) -> li
     return [replace(f, text=f"{label}: {f.text}", numbers=f.numbers | numbers) for f in findings]
 
 
+def listed(sites: Iterable[str]) -> str:
+    """Names for a text, without the middle of a long list."""
+    names = [f"'{name}'" for name in sites]
+    return ", ".join(names if len(names) <= 8 else [*names[:3], "...", names[-1]])
+
+
 def warnings_in(findings: Iterable[Finding]) -> list[str]:
     return [finding.text for finding in findings if finding.is_warning]

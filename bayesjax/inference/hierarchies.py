@@ -7,8 +7,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bayesjax.compiler.hierarchy import fixed_effects
-from bayesjax.core.findings import Finding, warning
+from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.frontend.sites import Role
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
@@ -34,14 +33,11 @@ def latent_field(target: SiteTarget) -> list[str]:
     Integrating the fixed effects too takes away the funnel between them and the scales. But it
     expands around their joint mode, which many small groups of counts bias.
     """
-    trace, effects = target.model.trace, target.effects
-    fixed = fixed_effects(trace, effects)
-    sizes = {site.name: site.position.size for site in trace.latents}
+    trace, (field, fixed, *_) = target.model.trace, target.model.compilation.structure
     gaussian = all(t.family == "Normal" for t in trace.terms if t.role is Role.LIKELIHOOD)
-    many_groups = min(sizes[name] for name in effects) >= _FEW_LEVELS
-    if many_groups and not gaussian and sum(sizes[name] for name in fixed) <= _FEW_COEFFICIENTS:
-        fixed = []
-    return [*effects, *fixed]
+    few = target.model.layout.coordinates_of(fixed).sum() <= _FEW_COEFFICIENTS
+    biased = few and not gaussian and min(field.values()) >= _FEW_LEVELS
+    return [*field, *([] if biased else fixed)]
 
 
 def reduced(target: SiteTarget) -> SiteTarget:
@@ -53,7 +49,7 @@ def reduced(target: SiteTarget) -> SiteTarget:
 
 
 def marginal_advice(target: SiteTarget) -> str:
-    names = ", ".join(f"'{name}'" for name in target.effects)
+    names = listed(target.effects)
     return (
         f"The model is hierarchical, so take the mode with {names} integrated out: "
         "`bj.find_map(bj.marginalize(posterior))`."

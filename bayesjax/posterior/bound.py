@@ -85,7 +85,7 @@ class BoundModel:
 
     @property
     def effects(self) -> list[str]:
-        return self.compilation.random_effects
+        return list(self.compilation.structure.field)
 
     @property
     def labels(self) -> Labels:

@@ -18,7 +18,7 @@ from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
 from bayesjax.core.density import Density, Settings, Traits, split
-from bayesjax.core.findings import Finding, warning
+from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
@@ -53,7 +53,7 @@ class MarginalTarget(SiteTarget):
         kept = [site for site in latents if site.name not in sites]
         self.layout = Layout(replace(model.trace, latents=kept))
         self._sources = {site.position for site in latents if site.name in sites}
-        self._names = ", ".join(f"'{name}'" for name in self.integrated)
+        self._names = listed(self.integrated)
         if not kept:
             raise Error(f"Integrating out {self._names} would leave nothing to fit. Keep a site.")
         for site in kept:

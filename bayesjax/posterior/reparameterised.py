@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.compiler.effects import all_effects
 from bayesjax.compiler.passes import attempt
 from bayesjax.compiler.pseudo_data import Standardisation
 from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
@@ -83,9 +82,9 @@ def reparameterised(target: Target, coupled: bool) -> ReparameterisedTarget | No
         return None
 
     def build() -> ReparameterisedTarget | None:
-        if not (effects := all_effects(model.trace)):
+        if not (structure := model.compilation.structure).effects:
             return None
-        change = Reparameterisation(model.trace, effects, coupled)
+        change = Reparameterisation(model.trace, structure, coupled)
         density = model.compilation.reparameterised(change)
         return ReparameterisedTarget(target, Standardisation(change, change.no_data), density)
 

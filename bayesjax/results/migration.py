@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.compiler.effects import all_effects
 from bayesjax.conjugacy.enumeration import enumerate_states
 from bayesjax.conjugacy.solution import Solution
 from bayesjax.core.findings import Finding, labelled, warning
@@ -140,7 +139,7 @@ def verify(state: Mapping[str, Any], target: SiteTarget) -> None:
         mode = vars(state["mode"])
         sites = mode.get("integrated")
         _verify_mode(mode, MarginalTarget(target.model, sites) if sites else target)
-    elif "lp" in state["sample_stats"] and not all_effects(target.model.trace):
+    elif "lp" in state["sample_stats"] and not target.model.compilation.structure.effects:
         found = log_densities(target.density, positions[:, -1])
         require_density(state["sample_stats"]["lp"][:, -1], found)
     elif not state["findings"]:
