@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bayesjax.linalg.factors import Dense, LowRank
+from bayesjax.core.factors import Dense, LowRank
 from bayesjax.linalg.random import uniform
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.kernel import Control, Edge, Point, leapfrog, transition

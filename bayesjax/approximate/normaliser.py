@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 from bayesjax.approximate import importance
 from bayesjax.approximate.proposal import Estimator, Proposal, fitted
-from bayesjax.linalg.factors import Factor
+from bayesjax.core.factors import Factor
 
 _PILOT = 2000
 _AIM = 0.005  # the error at which importance sampling stops

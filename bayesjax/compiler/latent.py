@@ -55,12 +55,10 @@ def latent_structure(trace: Trace, notes: list[str]) -> LatentStructure:
     """A part of the analysis that declines finds nothing, and adds to `notes`."""
     reader = _Reader(trace)
     field = attempt("search for random effects", reader.field, notes) or {}
-    fixed = field and attempt("search for fixed effects", lambda: _fixed(trace, field), notes)
-    found = {*field, *(fixed or [])}
-    return LatentStructure(
-        field, list(fixed or []), [site.name for site in trace.latents if site.name not in found],
-        attempt("rescaling of effects", reader.effects, notes) or [],
-    )  # fmt: skip
+    fixed = attempt("search for fixed effects", lambda: _fixed(trace, field), notes) or []
+    rest = [s.name for s in trace.latents if s.name not in field and s.name not in fixed]
+    effects = attempt("rescaling of effects", reader.effects, notes) or []
+    return LatentStructure(field, fixed, rest, effects)
 
 
 def _is_standard_normal(term: Term) -> bool:
@@ -246,7 +244,8 @@ class _Reader:
 
 
 def _fixed(trace: Trace, field: Collection[str]) -> list[str]:
-    sources = {site.position for site in trace.latents if site.name in field}
+    if not (sources := {site.position for site in trace.latents if site.name in field}):
+        return []
     elements = without_scans([term.elements for term in trace.terms], sources)
     flow, places = Flow(elements), {term.name: index for index, term in enumerate(trace.terms)}
     effects = flow.parents(sources)

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.core import policy
+from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.findings import Finding, decision
 from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
-from bayesjax.linalg.factors import Dense, Factor
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, choose_start
 from bayesjax.mcmc.sampler import Sampler

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
 from bayesjax.inference.optimisation import differences
-from bayesjax.linalg.factors import Dense
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.posterior.target import Target
 

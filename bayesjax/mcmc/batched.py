@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density, log_window, within_half_turn
-from bayesjax.linalg.factors import Dense
+from bayesjax.core.factors import Dense
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Control, Point, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains

@@ -16,7 +16,7 @@ import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.core.density import Density, slopes_by_row, window_centres, within_half_turn
-from bayesjax.linalg.factors import Dense, Factor, LowRank
+from bayesjax.core.factors import Dense, Factor, LowRank
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains

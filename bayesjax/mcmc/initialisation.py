@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesjax.core.density import Kind, has_edges
+from bayesjax.core.factors import Factor
 from bayesjax.core.hints import Hints
-from bayesjax.linalg.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.kernel import Point

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density
-from bayesjax.linalg.factors import Factor
+from bayesjax.core.factors import Factor
 from bayesjax.linalg.random import random_bits, uniform
 
 type Slope = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density
-from bayesjax.linalg.factors import Factor
+from bayesjax.core.factors import Factor
 from bayesjax.mcmc.kernel import Builder, Packed, Point, Subtree, Tree, empty_checkpoints, select
 
 

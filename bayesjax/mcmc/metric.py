@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.linalg.factors import Dense, Factor, LowRank
+from bayesjax.core.factors import Dense, Factor, LowRank
 
 _RANK = 8  # directions that a large metric corrects, beyond its diagonal
 _SUBSPACE = 100  # draws that the search for those directions uses, at a cost cubic in their number

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.linalg.factors import Factor
+from bayesjax.core.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Tuning, Window
 from bayesjax.mcmc.kernel import Stats

@@ -18,13 +18,12 @@ class Dense(NamedTuple):
     def apply_transposed(self, vector: Any) -> Any:
         return vector @ self.matrix
 
-    def log_det(self) -> float:
-        return float(np.linalg.slogdet(self.matrix)[1])
+    def log_det(self) -> Any:
+        return np.linalg.slogdet(self.matrix)[1]
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
-        scale = np.linalg.norm(
-            self.matrix, axis=-1, keepdims=True
-        )  # Pivoting needs rows of like size.
+        # Pivoting needs rows of like size.
+        scale = np.linalg.norm(self.matrix, axis=-1, keepdims=True)
         return np.linalg.solve(self.matrix / scale, vectors.mT / scale).mT
 
 
