@@ -23,12 +23,13 @@ from jax import Array, lax
 from bayesjax.core.density import split
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Plan
+from bayesjax.optimize import ascent
 
 # Of the Newton decrement. The determinant is wrong by about its root, and differences of the
 # gradient magnify that ten thousandfold.
 _TOLERANCE = 1e-19
-_NEAR = 1e-9  # below this, a decrement that has stopped falling is rounding error
 _STEPS = 200
+_MOST_DAMPING = 1e12
 _PROBED = 8  # coordinates
 
 VALUE, LOG_DET, POSITION, ATOMS = range(4)  # the outputs of a `Joint`'s function
@@ -163,13 +164,12 @@ def unstarted(plan: Plan, start: Any) -> Conditional:
     return Conditional(start, np.float64(-np.inf), sparse.blank(plan), np.int32(0), np.int32(-1))
 
 
-class _Search(NamedTuple):
-    found: Conditional
-    step: Any
-    length: Any
-    decrement: Any
+class _Damped(NamedTuple):
+    """A factor of minus the Hessian, with its diagonal enlarged by the share `damping`."""
+
+    factor: sparse.Cholesky
     damping: Any
-    count: Any
+    blame: Any
 
 
 def _solve(joint: Joint, factor: sparse.Cholesky, vector: Array) -> Array:
@@ -193,48 +193,42 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
         )  # fmt: skip
         return Conditional(inner, value, factor, status, np.int32(-1))
 
-    def iterate(search: _Search) -> _Search:
-        last, damping = search.found, search.damping
-        trial = last.inner + search.length * search.step
-        value, gradient = slope(outer, trial)
-        matrix = joint.precision(outer, trial)
-        factor = sparse.cholesky(
-            plan, matrix.at[plan.diagonal].add(damping * jnp.abs(matrix[plan.diagonal]))
-        )
-        step = _solve(joint, factor, gradient)
-        decrement = gradient @ step
-        # Near the mode the gain is lost in the rounding of the value, but the step is sound.
-        needed = jnp.where(search.decrement < 1e-4, -1e-3, 1e-4 * search.length * search.decrement)
-        gained = jnp.isfinite(value) & (value - last.joint >= needed - 1e-14 * jnp.abs(value))
-        usable = gained & factor.definite & jnp.isfinite(decrement)
-        settled = (decrement < _TOLERANCE) | (
-            (decrement < _NEAR) & (4 * decrement > search.decrement)
-        )
-        # A decrement also fades where an effect runs away, but the determinant then keeps falling.
-        steady = (search.count == 0) | ~(jnp.abs(factor.log_det - last.factor.log_det) > 1e-3)
-        status = _first_of(
-            (usable & settled & steady & (damping == 0), Status.CONVERGED),
-            (~gained & (search.count == 0), Status.BAD_VALUE),
-            ((damping > 1e12) | ((search.count >= _STEPS) & (damping > 0)), Status.INDEFINITE),
-            ((search.count >= _STEPS) | (search.length < 1e-30), Status.UNFINISHED),
-        )
-        blame = jnp.where(usable, jnp.argmax(jnp.abs(gradient * step)).astype(np.int32), last.blame)
-        inner, value = jnp.where(gained, trial, last.inner), jnp.where(gained, value, last.joint)
-        lighter = jnp.where(damping > 2e-3, damping / 5, 0.0)
-        return _Search(
-            Conditional(inner, value, factor, status, blame),
-            jnp.where(usable, step, jnp.where(gained, 0.0, search.step)),
-            jnp.where(gained, 1.0, search.length * jnp.minimum(0.3, search.length**0.5)),
-            jnp.where(usable, decrement, jnp.where(gained, 0.0, search.decrement)),
-            jnp.where(usable, lighter, jnp.where(gained, jnp.maximum(10 * damping, 0.03), damping)),
-            search.count + 1,
-        )
+    def propose(search: ascent.Search) -> ascent.Proposal:
+        last, (value, gradient) = search.memory, slope(outer, search.position)
+        matrix = joint.precision(outer, search.position)
 
-    zero = np.float64(0)
-    search = _Search(
-        unstarted(plan, start), jnp.zeros_like(start), zero + 1, zero + 1, zero, np.int32(0)
-    )
-    return lax.while_loop(lambda s: s.found.status == Status.RUNNING, iterate, search).found
+        def attempt(state: Any) -> Any:
+            *_, damping = state
+            damped = matrix.at[plan.diagonal].add(damping * jnp.abs(matrix[plan.diagonal]))
+            return sparse.cholesky(plan, damped), damping, jnp.maximum(10 * damping, 0.03)
+
+        lighter = jnp.where(last.damping > 2e-3, last.damping / 5, 0.0)
+        factor, damping, _ = lax.while_loop(
+            lambda state: ~state[0].definite & (state[1] < _MOST_DAMPING) & jnp.isfinite(value),
+            attempt, (last.factor._replace(definite=np.False_), lighter, lighter),
+        )  # fmt: skip
+        step = _solve(joint, factor, gradient)
+        # A decrement also fades where an effect runs away, but the determinant then keeps falling.
+        steady = (damping == 0) & (jnp.abs(factor.log_det - last.factor.log_det) < 1e-3)
+        steady |= (damping == 0) & (search.steps == 0) & (gradient @ step < _TOLERANCE)
+        blame = jnp.argmax(jnp.abs(gradient * step)).astype(np.int32)
+        memory = _Damped(factor, damping, jnp.where(factor.definite, blame, last.blame))
+        return ascent.Proposal(
+            value, gradient, step, gradient @ step, np.False_, steady, ~factor.definite,
+            search.spread, memory,
+        )  # fmt: skip
+
+    first = ascent.unstarted(start, _Damped(sparse.blank(plan), np.float64(0), np.int32(-1)))
+    end = ascent.climb(
+        lambda inner: joint.value(outer, inner), first._replace(length=np.float64(1)), propose,
+        ascent.Limits(_STEPS, np.inf, _TOLERANCE), spares_trials=True,
+    )  # fmt: skip
+    status = _first_of(
+        (end.status == ascent.Status.CONVERGED, Status.CONVERGED),
+        (end.status == ascent.Status.BAD_VALUE, Status.BAD_VALUE),
+        (end.memory.damping > 0, Status.INDEFINITE), (True, Status.UNFINISHED),
+    )  # fmt: skip
+    return Conditional(end.position, end.log_density, end.memory.factor, status, end.memory.blame)
 
 
 class _Slopes(NamedTuple):

@@ -1,7 +1,7 @@
 """The step that every solver takes: propose a direction, search along it, decide whether to stop.
 
 A solver is this step with a strategy for the curvature, which makes the `Proposal`. The step is
-written once for two drivers: `ascend` compiles it into a loop, and `optimize.host` runs it in NumPy
+written once for two drivers: `climb` compiles it into a loop, and `optimize.host` runs it in NumPy
 on many starts at once. So its functions take the array module, and allow a leading axis.
 
 Nothing here depends on units. Progress is measured by the Newton decrement `g' H^-1 g`, the
@@ -193,6 +193,36 @@ def advanced(
     )  # fmt: skip
 
 
+def climb(
+    log_density: Callable[[Array], Array],
+    start: Search,
+    propose: Callable[[Search], Proposal],
+    limits: Limits,
+    spares_trials: bool,
+) -> Search:
+    """Step until the search converges or fails, in one compiled loop. If it `spares_trials`, a
+    step that is sure to gain is taken without a look at the density."""
+
+    def iterate(search: Search) -> Search:
+        proposal, sure = propose(search), np.False_
+        if spares_trials:
+            slope = proposal.decrement + proposal.escaping
+            sure = (proposal.steady & (slope < 1)) | ((search.steps == 0) & (slope < 1e-4))
+
+        def attempt(line: LineSearch) -> LineSearch:
+            value = log_density(search.position + line.trial * proposal.step)
+            return tried(line, proposal, value, jnp)
+
+        line = opened(search, proposal, limits, sure, jnp)
+        line = lax.while_loop(lambda line: line.open, attempt, line)
+        if (history := search.history) is not None:
+            row = jnp.stack([proposal.log_density, proposal.decrement, line.length])
+            history = lax.dynamic_update_index_in_dim(history, row, search.steps, 0)
+        return advanced(search, proposal, line, limits, jnp)._replace(history=history)
+
+    return lax.while_loop(lambda search: search.status == np.int32(Status.RUNNING), iterate, start)
+
+
 def ascend(
     density: Density,
     position: Array,
@@ -200,26 +230,11 @@ def ascend(
     propose: Callable[[Density, Search], Proposal],
     limits: Limits,
 ) -> Search:
-    """Climb until the search converges or fails. Pure, so it can be jitted and vmapped."""
+    """`climb` a density, keeping a history. Pure, so it can be jitted and vmapped."""
     # Rounding to float32 leaves about a thousandth of a standard deviation in each coordinate.
     rounding = 1e-5 * position.size * density.traits.single
     limits = limits._replace(tolerance=jnp.maximum(limits.tolerance, rounding))
-
-    def iterate(search: Search) -> Search:
-        proposal, sure = propose(density, search), np.False_
-        # Spare the trials that would each be a pass over many rows, or be blurred by rounding.
-        if density.traits.thins or density.traits.single:
-            slope = proposal.decrement + proposal.escaping
-            sure = (proposal.steady & (slope < 1)) | ((search.steps == 0) & (slope < 1e-4))
-
-        def attempt(line: LineSearch) -> LineSearch:
-            return tried(line, proposal, density(search.position + line.trial * proposal.step), jnp)
-
-        line = opened(search, proposal, limits, sure, jnp)
-        line = lax.while_loop(lambda line: line.open, attempt, line)
-        row = jnp.stack([proposal.log_density, proposal.decrement, line.length])
-        history = lax.dynamic_update_index_in_dim(search.history, row, search.steps, 0)
-        return advanced(search, proposal, line, limits, jnp)._replace(history=history)
-
     start = unstarted(position, memory)._replace(history=jnp.zeros((HISTORY, 3)))
-    return lax.while_loop(lambda search: search.status == np.int32(Status.RUNNING), iterate, start)
+    # Each trial would be a pass over many rows, or be blurred by rounding.
+    spares = density.traits.thins or density.traits.single
+    return climb(density, start, lambda search: propose(density, search), limits, spares)
