@@ -114,6 +114,7 @@ class CheckedBfgs(Bfgs):
         self._order = np.argsort(~cheap, kind="stable")
         self._measured_at: np.ndarray | None = None
         self._age, self._far_spread = 0, np.ones(kinds.size)
+        self.blocked = False  # whether the last differences met a point with no gradient
 
     def _measure(self, position: np.ndarray, gradient: np.ndarray) -> None:
         for _ in range(6):
@@ -127,7 +128,7 @@ class CheckedBfgs(Bfgs):
             spread, before = (np.linalg.norm(f, axis=1) for f in (self._hessian.factor, basis))
             if np.all(spread > 9 * _DIFFERENCE * before):
                 break
-        self._measured_at, self._age = position, 0
+        self._measured_at, self._age, self.blocked = position, 0, not np.isfinite(ahead).all()
 
     def _is_singular(self, spread: np.ndarray) -> bool:
         rows = self._hessian.factor / spread[:, None]

@@ -233,7 +233,10 @@ class NestedSolver(Solver):
 
             strategy = CheckedBfgs(own, self.kinds[moved], cheap[moved], steps)
             limits = Limits(steps, _NESTED_REACH[self.kinds[moved]], NEAR)
-            return host.ascend(own, position[None, moved], strategy, limits)[0]
+            search = host.ascend(own, position[None, moved], strategy, limits)[0]
+            # At the edge of where the inner search works, the curvature is unknown and not flat.
+            at_edge = strategy.blocked and search.status == Status.FLAT
+            return search._replace(status=Status.STALLED) if at_edge else search
 
         if cheap.any() and steps:  # Until these are in place, the scales only make up for them.
             position = position.copy()
