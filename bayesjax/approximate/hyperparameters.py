@@ -1,7 +1,7 @@
 """Integrate over the outer coordinates of a marginal density, and check its inner Gaussians.
 
 The nodes are a low-discrepancy sample of a heavy-tailed proposal around the mode, and importance
-weights bring out the skew.
+weights bring out the skew. Some come from a wider one, in case the posterior has a long tail.
 """
 
 from __future__ import annotations
@@ -12,11 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesjax.approximate import importance
+from bayesjax.approximate import accuracy, importance
 from bayesjax.approximate.integration import Drawn
-from bayesjax.approximate.proposal import fitted, mixture
+from bayesjax.approximate.proposal import Proposal, fitted
+from bayesjax.core.factors import Dense
+from bayesjax.core.gaussian import Gaussian
 
 _CHECK_DRAWS = 200
+_WIDER, _ROUNDS = 3.0, 3
+_SURE = 2.5  # standard errors
 
 
 class Drawer(NamedTuple):
@@ -35,27 +39,38 @@ class Integrated(NamedTuple):
     log_ratios: np.ndarray  # of the true posterior to what the positions are drawn from
     weights: importance.Weights  # of the nodes
     nodes: np.ndarray
-    failed: np.ndarray  # which of them have no density
+    failed: np.ndarray  # which of them have no density, among those that are not far out
+    noise: np.ndarray  # of the mean and the spread of each quantity, over what is tolerable
 
 
 @np.errstate(all="ignore")
 def integrate(
     rng: np.random.Generator,
     drawer: Drawer,
-    centre: np.ndarray,
-    factor: np.ndarray,
+    start: Gaussian,
+    quantities: accuracy.Quantities,
     counts: tuple[int, int],
 ) -> Integrated:
-    """Draws from the approximate posterior. `counts` are those of the nodes and of the draws."""
-    (count, draws), pilot = counts, counts[0] // 4
+    """Draws from the approximate posterior. `counts` are those of the nodes and of the draws. More
+    nodes follow if those leave one of the `quantities` uncertain."""
+    (count, draws), pilot, far, one = counts, counts[0] // 4, counts[0] // 8, np.ones(1)
 
     def target(nodes: np.ndarray) -> Drawn:
         return drawer.call(nodes, drawer.noise(rng, len(nodes)))
 
-    proposal, first = fitted(rng, target, mixture([centre], [factor], np.ones(1)), pilot, even=True)
-    rest = proposal.sample(rng, target, count - pilot, even=True)
-    nodes, ratios, (positions, inner) = first.joined(rest)
-    weights = importance.weigh(ratios)
+    near, sample = fitted(rng, target, Proposal([start], one), pilot, even=True)
+    wide = near.components[0]._replace(factor=Dense(_WIDER * near.components[0].matrix))
+    both = Proposal([*near.components, wide], np.array([count - far, far]) / count)
+    for done in range(_ROUNDS):
+        for part, size in (near, count - far - pilot * (not done)), (Proposal([wide], one), far):
+            sample = sample.joined(part.sample(rng, target, size, even=True))
+        parts = both.parts(nodes := sample.points)
+        ratios = sample._replace(log_proposal=logsumexp(parts, axis=0)).log_ratios
+        weights = importance.weigh(ratios)
+        noise = (_SURE * accuracy.noise(quantities(nodes), weights.weights) / accuracy.LIMITS)[:2]
+        if not (weights.reliable and noise.max() > 1):
+            break
+    positions, inner = sample.extras
     shares = weights.weights
     if not weights.reliable:  # A few nodes would take all the draws.
         shares = np.isfinite(ratios) / max(np.isfinite(ratios).sum(), 1)
@@ -64,7 +79,8 @@ def integrate(
     inner = inner.ravel()[chosen]
     return Integrated(
         positions.reshape(-1, positions.shape[-1])[chosen],
-        np.where(np.isfinite(inner), inner, -np.inf), weights, nodes, ~np.isfinite(ratios),
+        np.where(np.isfinite(inner), inner, -np.inf), weights, nodes,
+        ~np.isfinite(ratios) & (parts[0] > parts[1]), noise,
     )  # fmt: skip
 
 

@@ -1,17 +1,44 @@
-"""Importance sampling from a Gaussian: the check of a Laplace approximation, and its correction."""
+"""Importance ratios and their weights."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from bayesjax.approximate.pareto import smooth_weights
-from bayesjax.core.density import Density
-from bayesjax.optimize.outcome import log_densities
 
 CHECKED = 1000  # draws that give a steady Pareto k
+
+# From positions to the log density, or the log of an unbiased estimate of it, and then anything
+# else.
+type Estimator = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+
+
+class Sample(NamedTuple):
+    """Points of a proposal, by row, after any axis for data sets."""
+
+    points: np.ndarray
+    log_proposal: np.ndarray
+    log_target: np.ndarray
+    extras: tuple[Any, ...] = ()
+
+    @property
+    def log_ratios(self) -> np.ndarray:
+        """Of the target to the proposal; minus infinity where the target has no density."""
+        ratios = self.log_target - self.log_proposal
+        return np.where(np.isfinite(ratios), ratios, -np.inf)
+
+    def joined(self, other: Sample) -> Sample:
+        pairs = zip((*self[:3], *self.extras), (*other[:3], *other.extras))
+        arrays = [np.concatenate(pair, self.log_target.ndim - 1) for pair in pairs]
+        return Sample(arrays[0], arrays[1], arrays[2], tuple(arrays[3:]))
+
+
+def evaluated(target: Estimator, points: np.ndarray, log_proposal: np.ndarray) -> Sample:
+    values, *extras = target(points)
+    return Sample(points, log_proposal, values, tuple(extras))
 
 
 class Weights(NamedTuple):
@@ -36,16 +63,6 @@ class Weights(NamedTuple):
         return share > 0.5 or (self.pareto_k <= 0.7 and share > 0.02)
 
 
-def log_ratios(
-    density: Density, mean: np.ndarray, factor: np.ndarray, draws: np.ndarray
-) -> np.ndarray:
-    """The log of the density over that of the Gaussian, up to a constant. `factor` is an upper
-    triangular factor of the covariance."""
-    noise = solve_triangular(factor, (draws - mean).T, check_finite=False)
-    ratios = log_densities(density, draws) + 0.5 * np.sum(noise**2, axis=0)
-    return np.where(np.isfinite(ratios), ratios, -np.inf)
-
-
 def weigh(ratios: np.ndarray) -> Weights:
     log_weights, pareto_k = smooth_weights(ratios)
     return Weights(np.exp(log_weights), pareto_k)
@@ -55,11 +72,3 @@ def resample(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.nd
     """Indices of `count` draws, by systematic resampling, in random order."""
     chosen = np.searchsorted(np.cumsum(weights), (rng.random() + np.arange(count)) / count)
     return rng.permutation(np.minimum(chosen, len(weights) - 1))
-
-
-def shifts(weighted: Weights, draws: np.ndarray) -> np.ndarray:
-    """How far the weights move the mean of each column, in standard deviations, beyond what their
-    own noise could explain."""
-    spread = np.maximum(draws.std(axis=0), np.finfo(float).tiny)
-    moved = np.abs(weighted.weights @ (draws - draws.mean(axis=0))) / spread
-    return np.maximum(moved - 3 / max(weighted.effective_size, 1.0) ** 0.5, 0.0)

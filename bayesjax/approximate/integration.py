@@ -31,6 +31,7 @@ _TOLERANCE = 1e-19
 _STEPS = 200
 _MOST_DAMPING = 1e12
 _PROBED = 8  # coordinates
+STEPS = 2 * np.sinh(np.linspace(-2.5, 2.5, 25))  # along them, in standard deviations
 
 VALUE, LOG_DET, POSITION, ATOMS = range(4)  # the outputs of a `Joint`'s function
 
@@ -310,20 +311,21 @@ def draw(rows: tuple[Array, Array], joint: Joint) -> Drawn:
 
 
 def most_skewed(joint: Joint, outer: Array) -> tuple[Array, Array, Array]:
-    """The inner coordinates that the skewness shifts most, and the true mean and standard deviation
-    along the line of each, in the Gaussian's own units."""
+    """The inner coordinates that the skewness shifts most; the density at `STEPS` along the line of
+    each; and how one step moves the model's position."""
     found = condition(joint, outer, joint.start)
     _, shift, _, spread = _slopes(joint, outer, found)
     chosen = lax.top_k(jnp.abs(shift) / spread, min(_PROBED, shift.size))[1]
     units = jax.nn.one_hot(chosen, shift.size, dtype=float) / spread
-    lines, grid = sparse.solve(joint.plan, found.factor, units.T).T, np.linspace(-2.5, 2.5, 25)
-    steps = 2 * np.sinh(grid)
+    lines = sparse.solve(joint.plan, found.factor, units.T).T
 
-    def along(line: Array) -> Array:
-        return lax.map(lambda step: joint.value(outer, found.inner + step * line), steps)
+    def along(line: Array) -> tuple[Array, Array]:
+        logs = lax.map(lambda step: joint.value(outer, found.inner + step * line), STEPS)
+        move = jax.jvp(lambda at: joint.output(POSITION, outer, at), (found.inner,), (line,))[1]
+        return logs - found.joint, move
 
-    weights = jax.nn.softmax(jnp.fmax(lax.map(along, lines), -jnp.inf) + np.log(np.cosh(grid)))
-    return chosen, weights @ steps, jnp.sqrt(weights @ steps**2 - (weights @ steps) ** 2)
+    logs, moves = lax.map(along, lines)
+    return chosen, logs, moves
 
 
 def uncertainty(joint: Joint, outer: Array) -> tuple[Array, Array, sparse.Cholesky, Array]:

@@ -9,8 +9,10 @@ import numpy as np
 from scipy.special import expit, logsumexp
 
 from bayesjax.approximate import importance
-from bayesjax.approximate.proposal import Estimator, Proposal, fitted
+from bayesjax.approximate.importance import Estimator, Sample
+from bayesjax.approximate.proposal import Proposal, fitted
 from bayesjax.core.factors import Factor
+from bayesjax.core.gaussian import Gaussian
 
 _PILOT = 2000
 _AIM = 0.005  # the error at which importance sampling stops
@@ -52,7 +54,7 @@ def by_importance(
 
 def by_bridge(
     rng: np.random.Generator,
-    target: Callable[[np.ndarray], np.ndarray],
+    target: Estimator,
     draws: tuple[np.ndarray, np.ndarray],
     factor: Factor,
     effective: Callable[[np.ndarray], float],
@@ -63,12 +65,10 @@ def by_bridge(
     Gaussian. `effective` gives the ESS of a series; the error is Frühwirth-Schnatter's (2004).
     """
     (positions, values), cut = draws, draws[0].shape[1] // 4
-    centre, size = positions[:, :cut].mean(axis=(0, 1)), positions.shape[2]
-    constant = factor.log_det() + size / 2 * np.log(2 * np.pi)
-    scores = factor.solve(positions[:, cut:].reshape(-1, size) - centre)
-    own = values[:, cut:] + (0.5 * np.sum(scores**2, axis=1) + constant).reshape(len(values), -1)
-    noise = rng.standard_normal((2 * own.size, size))
-    other = target(centre + factor.apply(noise)) + 0.5 * np.sum(noise**2, axis=1) + constant
+    gaussian = Gaussian(positions[:, :cut].mean(axis=(0, 1)), factor)
+    kept = positions[:, cut:]
+    own = Sample(kept, gaussian.log_density(kept), values[:, cut:]).log_ratios
+    other = importance.evaluated(target, *gaussian.sample(rng, 2 * own.size)).log_ratios
     odds = np.log(min(effective(own), own.size) / other.size)
     value = float(np.median(own))
     for _ in range(200):

@@ -6,17 +6,16 @@ ratios of most posteriors bounded, where a Gaussian's would not be.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import betaln, logsumexp, softmax, stdtrit
 
 from bayesjax.approximate import importance
-
-# From positions to the log density, or the log of an unbiased estimate of it, and then anything
-# else.
-type Estimator = Callable[[np.ndarray], tuple[np.ndarray, ...]]
+from bayesjax.approximate.importance import Estimator, Sample
+from bayesjax.core.factors import Dense
+from bayesjax.core.gaussian import Gaussian
 
 _PILOTS = 4
 _FITS = 0.6  # the share of effective draws that is not worth another pilot
@@ -34,78 +33,61 @@ def _even(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
     return (rng.random(size) + np.outer(np.arange(count), root ** -np.arange(1.0, size + 1))) % 1
 
 
-class Sample(NamedTuple):
-    points: np.ndarray
-    log_ratios: np.ndarray  # of the target to the proposal; minus infinity where it has no density
-    extras: tuple[Any, ...]
-
-    def joined(self, other: Sample) -> Sample:
-        extras = tuple(map(np.concatenate, zip(self.extras, other.extras)))
-        return Sample(np.vstack([self[0], other[0]]), np.append(self[1], other[1]), extras)
-
-
 class Proposal(NamedTuple):
-    centres: np.ndarray  # (component, coordinate)
-    factors: np.ndarray
+    components: Sequence[Gaussian]  # the place and the scale of each
     shares: np.ndarray
 
     @property
     def _freedom(self) -> float:
         """Heavy tails cost a share of the draws for each dimension, so they lighten as those
         grow."""
-        return 2 + 3 * self.centres.shape[1] ** 0.5
+        return 2 + 3 * self.components[0].mean.size ** 0.5
 
-    def _parts(self, points: np.ndarray) -> np.ndarray:
+    def parts(self, points: np.ndarray) -> np.ndarray:
         """The log of each component's share of the density, by row."""
         freedom, parts = self._freedom, []
-        for centre, factor, share in zip(*self):
-            units = np.linalg.norm(factor, axis=1)
-            scores = (points - centre) / units @ np.linalg.inv(factor / units[:, None]).T
-            tails = np.log1p(scores**2 / freedom).sum(axis=1)
-            parts.append(np.log(share) - np.linalg.slogdet(factor)[1] - (freedom + 1) / 2 * tails)
+        for component, share in zip(*self):
+            tails = np.log1p(component.whiten(points) ** 2 / freedom).sum(axis=1)
+            parts.append(np.log(share) - component.log_det() - (freedom + 1) / 2 * tails)
         return np.array(parts) - points.shape[1] * (np.log(freedom) / 2 + betaln(0.5, freedom / 2))
 
     def ratios(self, target: Estimator, points: np.ndarray) -> Sample:
-        values, *extras = target(points)
-        ratios = values - logsumexp(self._parts(points), axis=0)
-        return Sample(points, np.where(np.isfinite(ratios), ratios, -np.inf), tuple(extras))
+        return importance.evaluated(target, points, logsumexp(self.parts(points), axis=0))
 
     def sample(
         self, rng: np.random.Generator, target: Estimator, count: int, even: bool = False
     ) -> Sample:
         """Independent draws, or `even` ones, which integrate better but give no error."""
-        size = self.centres.shape[1]
+        size = self.components[0].mean.size
         if even:
             points = stdtrit(self._freedom, np.clip(_even(rng, count, size), 1e-12, 1 - 1e-12))
         else:
             points = rng.standard_t(self._freedom, (count, size))
         owners = rng.choice(len(self.shares), count, p=self.shares)
-        for index, (centre, factor) in enumerate(zip(self.centres, self.factors)):
-            points[owners == index] = centre + points[owners == index] @ factor.T
+        for index, component in enumerate(self.components):
+            points[owners == index] = component.place(points[owners == index])
         return self.ratios(target, points)
 
     def adapted(self, points: np.ndarray, weights: np.ndarray) -> Proposal:
         """Each component moved towards the moments of its share of some weighted points."""
-        owned, size = softmax(self._parts(points), axis=0) * weights, points.shape[1]
-        centres, factors = self.centres.copy(), self.factors.copy()
+        owned, size = softmax(self.parts(points), axis=0) * weights, points.shape[1]
+        components = list(self.components)
         for index in np.flatnonzero(owned.sum(axis=1) > 1e-6):
-            own = owned[index] / owned[index].sum()
+            own, old = owned[index] / owned[index].sum(), components[index]
             # The present component counts as some points too, which steadies a small sample.
             trust, mean = 1 / (1 + (size**2 / 4 + 3 * size) * own @ own), own @ points
             rows = [
                 (points - mean) * np.sqrt(trust * own)[:, None],
-                (1 - trust) ** 0.5 * factors[index].T,
+                (1 - trust) ** 0.5 * old.matrix.T,
             ]
-            factors[index] = np.linalg.qr(np.vstack(rows), "r").T
-            centres[index] += trust * (mean - centres[index])
-        return mixture(centres, factors, owned.sum(axis=1))
+            root = np.linalg.qr(np.vstack(rows), "r").T
+            components[index] = Gaussian(old.mean + trust * (mean - old.mean), Dense(root))
+        return mixture(components, owned.sum(axis=1))
 
 
-def mixture(centres: Any, factors: Any, masses: np.ndarray) -> Proposal:
+def mixture(components: Sequence[Gaussian], masses: np.ndarray) -> Proposal:
     """Every component keeps some draws, in case its mass was underestimated."""
-    return Proposal(
-        np.array(centres), np.array(factors), 0.95 * masses / masses.sum() + 0.05 / len(masses)
-    )
+    return Proposal(components, 0.95 * masses / masses.sum() + 0.05 / len(masses))
 
 
 def fitted(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.core.factors import Factor
+from bayesjax.core.factors import Dense, Factor
 
 
 class Gaussian(NamedTuple):
@@ -15,6 +15,13 @@ class Gaussian(NamedTuple):
 
     mean: np.ndarray
     factor: Factor
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """The factor, dense."""
+        if isinstance(self.factor, Dense):
+            return self.factor.matrix
+        return self.factor.apply(np.eye(self.mean.size)).T
 
     def log_det(self) -> Any:
         """Of the factor, so half that of the covariance."""

@@ -14,12 +14,14 @@ import jax
 import numpy as np
 from jax import lax
 
-from bayesjax.approximate import importance
+from bayesjax.approximate import accuracy, importance
 from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.core import policy
+from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, labelled, warning, warnings_in
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.frontend.angles import periods
-from bayesjax.inference.laplace import check_gaussian, laplace
+from bayesjax.inference.laplace import USE_NUTS, check_weights, laplace
 from bayesjax.inference.nuts import nuts
 from bayesjax.inference.optimisation import Options, find_map
 from bayesjax.mcmc import batched
@@ -31,6 +33,7 @@ from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
 from bayesjax.posterior.batch import Batch, Group, Template, quiet_member
 from bayesjax.posterior.draws import random_bits
+from bayesjax.posterior.quantities import Quantities
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results import diagnostics
 from bayesjax.results.batches import Arrays, BatchFit, BatchMode
@@ -41,6 +44,7 @@ from bayesjax.runtime.memory import require_memory
 from bayesjax.runtime.options import Stream, stream
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
+_BLOCK = importance.CHECKED // 4  # points, so that draws and probes share their compiled code
 
 
 class _Table:
@@ -114,7 +118,7 @@ def _slopes(rows: Any, template: Template) -> Any:
 
 def _values(rows: Any, template: Template) -> Any:
     def one(own: Any, positions: Any) -> Any:
-        return lax.map(template.member(own).density, positions, batch_size=20)
+        return lax.map(template.member(own).density, positions, batch_size=25)
 
     return jax.vmap(one)(*rows)
 
@@ -240,13 +244,21 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
     @np.errstate(all="ignore")
     def at_once(chunk: _Chunk) -> Any:
         found, layout = chunk.modes(True, init), chunk.group.example.layout
-        noise = chunk.rng.standard_normal((len(found.clean), count, layout.size))
-        positions = np.nan_to_num(found.position[:, None] + noise @ np.nan_to_num(found.factor).mT)
-        checked, squares = positions[:, : importance.CHECKED], noise[:, : importance.CHECKED] ** 2
-        ratios = chunk.run(_values, (chunk.rows, checked)) + 0.5 * squares.sum(axis=2)
-        weights = [importance.weigh(row) for row in np.where(np.isfinite(ratios), ratios, -np.inf)]
+        factors = np.where(found.clean[:, None, None], found.factor, np.eye(layout.size))
+        gaussian = Gaussian(np.nan_to_num(found.position), Dense(factors))
+        (positions, logs), quantities = gaussian.sample(chunk.rng, count), Quantities(layout)
+
+        def estimator(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            blocks = np.split(points, points.shape[1] // _BLOCK, axis=1)
+            return np.hstack([chunk.run(_values, (chunk.rows, own)) for own in blocks]), points
+
+        checked = slice(importance.CHECKED)
+        sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
+        weights = [*map(importance.weigh, sample.log_ratios)]
+        errors = accuracy.probe(chunk.rng, gaussian, estimator, sample, quantities, 1).errors
         findings = {
-            row: check_gaussian(layout, weights[row], checked[row])
+            row: check_weights(layout, weights[row], sample.points[row])
+            or quantities.findings(errors[row], "Laplace", USE_NUTS)
             for row in np.flatnonzero(found.clean)
         }
         checks = {"pareto_k": np.array([own.pareto_k for own in weights])}

@@ -76,7 +76,7 @@ class _Methods:
         if samples.positions.shape[1] < 40:
             raise Error("Bridge sampling needs at least 40 draws of each chain. Run more.")
         found = by_bridge(
-            self.rng, lambda positions: chains.evaluate(positions).log_density,
+            self.rng, lambda positions: (chains.evaluate(positions).log_density,),
             (samples.positions, samples.stats.log_density), samples.tuning.metric,
             lambda series: float(np.nan_to_num(ess_mean(series[..., None])[0], nan=series.size)),
         )  # fmt: skip

@@ -7,19 +7,24 @@ from typing import cast
 
 import numpy as np
 
-from bayesjax.approximate import hyperparameters, importance
+from bayesjax.approximate import accuracy, hyperparameters, importance
+from bayesjax.approximate.importance import Estimator, Sample, Weights
 from bayesjax.approximate.integration import Drawn
 from bayesjax.core import policy
 from bayesjax.core.density import log_window
-from bayesjax.core.findings import Finding, decision, warning
+from bayesjax.core.factors import Dense
+from bayesjax.core.findings import Finding, decision, listed, warning
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.frontend.layout import Layout
 from bayesjax.inference.failures import names_of
 from bayesjax.inference.hierarchies import latent_field
+from bayesjax.inference.modes import within_a_turn
 from bayesjax.inference.optimisation import MAX_STEPS, make_mode, search, with_factor
 from bayesjax.inference.undefined import check_origin, first_origin
-from bayesjax.optimize.outcome import Verdict, log_density_by_rows
+from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.posterior.marginal import MarginalTarget
+from bayesjax.posterior.quantities import Quantities
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode, require_dense
@@ -34,32 +39,49 @@ DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
-_SHIFT = 0.5  # standard deviations by which a mean must be wrong to deserve a warning
+_ROUNDS = 4  # of the check, at most
+USE_NUTS = "Run `bj.nuts(posterior)` instead."
+_CORRECT = "Use `fit.corrected()`, or run `bj.nuts(posterior)`."
 
 
 @np.errstate(all="ignore")
-def check_gaussian(
-    layout: Layout, weights: importance.Weights, positions: np.ndarray, name: str = "Laplace"
+def check_weights(
+    layout: Layout, weights: Weights, points: np.ndarray, name: str = "Laplace"
 ) -> list[Finding]:
-    shifts = importance.shifts(weights, positions)
-    if not weights.reliable:
-        moved = np.abs(weights.weights @ (positions - positions.mean(axis=0)))
-        worst = int(np.argmax(moved / positions.std(axis=0)))
-        k, size = weights.pareto_k, weights.effective_size
-        text = (
-            f"The {name} approximation cannot be trusted: the posterior is far from that Gaussian, "
-            f"notably in '{layout.name(worst)}' (Pareto k {k:.2f}; {size:.0f} of {len(positions)} "
-            "draws are effective). Run `bj.nuts(posterior)` instead."
-        )
-        return [warning("far_from_gaussian", text, layout.sites(worst), pareto_k=k, ess=size)]
-    if (shift := shifts.max()) > _SHIFT:
-        worst = int(shifts.argmax())
-        text = (
-            f"The {name} approximation misplaces '{layout.name(worst)}' by at least {shift:.1f} "
-            "standard deviations. Use `fit.corrected()`, or run `bj.nuts(posterior)`."
-        )
-        return [warning("wrong_mean", text, layout.sites(worst), shift=shift)]
-    return []
+    if weights.reliable:
+        return []
+    moved = np.abs(weights.weights @ (points - points.mean(axis=0)))
+    worst = int(np.argmax(moved / points.std(axis=0)))
+    k, size = weights.pareto_k, weights.effective_size
+    text = (
+        f"The {name} approximation cannot be trusted: the posterior is far from that Gaussian, "
+        f"notably in '{layout.name(worst)}' (Pareto k {k:.2f}; {size:.0f} of {len(points)} "
+        f"draws are effective). {USE_NUTS}"
+    )
+    return [warning("far_from_gaussian", text, layout.sites(worst), pareto_k=k, ess=size)]
+
+
+def check_gaussian(
+    space: SiteTarget,
+    rng: np.random.Generator,
+    pair: tuple[Gaussian, Estimator],
+    sample: Sample,
+    weights: Weights,
+    name: str = "Laplace",
+) -> list[Finding]:
+    """What is wrong with a Gaussian in place of a target, given its weighted `sample`."""
+    if found := check_weights(space.layout, weights, sample.points, name):
+        return found
+    quantities = Quantities(space.model.layout)
+    values, true, _, errors = accuracy.probe(rng, *pair, sample, quantities, _ROUNDS)
+    if not (found := quantities.findings(errors, name, _CORRECT)):
+        return []
+    corrected = np.pad(weights.weights, (0, len(true) - len(weights.weights)))
+    if np.all(np.abs(accuracy.errors(values, true, corrected)) < accuracy.LIMITS):
+        return found
+    (finding,) = quantities.findings(errors, name, USE_NUTS)
+    text = f"The posterior has mass that the Gaussian's draws do not reach. {finding.text}"
+    return [warning("long_tail", text, finding.sites, **finding.numbers)]
 
 
 def _undefined_among(
@@ -72,8 +94,8 @@ def _undefined_among(
     return check_origin(origin, f"at up to {failed.mean():.0%} of the points that were tried")
 
 
-def expansion(target: SiteTarget, seed: int, init: Init) -> Mode:
-    """The mode of the unconstrained density, with the factor of its covariance."""
+def expansion(target: SiteTarget, seed: int, init: Init) -> tuple[Mode, Gaussian]:
+    """The mode of the unconstrained density, and the Gaussian there."""
     layout = target.layout
     require_dense(layout.size)
     found = search(target, make_solver(target.density, target.hints, "auto", MAX_STEPS), init, seed)
@@ -85,23 +107,21 @@ def expansion(target: SiteTarget, seed: int, init: Init) -> Mode:
             "Hessian says nothing of the spread. Run `bj.nuts(posterior)` instead.",
             layout.constrain(best.position),
         )
-    return make_mode(target, replace(found, best=with_factor(target, best)), True, seed)
+    mode = make_mode(target, replace(found, best=with_factor(target, best)), True, seed)
+    return mode, Gaussian(mode.position, Dense(mode.factor))
 
 
 def _gaussian(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
-    density = target.density
-    log_density_by_rows(density)  # compiles during the search
-    mode = expansion(target, seed, init)
-    assert mode.factor is not None
-    checked = policy.evaluations(density, 2, *_CHECK_DRAWS)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    noise = rng.standard_normal((max(draws, checked), density.size))
-    positions = mode.position + noise @ mode.factor.T
-    density = density.around(target.layout.centres(mode.position))
-    ratios = importance.log_ratios(density, mode.position, mode.factor, positions[:checked])
-    weights = importance.weigh(ratios)
-    findings = mode.findings + _undefined_among(target, positions[:checked], np.isinf(ratios))
-    findings += check_gaussian(target.layout, weights, positions[:checked])
+    estimator = target.estimator(rng)  # compiles during the search
+    mode, gaussian = expansion(target, seed, init)
+    estimator = within_a_turn(estimator, target.layout.centres(mode.position))
+    checked = policy.evaluations(target.density, 1.6, *_CHECK_DRAWS)
+    positions, logs = gaussian.sample(rng, max(draws, checked))
+    sample = importance.evaluated(estimator, positions[:checked], logs[:checked])
+    weights = importance.weigh(ratios := sample.log_ratios)
+    findings = mode.findings + _undefined_among(target, sample.points, np.isinf(ratios))
+    findings += check_gaussian(target, rng, (gaussian, estimator), sample, weights)
     positions = positions[None, :draws]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), "laplace", seed, findings,
@@ -121,25 +141,28 @@ def _integrated(
     marginal.drawer(each)
     if not marginal.joint.structure.quadratic:
         marginal.skewness()
-    mode = expansion(marginal, seed, init)
-    assert mode.factor is not None
+    mode, gaussian = expansion(marginal, seed, init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     drawer, centres = marginal.drawer(each, mode.position), marginal.layout.centres(mode.position)
 
-    def within_a_turn(outer: np.ndarray, noise: np.ndarray) -> Drawn:
+    def confined(outer: np.ndarray, noise: np.ndarray) -> Drawn:
         drawn = drawer.call(outer, noise)
         return drawn._replace(marginal=drawn.marginal + log_window(outer, centres))
 
+    quantities = Quantities(marginal.layout)
     found = hyperparameters.integrate(
-        rng, drawer._replace(call=within_a_turn), mode.position, mode.factor, (nodes, draws)
+        rng, drawer._replace(call=confined), gaussian, quantities, (nodes, draws)
     )
     undefined = _undefined_among(marginal, found.nodes, found.failed)
     findings = mode.findings + (undefined or _inner_failures(marginal, found))
-    if not found.weights.reliable:
-        findings += check_gaussian(marginal.layout, found.weights, found.nodes)
-    else:
-        outer = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
-        findings += marginal.check_gaussians(outer, rng, drawer)
+    findings += (
+        check_weights(marginal.layout, found.weights, found.nodes)
+        or marginal.check_gaussians(
+            found.nodes[importance.resample(rng, found.weights.weights, nodes)], rng, drawer
+        )
+        or _check_nodes(quantities, found)
+        or _check_effects(target.model.layout, found)
+    )
     positions = found.positions[None]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), "marginal laplace", seed,
@@ -147,6 +170,30 @@ def _integrated(
         pareto_k=found.weights.pareto_k, log_ratios=found.log_ratios,
         integrated=marginal.integrated,
     )  # fmt: skip
+
+
+def _check_nodes(quantities: Quantities, found: hyperparameters.Integrated) -> list[Finding]:
+    if found.noise.max() <= 1:
+        return []
+    site, name = quantities.name(int(found.noise.max(axis=0).argmax()))
+    size = found.weights.effective_size
+    text = (
+        f"The Laplace approximation cannot be trusted: a few points decide its estimate of {name}, "
+        f"as when a tail is long ({size:.0f} of {len(found.nodes)} are effective). {USE_NUTS}"
+    )
+    return [warning("long_tail", text, [site], ess=size)]
+
+
+def _check_effects(layout: Layout, found: hyperparameters.Integrated) -> list[Finding]:
+    """Where the effects are few enough, their ratios show what their Gaussians do to every site."""
+    ratios, quantities = found.log_ratios, Quantities(layout)
+    if not ratios.any() or not (weights := importance.weigh(ratios)).reliable:
+        return []
+    weighted = quantities(found.positions), weights.weights, np.full(len(ratios), 1 / len(ratios))
+    errors = accuracy.errors(*weighted)
+    # The largest of so many errors that noise alone would give
+    chance = np.sqrt(2 * np.log(errors.size)) * accuracy.noise(*weighted)
+    return quantities.findings(np.where(np.abs(errors) > chance, errors, 0), "Laplace", _CORRECT)
 
 
 def _inner_failures(marginal: MarginalTarget, found: hyperparameters.Integrated) -> list[Finding]:
@@ -175,7 +222,7 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
             break
     if fits:
         fit = fits[0] if fits[-1].warnings else fits[-1]
-        text = f"The model is hierarchical, so {', '.join(fit.integrated)} were integrated out."
+        text = f"The model is hierarchical, so {listed(fit.integrated)} were integrated out."
         return replace(
             fit, findings=[*fit.findings, decision("marginalised", text, fit.integrated)]
         )

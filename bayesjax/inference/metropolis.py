@@ -99,7 +99,7 @@ def _riemannian(
     factor = np.diag(np.nan_to_num(target.layout.prior_box[1], nan=1.0))
     if not target.effects:
         found = all_modes(target, seed, init)
-        centre, factor, _ = (part[0] for part in found.proposal)
+        centre, factor = (heaviest := found.proposal.components[0]).mean, heaviest.matrix
     starts = _starts(target, rng, centre, factor, shape[0], init)
     return walker.sample(stream(seed, Stream.DRAWS), starts, factor, shape[1]), found
 
@@ -124,7 +124,7 @@ def metropolis(
         )
         space.estimator(rng)  # compiles during the search
         found = all_modes(space, seed, init)
-        centre, factor, _ = (part[0] for part in found.proposal)
+        centre, factor = (heaviest := found.proposal.components[0]).mean, heaviest.matrix
         starts = _starts(space, rng, centre, factor, shape[0], init) if walker or init else None
         if walker and starts is not None:
             walk = walker.sample(stream(seed, Stream.DRAWS), starts, factor, shape[1])

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
-from bayesjax.approximate.proposal import Estimator, Proposal, mixture
+from bayesjax.approximate.importance import Estimator
+from bayesjax.approximate.proposal import Proposal, mixture
 from bayesjax.core import policy
 from bayesjax.core.density import log_window, window_centres, within_half_turn
+from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.inference.failures import failure
 from bayesjax.inference.hierarchies import reduced
@@ -52,9 +55,9 @@ def _relabelled(target: SiteTarget, position: np.ndarray) -> list[np.ndarray]:
 def within_a_turn(estimator: Estimator, centres: np.ndarray) -> Estimator:
     """The estimator with its angles confined, as `Density.around` confines those of a density."""
 
-    def confined(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, whole = estimator(positions)
-        return values + log_window(positions, centres), whole
+    def confined(positions: np.ndarray) -> tuple[np.ndarray, ...]:
+        values, *extras = estimator(positions)
+        return values + log_window(positions, centres), *extras
 
     return estimator if np.isnan(centres).all() else confined
 
@@ -82,7 +85,8 @@ class FoundModes(NamedTuple):
         positions, centres = np.array([mode.position for mode in self.modes]), self.centres
         nearest = centres + within_half_turn(positions - centres)
         positions = np.where(np.isnan(centres), positions, nearest)
-        return mixture(list(positions), [*map(_spread, self.modes)], softmax(self.log_masses))
+        factors = (Dense(_spread(mode)) for mode in self.modes)
+        return mixture([*map(Gaussian, positions, factors)], softmax(self.log_masses))
 
 
 def _spread(mode: Outcome) -> np.ndarray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bayesjax.approximate import importance
-from bayesjax.approximate.variational import Gaussian, maximise_bound
+from bayesjax.approximate.variational import maximise_bound
 from bayesjax.core.findings import warning
 from bayesjax.inference.hierarchies import reduced
 from bayesjax.inference.laplace import DRAWS, check_gaussian, expansion
@@ -29,40 +29,27 @@ def variational(
     target.model.require_room(draws)
     space, init = reduced(target).started(init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    estimator, mode = space.estimator(rng), expansion(space, seed, init)
-    assert mode.factor is not None
+    estimator, (mode, start) = space.estimator(rng), expansion(space, seed, init)
     centres = space.layout.centres(mode.position)
-    found = maximise_bound(
-        rng,
-        space.density.around(centres),
-        Gaussian(mode.position, mode.factor),
-        method == "full-rank",
-    )
+    found = maximise_bound(rng, space.density.around(centres), start, method == "full-rank")
     if found is None:
         raise ConvergenceError(
             "The density is zero at points near its mode, so every Gaussian has a bound of minus "
             "infinity. Declare the bounds that the data imply in the priors, or use `bj.nuts`.",
             mode.params,
         )
-    noise = rng.standard_normal((max(draws, importance.CHECKED), found.mean.size))
-    points = found.mean + noise @ found.factor.T
-    values, positions = within_a_turn(estimator, centres)(points)
-    ratios = (
-        values
-        + 0.5 * np.sum(noise**2 + np.log(2 * np.pi), axis=1)
-        + np.linalg.slogdet(found.factor)[1]
-    )
-    ratios = np.where(np.isfinite(ratios), ratios, -np.inf)
-    weights, name = importance.weigh(ratios), f"{method} variational"
+    (gaussian, converged), estimator = found, within_a_turn(estimator, centres)
+    sample = importance.evaluated(estimator, *gaussian.sample(rng, max(draws, importance.CHECKED)))
+    weights, name = importance.weigh(sample.log_ratios), f"{method} variational"
     # The Gaussian is fitted to the density itself, so a kink at the mode is no matter.
     findings = [finding for finding in mode.findings if finding.code != "kink_mode"]
-    findings += check_gaussian(space.layout, weights, points, name)
-    if not found.converged:
+    findings += check_gaussian(space, rng, (gaussian, estimator), sample, weights, name)
+    if not converged:
         text = "The search for the best Gaussian did not converge. Run `bj.nuts(posterior)`."
         findings.append(warning("bound_not_maximised", text))
-    positions = positions[None, :draws]
+    positions = sample.extras[0][None, :draws]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), name, seed, findings,
         positions, mode.labels, Source(target), mode, pareto_k=weights.pareto_k,
-        log_ratios=ratios[:draws], integrated=space.integrated,
+        log_ratios=sample.log_ratios[:draws], integrated=space.integrated,
     )  # fmt: skip

@@ -8,16 +8,17 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
-from bayesjax.approximate import integration
+from bayesjax.approximate import accuracy, integration
 from bayesjax.approximate.evaluator import Evaluator
 from bayesjax.approximate.hyperparameters import Drawer, bias
+from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.integration import Joint, Status, Structure
-from bayesjax.approximate.proposal import Estimator
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
-from bayesjax.core.density import Density, Settings, Traits, split
+from bayesjax.core.density import Density, Kind, Settings, Traits, split
 from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
 from bayesjax.frontend.layout import Layout
@@ -39,7 +40,7 @@ from bayesjax.storage import records
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
 PROBED = 12  # coordinates, at most, along which a check looks
 _DISPLACED = 0.25  # standard deviations
-_SKEWED, _WIDER = 0.6, 1.3  # the true mean and spread of an effect, over its Gaussian's spread
+_SKEWED = 0.6  # the most by which the mean of an effect's Gaussian can be corrected, in its units
 
 
 class MarginalTarget(SiteTarget):
@@ -219,17 +220,16 @@ class MarginalTarget(SiteTarget):
         if self.joint.structure.quadratic or len(draws) < 2:
             return []
         centre, remedy = np.median(draws, axis=0), "Run `bj.nuts` on the whole posterior instead."
-        chosen, means, spreads = self.skewness(centre)(centre)
-        excess = np.fmax(np.abs(means) / _SKEWED, np.abs(np.log(spreads) / np.log(_WIDER)))
-        if (excess := np.nan_to_num(excess, nan=2)).max() > 1:
-            row = excess.argmax()
-            text = (
-                f"The Laplace approximation cannot be trusted: {self._inner_name(chosen[row])} is "
-                "far from Gaussian, as when the data bound it on one side only, or have heavy "
-                f"tails. {remedy}"
-            )
-            sites = self._inner.sites(chosen[row])
-            return [warning("skewed_effect", text, sites, shift=means[row], spread=spreads[row])]
+        for coordinate, logs, move in zip(*self.skewness(centre)(centre)):
+            shift, errors = self._along(int(coordinate), logs, move)
+            if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
+                text = (
+                    f"The Laplace approximation cannot be trusted: {self._inner_name(coordinate)} "
+                    "is far from Gaussian, as when the data bound it on one side only, or have "
+                    f"heavy tails. {remedy}"
+                )
+                sites, spread = self._inner.sites(coordinate), np.exp(-errors[1, 0])
+                return [warning("skewed_effect", text, sites, shift=shift, spread=spread)]
         probed = np.argsort(self.layout.kinds == 0, kind="stable")[:PROBED]  # scales first
         deviations = draws - draws.mean(axis=0)
         scores = deviations[:, probed] / np.fmax(deviations[:, probed].std(axis=0), 1e-300)
@@ -244,6 +244,17 @@ class MarginalTarget(SiteTarget):
             f"with effects that multiply each other. {remedy}"
         )
         return [warning("displaced_by_effects", text, self.layout.sites(worst), shift=shift)]
+
+    @np.errstate(all="ignore")
+    def _along(self, coordinate: int, logs: np.ndarray, move: np.ndarray) -> tuple[Any, np.ndarray]:
+        """The true mean along a line of `most_skewed`, and the errors of a Gaussian there."""
+        steps, fine = integration.STEPS, np.linspace(-12, 12, 1001)
+        excess = np.interp(fine, steps, np.fmax(logs, -1e3) + steps**2 / 2)
+        true = softmax(excess - fine**2 / 2)
+        index = np.flatnonzero(self.model.layout.coordinates_of(self.integrated))[coordinate]
+        is_positive, shift = self.model.layout.kinds[index] == Kind.LOG, true @ fine
+        values = np.column_stack([fine, np.exp(move[index] * fine) if is_positive else fine])
+        return shift, accuracy.errors(values, true, softmax(-((fine - shift) ** 2) / 2))
 
     def skewness(self, near: np.ndarray | None = None) -> Callable[[np.ndarray], Any]:
         """`integration.most_skewed`, which starts compiling at once."""

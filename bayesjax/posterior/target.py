@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bayesjax.approximate.proposal import Estimator
+from bayesjax.approximate.importance import Estimator
 from bayesjax.compiler.concavity import is_log_concave
 from bayesjax.compiler.explanation import explanation
 from bayesjax.core.density import Density, split

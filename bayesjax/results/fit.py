@@ -14,7 +14,9 @@ from bayesjax import prediction
 from bayesjax.approximate import importance
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import distribution
+from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import variable
 from bayesjax.optimize.outcome import log_densities
@@ -193,24 +195,23 @@ class Fit(WithModel, Displayed):
     def corrected(self) -> Fit:
         """For an approximation, the draws resampled by Pareto-smoothed importance weights.
 
-        This removes the error of the Gaussian if `pareto_k` is below 0.7, and warns otherwise.
+        This removes the error of the Gaussian if the weights are reliable and the draws reach all
+        of the posterior, and warns otherwise.
         """
         mode = self._laplace_mode("`corrected()`")
         if self.log_ratios is None:
             raise Error("This fit is already corrected.")
-        assert mode.factor is not None
-        ratios, rest = self.log_ratios, self.positions[0, len(self.log_ratios) :]
-        if len(rest):
-            target = self.source.get()
+        ratios, points = self.log_ratios, self.positions[0]
+        if len(ratios) < len(points):
+            target, gaussian = self.source.get(), Gaussian(mode.position, Dense(mode.factor))
             density = target.density.around(target.layout.centres(mode.position))
-            ratios = np.append(
-                ratios, importance.log_ratios(density, mode.position, mode.factor, rest)
-            )
+            logs = gaussian.log_density(points), log_densities(density, points)
+            ratios = importance.Sample(points, *logs).log_ratios
         weights = importance.weigh(ratios)
         rng = np.random.default_rng(stream(self.seed, Stream.RESAMPLE))
         chosen = importance.resample(rng, weights.weights, len(ratios))
         findings = list(mode.findings)
-        if not weights.reliable:
+        if not weights.reliable or any(f.code == "long_tail" for f in self.findings):
             k, size = weights.pareto_k, weights.effective_size
             text = (
                 f"The importance correction cannot be trusted (Pareto k {k:.2f}, {size:.0f} "
