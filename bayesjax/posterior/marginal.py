@@ -18,7 +18,7 @@ from bayesjax.approximate.integration import Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
-from bayesjax.core.density import Density, Kind, Settings, Traits, split
+from bayesjax.core.density import Density, Kind, Settings, Traits, has_edges, split
 from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
 from bayesjax.frontend.layout import Layout
@@ -39,7 +39,7 @@ from bayesjax.storage import records
 
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
 PROBED = 12  # coordinates, at most, along which a check looks
-_DISPLACED = 0.25  # standard deviations
+_DISPLACED = 0.2  # standard deviations beyond the noise of the estimate, which is about 0.1
 _SKEWED = 0.6  # the most by which the mean of an effect's Gaussian can be corrected, in its units
 
 
@@ -220,7 +220,10 @@ class MarginalTarget(SiteTarget):
         if self.joint.structure.quadratic or len(draws) < 2:
             return []
         centre, remedy = np.median(draws, axis=0), "Run `bj.nuts` on the whole posterior instead."
-        for coordinate, logs, move in zip(*self.skewness(centre)(centre)):
+        # An effect is the more skewed the wider its prior, so the scales go to both sides.
+        skewness, (low, high) = self.skewness(centre), np.quantile(draws, [0.16, 0.84], axis=0)
+        sides = [np.where(has_edges(self.layout.kinds), side, centre) for side in (low, high)]
+        for coordinate, logs, move in (line for at in sides for line in zip(*skewness(at))):
             shift, errors = self._along(int(coordinate), logs, move)
             if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
                 text = (
