@@ -10,7 +10,7 @@ from scipy import stats
 
 import bayesjax as bj
 from bayesjax import dist, sample
-from bayesjax.compiler import compilation, hierarchy, rewrites
+from bayesjax.compiler import compilation, latent, rewrites
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import owned
@@ -185,7 +185,7 @@ def test_a_pass_that_fails_leaves_the_model_as_written(monkeypatch):
 
     monkeypatch.setattr(rewrites, "merge", fail)
     monkeypatch.setattr(compilation, "without_lapack", fail)
-    monkeypatch.setattr(hierarchy, "degree", fail)
+    monkeypatch.setattr(latent, "degree", fail)
     posterior = model()
     truth = -1 + 2 * stats.norm.logpdf(0.5) + 300 * stats.norm.logpdf(1.0, 0.5)
     assert posterior.log_density({"tau": 1.0, "effects": np.full(2, 0.5)}) == pytest.approx(truth)

@@ -39,6 +39,7 @@ DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
+_FEW = 100  # effective draws, below which they cannot estimate their own noise
 _ROUNDS = 4  # of the check, at most
 USE_NUTS = "Run `bj.nuts(posterior)` instead."
 _CORRECT = "Use `fit.corrected()`, or run `bj.nuts(posterior)`."
@@ -187,13 +188,15 @@ def _check_nodes(quantities: Quantities, found: hyperparameters.Integrated) -> l
 def _check_effects(layout: Layout, found: hyperparameters.Integrated) -> list[Finding]:
     """Where the effects are few enough, their ratios show what their Gaussians do to every site."""
     ratios, quantities = found.log_ratios, Quantities(layout)
-    if not ratios.any() or not (weights := importance.weigh(ratios)).reliable:
+    if not ratios.any() or (weights := importance.weigh(ratios)).effective_size < _FEW:
         return []
-    weighted = quantities(found.positions), weights.weights, np.full(len(ratios), 1 / len(ratios))
-    errors = accuracy.errors(*weighted)
-    # The largest of so many errors that noise alone would give
-    chance = np.sqrt(2 * np.log(errors.size)) * accuracy.noise(*weighted)
-    return quantities.findings(np.where(np.abs(errors) > chance, errors, 0), "Laplace", _CORRECT)
+    values, true, own = quantities(found.positions), weights.weights, 1 / len(ratios)
+    errors = accuracy.errors(values, true, np.full_like(true, own))
+    # A stray draw is an error of this fit and no noise, so that of the true estimate is a bound.
+    noise = np.fmin(accuracy.noise(values, true, own), accuracy.noise(values, true))
+    chance = np.sqrt(2 * np.log(errors.size)) * noise  # the largest that noise alone would give
+    remedy = _CORRECT if weights.reliable else USE_NUTS
+    return quantities.findings(np.where(np.abs(errors) > chance, errors, 0), "Laplace", remedy)
 
 
 def _inner_failures(marginal: MarginalTarget, found: hyperparameters.Integrated) -> list[Finding]:

@@ -18,7 +18,7 @@ from bayesjax.approximate.integration import Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour
-from bayesjax.core.density import Density, Kind, Settings, Traits, has_edges, split
+from bayesjax.core.density import Density, Kind, Settings, Traits, split
 from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
 from bayesjax.frontend.layout import Layout
@@ -220,10 +220,7 @@ class MarginalTarget(SiteTarget):
         if self.joint.structure.quadratic or len(draws) < 2:
             return []
         centre, remedy = np.median(draws, axis=0), "Run `bj.nuts` on the whole posterior instead."
-        # An effect is the more skewed the wider its prior, so the scales go to both sides.
-        skewness, (low, high) = self.skewness(centre), np.quantile(draws, [0.16, 0.84], axis=0)
-        sides = [np.where(has_edges(self.layout.kinds), side, centre) for side in (low, high)]
-        for coordinate, logs, move in (line for at in sides for line in zip(*skewness(at))):
+        for coordinate, logs, move in zip(*self.skewness(centre)(centre)):
             shift, errors = self._along(int(coordinate), logs, move)
             if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
                 text = (
