@@ -41,6 +41,8 @@ FLAGS = {
     "uniform_upper_bound": ("gradient is not zero", "does not apply"),
     "missing_category_code": ("index -1",) * 2,
 }
+# Too skewed for a Gaussian: its mean is off by over 0.3 standard deviations.
+SKEWED = {"jacobian": "misplaces 'rate'", "int_and_bool_data": "misplaces 'b'"}
 
 
 def attempt(name, verb, **options):
@@ -74,7 +76,7 @@ def test_case(name):
         assert all(result is None and re.search(STOPS[name], said) for result, said in runs), runs
         return
     reference, (for_map, for_laplace) = CASES[name].ref(), FLAGS.get(name, ("^$", "^$"))
-    for (_, said), pattern in zip(runs, [for_map, for_map, for_laplace]):
+    for (_, said), pattern in zip(runs, [for_map, for_map, SKEWED.get(name, for_laplace)]):
         assert re.search(pattern, said), said
     if "mode" in reference and name != "variance_collapse":
         for method, (mode, _) in zip(("newton", "lbfgs"), runs):

@@ -26,7 +26,8 @@ def test_exact_on_a_gaussian_model():
 
 
 def test_expands_in_unconstrained_space_and_the_correction_removes_its_bias():
-    fit, truth = bj.laplace(coin(4, 60), draws=40_000, seed=0), stats.beta(5, 57)
+    with pytest.warns(bj.InferenceWarning, match=r"95% point of 'p'.*corrected"):
+        fit, truth = bj.laplace(coin(4, 60), draws=40_000, seed=0), stats.beta(5, 57)
     assert fit.mode.params["p"] == pytest.approx(5 / 62)
     assert fit.covariance[0, 0] == pytest.approx(1 / 5 + 1 / 57)
     error = truth.std() / 40_000**0.5

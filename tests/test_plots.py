@@ -35,7 +35,9 @@ def test_a_comparison_shows_densities_the_mode_and_the_errors():
 
 
 def test_ellipses_hold_their_share_of_the_laplace_draws():
-    points, *curves = bj.laplace(skewed(), seed=0).plot_pairs().axes[0].lines
+    with pytest.warns(bj.InferenceWarning, match="misplaces 'shape'"):
+        fit = bj.laplace(skewed(), seed=0)
+    points, *curves = fit.plot_pairs().axes[0].lines
     inside = [Path(c.get_xydata()).contains_points(points.get_xydata()).mean() for c in curves]
     assert inside == pytest.approx([0.5, 0.9], abs=4 * 0.5 / 4000**0.5)
 

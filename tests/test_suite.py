@@ -1,5 +1,6 @@
 """NUTS with defaults against the reference posteriors, where they are at hand."""
 
+import contextlib
 import warnings
 
 import numpy as np
@@ -41,7 +42,9 @@ def test_rounding_does_not_decide_whether_crossed_effects_are_rescaled():
 )
 def test_laplace_fits_the_hierarchies(name, statistic, limit):
     function, data, reference = suite.load(name)
-    draws = bj.laplace(bj.model(function)(**data), seed=0).draws
+    # The scales of election88's small factors have tails that put their spreads off by half.
+    with pytest.warns(match="tail is long") if name == "election88" else contextlib.nullcontext():
+        draws = bj.laplace(bj.model(function)(**data), seed=0).draws
     for site, truth in reference.items():
         found = (np.mean if statistic == "mean" else np.median)(draws[site], axis=(0, 1))
         np.testing.assert_array_less(np.abs(found - truth[statistic]), limit * truth["sd"])

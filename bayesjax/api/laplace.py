@@ -36,8 +36,9 @@ def laplace(
     integrated out, as `fit.integrated` records; the hyperparameters are then integrated over
     numerically, so that skewed ones come out right, and the effects are drawn given each.
 
-    Raises `ConvergenceError` if there is no mode with a definite Hessian. Warns if importance
-    sampling shows that the Gaussian is far from the posterior.
+    Raises `ConvergenceError` if there is no mode with a definite Hessian. Warns unless importance
+    sampling finds the means within 0.3 standard deviations of the posterior's, the spreads within
+    25%, and the 5% and 95% points within 0.4 standard deviations.
 
     Example:
         >>> bj.laplace(coin([1, 0, 1] * 10)).draws["p"].shape

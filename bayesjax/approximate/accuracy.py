@@ -6,6 +6,7 @@ Arrays hold a point in each row and a quantity in each column, after any axis fo
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ LIMITS = 0.9 * np.array([0.3, np.log(1.25), 0.4, 0.4])[:, None]
 _TAIL_NOISE = 2.1  # the standard error of a Gaussian's 5% point over that of its mean
 _SORTED = 16  # quantities whose quantiles are found: those whose moments are the worst
 _ALONG, _ALL = 4.0, 2.0  # how much wider probes are in one coordinate, or in all
+_FAR = 0.01  # the share of a variance, from the farthest probes, at which more go beyond them
 
 type Quantities = Callable[[np.ndarray], np.ndarray]
 
@@ -69,6 +71,7 @@ class Probed(NamedTuple):
     true: np.ndarray
     own: np.ndarray
     errors: np.ndarray
+    is_open: np.ndarray  # whether the posterior goes on past the last probes
 
 
 def _wider(squares: np.ndarray, scale: float, size: int) -> np.ndarray:
@@ -90,29 +93,33 @@ def probe(
     Its own draws cannot show mass that they never reach. So a quarter as many probes join them,
     half wider in every direction and half much wider in one coordinate, and all are weighted as
     draws of that mixture (Hesterberg 1995). Further rounds follow while noise could change the
-    verdict.
+    verdict, and go further out while the farthest probes still find mass.
     """
     *stack, count, size = sample.points.shape
     rows, half = gaussian.matrix, count // 8
     spreads = np.linalg.norm(rows, axis=-1)[..., None, :]
+    widths = [_ALONG]
     for done in range(rounds):
         if done:
             sample = sample.joined(evaluated(target, *gaussian.sample(rng, count)))
         scores = rng.standard_normal((*stack, 2 * half, size))
         lines = (rows / spreads.mT)[..., np.resize(rng.permutation(size), half), :]
         along = scores[..., half:, :]
-        along += (_ALONG - 1) * np.sum(along * lines, axis=-1, keepdims=True) * lines
+        along += (widths[-1] - 1) * np.sum(along * lines, axis=-1, keepdims=True) * lines
         scores[..., :half, :] *= _ALL
         sample = sample.joined(evaluated(target, *gaussian.at(scores)))
         squares = ((sample.points - gaussian.mean[..., None, :]) / spreads) ** 2
         wider = _wider(2 * (gaussian.log_peak - sample.log_proposal), _ALL, size)
-        wider += _wider(squares, _ALONG, 1) @ np.full(size, 1 / size)
+        for width, times in Counter(widths).items():
+            wider += _wider(squares, width, 1) @ np.full(size, times / len(widths) / size)
         mixture = np.log(count + half * wider)
         true, own = softmax(sample.log_ratios - mixture, -1), softmax(-mixture, -1)
         values = quantities(sample.extras[0])
         found = errors(values, true, own)
+        is_open = (true[..., None, :] @ (squares * (squares > 2 * widths[-1] ** 2))).max(-1) > _FAR
         if done + 1 < rounds:
             excess, doubt = np.abs(found) / LIMITS - 1, 3 * noise(values, true, own) / LIMITS
-            if np.any(excess > np.fmin(doubt, 1)) or np.all(excess < -doubt):
+            if np.any(excess > np.fmin(doubt, 1)) or (np.all(excess < -doubt) and not is_open):
                 break
-    return Probed(values, true, own, found)
+            widths.append(widths[-1] * (_ALONG if is_open else 1))
+    return Probed(values, true, own, found, is_open[..., 0])

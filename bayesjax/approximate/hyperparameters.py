@@ -52,7 +52,7 @@ def integrate(
     counts: tuple[int, int],
 ) -> Integrated:
     """Draws from the approximate posterior. `counts` are those of the nodes and of the draws. More
-    nodes follow if those leave one of the `quantities` uncertain."""
+    nodes follow if one of the `quantities` is uncertain, and they could settle it."""
     (count, draws), pilot, far, one = counts, counts[0] // 4, counts[0] // 8, np.ones(1)
 
     def target(nodes: np.ndarray) -> Drawn:
@@ -68,7 +68,7 @@ def integrate(
         ratios = sample._replace(log_proposal=logsumexp(parts, axis=0)).log_ratios
         weights = importance.weigh(ratios)
         noise = (_SURE * accuracy.noise(quantities(nodes), weights.weights) / accuracy.LIMITS)[:2]
-        if not (weights.reliable and noise.max() > 1):
+        if not (weights.reliable and 1 < noise.max() < (_ROUNDS / (done + 1)) ** 0.5):
             break
     positions, inner = sample.extras
     shares = weights.weights

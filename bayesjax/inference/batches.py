@@ -255,14 +255,15 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
         checked = slice(importance.CHECKED)
         sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
         weights = [*map(importance.weigh, sample.log_ratios)]
-        errors = accuracy.probe(chunk.rng, gaussian, estimator, sample, quantities, 1).errors
+        *_, errors, is_open = accuracy.probe(chunk.rng, gaussian, estimator, sample, quantities, 1)
         findings = {
             row: check_weights(layout, weights[row], sample.points[row])
             or quantities.findings(errors[row], "Laplace", USE_NUTS)
             for row in np.flatnonzero(found.clean)
         }
         checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
-        return found.clean, [chunk.draws(positions[:, None, :draws]), checks], findings
+        settled = found.clean & (~is_open | [bool(findings.get(row)) for row in range(len(logs))])
+        return settled, [chunk.draws(positions[:, None, :draws]), checks], findings
 
     def one(target: SiteTarget, seed: int) -> Answer:
         fit = laplace(target, seed, draws, init, marginalize)

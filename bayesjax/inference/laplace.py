@@ -74,7 +74,7 @@ def check_gaussian(
     if found := check_weights(space.layout, weights, sample.points, name):
         return found
     quantities = Quantities(space.model.layout)
-    values, true, _, errors = accuracy.probe(rng, *pair, sample, quantities, _ROUNDS)
+    values, true, _, errors, _ = accuracy.probe(rng, *pair, sample, quantities, _ROUNDS)
     if not (found := quantities.findings(errors, name, _CORRECT)):
         return []
     corrected = np.pad(weights.weights, (0, len(true) - len(weights.weights)))
@@ -221,7 +221,8 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
             fits.append(_integrated(target, MarginalTarget(target.model, sites), seed, draws, init))
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
-        if fits and not fits[-1].warnings:
+        # A long tail is the hyperparameters' own, whatever else is integrated out.
+        if fits and all(f.code == "long_tail" for f in fits[-1].findings if f.is_warning):
             break
     if fits:
         fit = fits[0] if fits[-1].warnings else fits[-1]
