@@ -32,8 +32,9 @@ def _standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """With zeros for a quantity that is constant but for rounding."""
     values = np.fmin(np.fmax(values, -1e100), 1e100)
     values -= (mean := weights[..., None, :] @ values)
-    spread = np.sqrt(weights[..., None, :] @ values**2)
-    values /= np.where(spread > 1e-13 * np.abs(mean), spread, np.inf)
+    squares = values**2
+    varies = np.ones_like(weights[..., None, :]) @ squares > 1e-22 * mean**2
+    values /= np.where(varies, np.sqrt(weights[..., None, :] @ squares), np.inf)
     return values
 
 
@@ -75,8 +76,8 @@ class Probed(NamedTuple):
 
 
 def _wider(squares: np.ndarray, scale: float, size: int) -> np.ndarray:
-    """The density of a wider Gaussian over that of the standard one, short of overflow."""
-    return np.exp(np.fmin(squares * (1 - scale**-2) / 2 - size * np.log(scale), 600))
+    """The log density of a wider Gaussian, less that of the standard one."""
+    return squares * (1 - scale**-2) / 2 - size * np.log(scale)
 
 
 @np.errstate(all="ignore")
@@ -109,10 +110,15 @@ def probe(
         scores[..., :half, :] *= _ALL
         sample = sample.joined(evaluated(target, *gaussian.at(scores)))
         squares = ((sample.points - gaussian.mean[..., None, :]) / spreads) ** 2
-        wider = _wider(2 * (gaussian.log_peak - sample.log_proposal), _ALL, size)
+        wider, most = (
+            _wider(2 * (gaussian.log_peak - sample.log_proposal), _ALL, size),
+            squares.max(-1),
+        )
         for width, times in Counter(widths).items():
-            wider += _wider(squares, width, 1) @ np.full(size, times / len(widths) / size)
-        mixture = np.log(count + half * wider)
+            terms = np.exp(_wider(squares - most[..., None], width, 0))
+            share = terms @ np.full(size, times / len(widths) / size)
+            wider = np.logaddexp(wider, _wider(most, width, 1) + np.log(share))
+        mixture = np.logaddexp(0, wider + np.log(half / count))
         true, own = softmax(sample.log_ratios - mixture, -1), softmax(-mixture, -1)
         values = quantities(sample.extras[0])
         found = errors(values, true, own)
