@@ -37,5 +37,5 @@ def test_nested_rhat_passes_short_stationary_chains_and_not_ones_that_remember_t
     draws = rng.normal(size=(512, 12, 1))
     for step in range(1, 12):
         draws[:, step] = 0.8 * draws[:, step - 1] + 0.6 * draws[:, step]
-    assert convergence(draws[:24]).rhat > 1.2 and convergence(draws).rhat < 1.01
-    assert convergence(draws + 0.1 * (np.arange(512) % 8)[:, None, None]).rhat > 1.01
+    assert convergence(draws).rhat > 1.2 and convergence(draws, 8).rhat < 1.01
+    assert convergence(draws + 0.1 * (np.arange(512) % 8)[:, None, None], 8).rhat > 1.01

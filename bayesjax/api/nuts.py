@@ -52,7 +52,7 @@ def nuts(
         posterior: Or a NUTS fit, whose chains go on without a new warm-up. The result has its
             draws and `draws` more, or with `target_ess` as many more as that needs.
         chains: By default 4; on a GPU, 64 if the model is small enough to leave it idle. From 32
-            on, R-hat is nested R-hat, and chains may be short.
+            on, without `init`, R-hat is nested R-hat, and chains may be short.
         draws: For each chain.
         init: Values of some or all sites, on the declared scale, at which every chain starts.
         seed: One seed gives one result, whatever the number of cores.

@@ -37,7 +37,7 @@ from bayesjax.posterior.quantities import Quantities
 from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results import diagnostics
 from bayesjax.results.batches import Arrays, BatchFit, BatchMode
-from bayesjax.results.convergence import convergence, ebfmi
+from bayesjax.results.convergence import convergence
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import call, cores, in_parallel
 from bayesjax.runtime.memory import require_memory
@@ -332,9 +332,8 @@ def _sample(chunk: _Chunk, settings: Settings, init: Init) -> Any:
         np.fmin.reduce(np.fmin(bulk, tail), 1),
         stats.diverging.sum((1, 2)),
     )
-    energies = ebfmi(stats.energy.reshape(-1, settings.draws)).reshape(count, chains)
     cut_short = np.mean(stats.n_steps == 2**settings.max_depth - 1, axis=(1, 2))
-    healthy, mixed = diagnostics.screen(checks, energies, cut_short, chains * settings.draws)
+    healthy, mixed = diagnostics.screen(checks, stats.energy, cut_short, r_hat.shape[1])
     text = (
         "The draws are too few for their checks (R-hat {r_hat:.3f}; ESS {ess:.0f}). Ask for more."
     )

@@ -16,7 +16,7 @@ from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
 from bayesjax.mcmc.chains import Chains
-from bayesjax.mcmc.initialisation import MANY_CHAINS, choose_start
+from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, choose_start
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.warmup import Settings, Warmup
 from bayesjax.optimize.outcome import Outcome, Verdict
@@ -45,6 +45,7 @@ class Setup(NamedTuple):
     start: str  # where the chains began, and why
     has_mode: bool  # whether they began at a mode of the model's own coordinates
     findings: list[Finding]
+    superchains: int  # groups of chains that share a start which no other has, or zero
 
     @property
     def state(self) -> dict[str, Any]:
@@ -56,6 +57,7 @@ class Setup(NamedTuple):
             "start": self.start,
             "has_mode": self.has_mode,
             "findings": list(map(vars, self.findings)),
+            "superchains": self.superchains,
         }
 
     @classmethod
@@ -66,7 +68,9 @@ class Setup(NamedTuple):
         best, *others = map(Outcome.restored, state["ends"])
         findings = [Finding(**own | {"sites": tuple(own["sites"])}) for own in state["findings"]]
         found = Survey(best, others, state["starts"])
-        return cls(sampled, found, state["start"], state["has_mode"], findings)
+        return cls(
+            sampled, found, state["start"], state["has_mode"], findings, state["superchains"]
+        )
 
 
 class _Searched(NamedTuple):
@@ -192,5 +196,7 @@ def initialise(
             "started_at_mode" if start.at_mode else "started_dispersed", text, starts=found.starts
         ),
     )
-    setup = Setup(target, found, where, start.at_mode and not sites, findings)
+    # With `init`, every group starts from the same values.
+    groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
+    setup = Setup(target, found, where, start.at_mode and not sites, findings, groups)
     return setup, Sampler(chains, Warmup.begin(settings, start.metric, target.size))

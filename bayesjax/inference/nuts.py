@@ -17,7 +17,6 @@ from bayesjax.inference.progress import progress_bar
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.sampler import Sampler, Samples
 from bayesjax.mcmc.warmup import USUAL_ACCEPTANCE, Settings
-from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.reparameterised import coordinates_state, with_coordinates
 from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.prediction.drawing import Draws
@@ -42,15 +41,13 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
     }  # fmt: skip
 
 
-def _diagnose(
-    model: BoundModel, chains: Chains, samples: Samples, draws: Draws, start: str
-) -> Diagnostics:
-    stats, tuning = samples.stats, samples.tuning
+def _diagnose(run: _Run, samples: Samples, draws: Draws) -> Diagnostics:
+    stats, tuning, chains = samples.stats, samples.tuning, run.sampler.chains
     return diagnose(
-        model, draws, divergences=int(stats.diverging.sum()),
+        run.target.model, draws, divergences=int(stats.diverging.sum()), start=run.start,
         max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
-        ebfmi=ebfmi(stats.energy), start=start, warmup=samples.warmup, thinning=samples.thinning,
-        step_size=tuning.step_size, target_accept=tuning.target_accept,
+        ebfmi=ebfmi(stats.energy), warmup=samples.warmup, thinning=samples.thinning,
+        step_size=tuning.step_size, target_accept=tuning.target_accept, superchains=run.superchains,
         gradient_evaluations=chains.gradient_evaluations, interrupted=samples.interrupted,
     )  # fmt: skip
 
@@ -71,6 +68,7 @@ class _Run(NamedTuple):
     sampler: Sampler
     seed: int
     start: str
+    superchains: int
 
 
 def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
@@ -86,24 +84,25 @@ def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
 
 def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
     """Run on for as long as the checks ask, and report."""
-    target, sampled, sampler, seed, start = run
+    target, sampled, sampler, seed, *_ = run
     model, chains = target.model, sampler.chains
     while True:
         rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
         positions, length = sampled.lift(samples.positions, rng), len(samples)
         draws = model.draws_at(positions, stream(seed, Stream.DISCRETE))
-        diagnostics = _diagnose(model, chains, samples, draws, start)
+        diagnostics = _diagnose(run, samples, draws)
         undefined = undefined_nearby(sampled, chains, samples)
         if (wanted := _wanted(diagnostics, length, settings)) > length:
             model.require_room(chains.count * (wanted + length))
             samples = sampler.extended(wanted)
         elif not undefined and needs_longer(
-            diagnostics, chains.count * length, settings.max_thinning
+            diagnostics, chains.count, length, settings.max_thinning
         ):
             samples = sampler.thinned()
         else:
             break
-    findings = model.findings + undefined + check_chains(diagnostics, *positions.shape[:2])
+    findings = model.findings + undefined
+    findings += check_chains(diagnostics, chains.count, length, samples.stats.energy)
     if settings.target_ess and not (ess := diagnostics.min_ess) >= settings.target_ess:
         text = (
             f"The least ESS is {ess:.0f} after {length} draws of each chain, short of the target "
@@ -148,10 +147,11 @@ def nuts(
     setup, sampler = (
         checkpoint.resume(target, init) if checkpoint else initialise(target, seed, settings, init)
     )
-    (sampled, found, start, has_mode, findings), chains = setup, sampler.chains
+    (sampled, found, start, has_mode, findings, superchains), chains = setup, sampler.chains
     chains.watch = CholeskyWatch(sampled, chains)
     with progress_bar(progress) as chains.report:
-        fit = _finish(_Run(target, sampled, sampler, seed, start), sampler.run(), settings)
+        run = _Run(target, sampled, sampler, seed, start, superchains)
+        fit = _finish(run, sampler.run(), settings)
     assert fit.sampler is not None
     positions = fit.sampler["samples"]["positions"]
     sampled.require_precision(positions)
@@ -186,7 +186,8 @@ def continued(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
     sampled.model.require_room(chains.count * (had + settings.draws))
     with progress_bar(progress) as chains.report:
         sampler = Sampler.following(chains, samples)
-        run = _Run(fit.source.get(), sampled, sampler, fit.seed, fit.diagnostics.start)
+        start, superchains = fit.diagnostics.start, fit.diagnostics.superchains
+        run = _Run(fit.source.get(), sampled, sampler, fit.seed, start, superchains)
         longer = _finish(run, sampler.extended(had + settings.draws), settings)
     # Sites that are drawn given the chains keep the values that they had.
     longer.positions[:, :had] = fit.positions

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri
 
 from bayesjax.core.density import within_half_turn
-from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import cores
 
@@ -56,14 +55,14 @@ def unwrapped(
     return moved
 
 
-def convergence(draws: ArrayLike) -> Convergence:
+def convergence(draws: ArrayLike, superchains: int = 0) -> Convergence:
     """Rank-normalised split R-hat, bulk ESS and tail ESS of draws shaped `(chain, draw, k)`.
 
     A column that is constant or not finite gets NaN, as do all when the chains are shorter than
-    `MIN_DRAWS`. The R-hat of a single chain compares its two halves, and from
-    `MANY_CHAINS` on it is nested R-hat.
+    `MIN_DRAWS`. The R-hat of a single chain compares its two halves. It is nested R-hat if
+    there are `superchains`: distinct starts, which the chains took in turn.
     """
-    return Convergence(*_by_blocks(_diagnose, draws, outputs=3))
+    return Convergence(*_by_blocks(partial(_diagnose, superchains), draws, outputs=3))
 
 
 def ess_mean(draws: ArrayLike) -> np.ndarray:
@@ -131,7 +130,7 @@ def _split(block: np.ndarray) -> np.ndarray:
     return block.reshape(rows, 2 * chains, length // 2)
 
 
-def _diagnose(block: np.ndarray) -> np.ndarray:
+def _diagnose(superchains: int, block: np.ndarray) -> np.ndarray:
     halves = _split(block)
     rows, size = len(halves), halves[0].size
     # Normal scores, two tail indicators, folded scores, and two scratch arrays. One allocation
@@ -149,20 +148,20 @@ def _diagnose(block: np.ndarray) -> np.ndarray:
         # No draw lies between an interpolated quantile and the order statistic below it.
         indicator[:] = flat <= ordered[:, int(prob * (ordered.shape[1] - 1)), None]
     series = work[:4].reshape(-1, *halves.shape[1:])
-    means = series.mean(axis=2) if block.shape[1] >= MANY_CHAINS else None
+    means = series.mean(axis=2) if superchains else None
     within, pooled = _centre(series)
     rhat = np.sqrt(pooled / within).reshape(4, rows)
     if means is not None:
-        rhat = _nested_rhat(means.reshape(4 * rows, -1, 2), within).reshape(4, rows)
+        rhat = _nested_rhat(means.reshape(4 * rows, -1, 2), within, superchains).reshape(4, rows)
     bulk, low, high = _ess(series[:-rows], within[:-rows], pooled[:-rows]).reshape(3, rows)
     # Folding two equally common values leaves a constant, whose NaN fmax ignores.
     return np.stack([np.fmax(rhat[0], rhat[3]), bulk, np.minimum(low, high)])
 
 
-def _nested_rhat(means: np.ndarray, within: np.ndarray) -> np.ndarray:
+def _nested_rhat(means: np.ndarray, within: np.ndarray, count: int) -> np.ndarray:
     """From the means of (row, chain, half). It compares superchains, whose members share a start,
     so the chains may be short (Margossian et al. 2024)."""
-    groups = [means[:, first::SUPERCHAINS].reshape(len(means), -1) for first in range(SUPERCHAINS)]
+    groups = [means[:, first::count].reshape(len(means), -1) for first in range(count)]
     between = np.var([group.mean(axis=1) for group in groups], axis=0, ddof=1)
     return np.sqrt(
         1 + between / (within + np.mean([g.var(axis=1, ddof=1) for g in groups], axis=0))

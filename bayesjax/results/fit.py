@@ -234,8 +234,10 @@ class Fit(WithModel, Displayed):
         interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). Chains add the
         Monte Carlo error of the mean, effective sample sizes and R-hat."""
         draws = self.unwrapped_draws(sites)
-        mcmc = self.diagnostics is not None
-        return summarise(draws, prob=prob, interval=interval, labels=self.labels, mcmc=mcmc)
+        mcmc, groups = self.diagnostics is not None, getattr(self.diagnostics, "superchains", 0)
+        return summarise(
+            draws, prob=prob, interval=interval, labels=self.labels, mcmc=mcmc, superchains=groups
+        )
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Draws:
         """Call the model with these arguments at each draw, drawing observed sites afresh.

@@ -103,6 +103,7 @@ def summarise(
     interval: str = "eti",
     labels: Mapping[str, AxisLabels] | None = None,
     mcmc: bool,
+    superchains: int = 0,
 ) -> pd.DataFrame:
     """A table with one row for each element of the sites, whose draws are `(chain, draw, ...)`.
 
@@ -125,7 +126,9 @@ def summarise(
                 f"one draw, not {values.dtype} {values.shape}."
             )
         index += element_labels(name, values.shape[2:], (labels or {}).get(name))
-        blocks += [_statistics(block, prob, interval, mcmc) for block in _blocks(values)]
+        blocks += [
+            _statistics(block, prob, interval, mcmc, superchains) for block in _blocks(values)
+        ]
     return pd.DataFrame(np.concatenate(blocks, axis=1).T, index=index, columns=columns)
 
 
@@ -149,7 +152,7 @@ def _blocks(values: np.ndarray) -> Iterable[np.ndarray]:
             yield values[:, :, *index]
 
 
-def _statistics(block: np.ndarray, prob: float, kind: str, mcmc: bool) -> np.ndarray:
+def _statistics(block: np.ndarray, prob: float, kind: str, mcmc: bool, groups: int) -> np.ndarray:
     ordered = _sorted_columns(block.reshape(-1, block.shape[2]))
     median, ends = _quantile(ordered, 0.5), np.stack(_interval(ordered, prob, kind))
     with np.errstate(all="ignore"):
@@ -161,7 +164,7 @@ def _statistics(block: np.ndarray, prob: float, kind: str, mcmc: bool) -> np.nda
         sd = np.sqrt(np.einsum("rn,rn->r", ordered, ordered) / (ordered.shape[1] - 1))
     rows = [origin + offset, sd, median, *ends]
     if mcmc:
-        checks = convergence(block)
+        checks = convergence(block, groups)
         rows += [sd / np.sqrt(ess_mean(block)), checks.ess_bulk, checks.ess_tail, checks.rhat]
     return np.stack(rows)
 
