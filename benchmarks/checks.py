@@ -20,7 +20,7 @@ from benchmarks.tables import TARGET_HEADER, number, table, target_row
 
 CHECKS = {
     "bayesjax.posterior.bound": "check",
-    "bayesjax.mcmc.initialisation": "_is_typical",
+    "bayesjax.mcmc.initialisation": "laplace_errors",
     "bayesjax.inference.nuts": "_diagnose",
 }
 spent: list[float] = []

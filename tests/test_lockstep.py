@@ -7,6 +7,7 @@ import bayesjax as bj
 from bayesjax.mcmc import metric
 from bayesjax.mcmc.chains import Chains, Tuning
 from bayesjax.results.convergence import convergence
+from bayesjax.results.diagnostics import Diagnostics, check_chains, r_hat_limit
 from bayesjax.runtime.devices import Placement
 from tests.problems import assert_moments, skewed, skewed_truth
 
@@ -39,3 +40,38 @@ def test_nested_rhat_passes_short_stationary_chains_and_not_ones_that_remember_t
         draws[:, step] = 0.8 * draws[:, step - 1] + 0.6 * draws[:, step]
     assert convergence(draws).rhat > 1.2 and convergence(draws, 8).rhat < 1.01
     assert convergence(draws + 0.1 * (np.arange(512) % 8)[:, None, None], 8).rhat > 1.01
+
+
+def test_rhat_is_nested_only_over_groups_with_starts_of_their_own():
+    options = {"chains": 200, "draws": 20, "layout": "vectorized", "seed": 0}
+    grouped, shared = (bj.nuts(skewed(), init=init, **options) for init in (None, {"rate": 1.0}))
+    adopted = bj.Fit.from_positions(skewed(), grouped.positions)
+    for fit, groups in [(grouped, 8), (shared, 0), (adopted, 0)]:
+        expected = convergence(fit.draws["rate"][..., None], groups).rhat[0]
+        assert fit.diagnostics.superchains == groups and not fit.warnings
+        assert fit.diagnostics.r_hat["rate"] == pytest.approx(expected)
+        assert fit.summary().loc["rate", "r_hat"] == pytest.approx(expected)
+
+
+def autoregressive(correlation, shape):
+    values = np.random.default_rng(0).normal(size=shape)
+    for step in range(1, shape[1]):
+        values[:, step] *= np.sqrt(1 - correlation**2)
+        values[:, step] += correlation * values[:, step - 1]
+    return values
+
+
+@pytest.mark.parametrize("shape", [(4096, 20), (256, 50), (4, 100), (4, 1000)])
+def test_ebfmi_allows_for_its_noise_and_still_sees_a_funnel(shape):
+    found = Diagnostics({"x": np.ones(1)}, {}, {}, np.ones(1), "")
+    for correlation, expected in [(0.6, []), (0.95, ["low_ebfmi"])]:
+        findings = check_chains(found, *shape, autoregressive(correlation, shape))
+        assert [finding.code for finding in findings] == expected
+
+
+@pytest.mark.parametrize("shape", [(256, 20, 3), (4, 200, 2000)])
+def test_rhat_allows_for_its_noise_and_still_sees_chains_that_differ(shape):
+    draws, limit = autoregressive(0.4, shape), r_hat_limit(*shape)
+    assert 1.01 < convergence(draws).rhat.max() < limit
+    draws[::2, :, 0] += 1.0
+    assert convergence(draws[..., :1]).rhat > limit and r_hat_limit(4, 1000, 10) == 1.01

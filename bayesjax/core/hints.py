@@ -29,7 +29,8 @@ class Hints:
     """`centre` and `width` describe the prior, with a NaN width where it says nothing. `span` is
     the range of the observations. If the density has kinks or walls, `smoothed(positions)` gives a
     version without them that suits those positions. `nested` evaluates a density with an inner
-    search more cheaply than the density itself can.
+    search more cheaply than the density itself can. `scales` marks those of effects that are
+    standardised.
     """
 
     kinds: np.ndarray
@@ -39,3 +40,4 @@ class Hints:
     concave: bool = False
     smoothed: Callable[[list[np.ndarray]], tuple[Density, Locate] | None] = lambda positions: None
     nested: Nested | None = None
+    scales: np.ndarray | None = None

@@ -12,6 +12,7 @@ import numpy as np
 from bayesjax.core.density import Density
 
 _CALL = 400  # what a gradient costs beyond its arrays
+_HOST_STEP = 2e5  # a call of compiled code from NumPy, with a step of a search around it
 
 
 def gradient_cost(density: Density) -> float:
@@ -87,6 +88,46 @@ def pairs_of_starts(density: Density, nested: bool) -> int:
 def rounds_of_starts(density: Density) -> int:
     """At most, where modes of unequal height suggest that there are more."""
     return 3 if search_effort(density) < 1e6 else 1
+
+
+def _leapfrog_cost(density: Density) -> float:
+    return gradient_cost(density) + 20 * density.size
+
+
+def _sampling_cost(density: Density) -> float:
+    """Of a default NUTS fit, if the posterior is as easy as a Gaussian."""
+    return 4200 * 3 * density.size**0.25 * _leapfrog_cost(density)
+
+
+def trial_lengths(density: Density, searches: int) -> int:
+    """How many lengths of its step each search can try for the price of the calls that this
+    spares. Fewer than three would not bracket it."""
+    count = int(4 * _HOST_STEP / (searches * _leapfrog_cost(density)))
+    return count if count > 2 else 1
+
+
+def newton_from_all_starts(density: Density) -> bool:
+    """Whether the Hessians of ten starts cost less than the further steps that L-BFGS takes."""
+    return (density.size - 2) * _leapfrog_cost(density) + 3 * density.size**3 < _HOST_STEP
+
+
+def pairs_before_chains(density: Density) -> int:
+    """Of the starts that look for other modes. Half of them are those of four dispersed chains, or
+    of eight if that costs next to nothing."""
+    rows = 8 + density.size**3 * newton_from_all_starts(density)
+    return 8 if rows * _leapfrog_cost(density) < _HOST_STEP / 10 else 4
+
+
+def steps_of_starts(density: Density) -> int:
+    """So that eight which never converge cost a twentieth of the sampling."""
+    step = _HOST_STEP + 16 * _leapfrog_cost(density)
+    return int(np.clip(0.05 * _sampling_cost(density) / step, 50, 100))
+
+
+def most_starts(density: Density) -> int:
+    """Where they keep finding new modes, they may cost as much as the sampling, or 0.25 s."""
+    start = 60 * (_leapfrog_cost(density) + 100 * density.size)
+    return int(min((_sampling_cost(density) + 1e8) / start, 600))
 
 
 def starts_for_all_modes(density: Density) -> float:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesjax.core import policy
+from bayesjax.core.density import within_half_turn
 from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.findings import Finding, decision
 from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
+from bayesjax.inference.multimodality import Searched, further_starts, look_further
 from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
 from bayesjax.mcmc.chains import Chains
-from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, choose_start
+from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose_start, shared_out
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.warmup import Settings, Warmup
 from bayesjax.optimize.outcome import Outcome, Verdict
@@ -73,11 +74,11 @@ class Setup(NamedTuple):
         )
 
 
-class _Searched(NamedTuple):
-    target: Target
-    found: Survey
-    solver: Solver | QuickSolver | None  # None if the mode is the marginal one
-    rescaled: Sequence[str] = ()
+def _at_marginal_mode(target: ReparameterisedTarget) -> Searched | None:
+    found = by_marginal_mode(target)
+    return found and Searched(
+        found.target, Survey(found.mode, [], 1), None, target.sites, (), cache(found.is_apart)
+    )
 
 
 def _is_improper(target: Target, chains: Chains, outcome: Outcome) -> bool:
@@ -108,21 +109,21 @@ def _search(
     chains: Chains,
     init: Init,
     rng: np.random.Generator,
-) -> _Searched:
+) -> Searched:
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
     a small model, and for a large hierarchical one only its marginal, which needs no solver."""
     target, sites = rescaled or target, list[str]()
     small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
-    if rescaled and not small and (marginal := by_marginal_mode(rescaled)):
-        return _Searched(marginal[0], Survey(marginal[1], [], 1), None, rescaled.sites)
+    if rescaled and not small and (marginal := _at_marginal_mode(rescaled)):
+        return marginal
     solver: Solver | QuickSolver = QuickSolver(chains.slopes, target.hints.kinds)
     if not small or target.hints.nested:
         solver = make_solver(unconfined(target), target.hints, "auto", _SEARCH_STEPS)
     position = target.hints.centre
     if rescaled and (fitted := by_search(rescaled, solver.inspect)):
         (target, position), sites = fitted, rescaled.sites
-    elif rescaled and small and (marginal := by_marginal_mode(rescaled)):
-        return _Searched(marginal[0], Survey(marginal[1], [], 1), None, rescaled.sites)
+    elif rescaled and small and (marginal := _at_marginal_mode(rescaled)):
+        return marginal
     elif rescaled:
         target = rescaled.switched_off()
         position = target.hints.centre
@@ -131,14 +132,17 @@ def _search(
     if rescaled and not sites:
         nearby = solver.inspect(begin[0], _FUNNEL_STEPS, chains.density)
         if nearby.verdict is Verdict.UNFINISHED:
-            return _Searched(target, Survey(nearby, [], 1), solver)
-    if isinstance(solver, QuickSolver) and (
-        found := solver.survey(rng, chains.density, hints, *begin)
-    ):
-        return _Searched(target, found, solver, sites)
+            return Searched(target, Survey(nearby, [], 1), solver)
+    if isinstance(solver, QuickSolver):
+        starts = begin[0][None]
+        if not hints.concave and policy.newton_from_all_starts(chains.density):
+            pairs = policy.pairs_before_chains(chains.density)
+            starts = np.vstack([starts, further_starts(rng, target, None, pairs)])
+        if ends := solver.survey(chains.density, starts):
+            return Searched(target, Survey(ends[0], [], 1), solver, sites, ends[1:])
     # The chains need no exact mode, so a kink is not worth a second solver.
     solver = make_solver(chains.density, hints, "auto", _SEARCH_STEPS)
-    return _Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
+    return Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
 
 
 def make_chains(
@@ -157,46 +161,68 @@ def make_chains(
     return Chains(density, count, seed, None if layout == "threads" else placement, dense)
 
 
-def initialise(
-    target: Target, seed: int, settings: Settings, init: Init, reparameterise: bool = True
-) -> tuple[Setup, Sampler]:
-    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    rng, coupled = np.random.default_rng(start_seed), policy.by_differences(target.density)
-    rescaled = reparameterised(target, coupled) if reparameterise else None
-    chains = make_chains(rescaled or target, settings, chain_seed)
-    own, (target, found, solver, sites) = target, _search(target, rescaled, chains, init, rng)
-    best, start, chains.density = found.best, None, unconfined(target)
+def _start(
+    rng: np.random.Generator, own: Target, searched: Searched, chains: Chains, init: Init
+) -> Start:
+    """Around the best end of the search, or else the error that says why the user's `own` target
+    has no start."""
+    target, best, start = searched.target, searched.found.best, None
     if best.verdict is not Verdict.BAD_VALUE and not _is_improper(target, chains, best):
-        start = choose_start(rng, chains, target.hints, solver, best, partial(target.placed, init))
+        place = partial(target.placed, init)
+        start = choose_start(rng, chains, target.hints, searched.solver, best, place)
     if start is None:
         if best.found and init:
             raise Error("The density is zero at `init`. Give values that the data allow.")
         raise failure(own, replace(best, position=target.declared(best.position)))
+    return start
+
+
+def _described(searched: Searched, start: Start, init: Init) -> tuple[str, list[Finding]]:
+    target, found, solver, sites, *_ = searched
+    where = "the mode" if solver else "the marginal mode"
+    where = where if start.at_mode else _why_dispersed(target, found.best)
+    where, findings = f"init, with other sites from {where}" if init else where, []
+    if sites:
+        how = f"in coordinates that rescale {', '.join(sites)} with their priors"
+        findings.append(decision("reparameterised", f"NUTS ran {how}.", sites))
+        where = f"{where}, {how}"
+    text, starts = f"The chains started from {where}.", found.starts
+    first = decision(
+        "started_at_mode" if start.at_mode else "started_dispersed", text, starts=starts
+    )
+    return where, [first, *findings]
+
+
+def initialise(
+    own: Target, seed: int, settings: Settings, init: Init, reparameterise: bool = True
+) -> tuple[Setup, Sampler]:
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
+    rng, coupled = np.random.default_rng(start_seed), policy.by_differences(own.density)
+    rescaled = reparameterised(own, coupled) if reparameterise else None
+    chains = make_chains(rescaled or own, settings, chain_seed)
+    target, found, _, sites, *_ = searched = _search(own, rescaled, chains, init, rng)
+    chains.density = unconfined(target)
+    start, apart, findings = _start(rng, own, searched, chains, init), False, list[Finding]()
     chains.points = start.points
+    if not target.hints.concave:
+        others = look_further(rng, searched, chains, start, init)
+        searched, apart, findings = searched._replace(found=others.found), *others[2:]
+        if others.found.best is not found.best:
+            start = _start(rng, own, searched, chains, init)
+        chains.points = shared_out(rng, chains, start, others.centres, partial(target.placed, init))
     if start.at_mode:
         target.require_precision(start.points.position)
     if target.layout.circular.any():
         centres = target.layout.centres(start.points.position.mean(axis=0))
         chains.density = chains.density.around(centres)
-        chains.points = chains.evaluate(start.points.position)
-    where = "the mode" if solver else "the marginal mode"
-    where = where if start.at_mode else _why_dispersed(target, best)
-    where = f"init, with other sites from {where}" if init else where
-    findings = []
-    if sites:
-        how = f"in coordinates that rescale {', '.join(sites)} with their priors"
-        findings, where = (
-            [decision("reparameterised", f"NUTS ran {how}.", sites)],
-            f"{where}, {how}",
+        offsets = within_half_turn(chains.points.position - centres)
+        chains.points = chains.evaluate(
+            np.where(np.isnan(centres), chains.points.position, centres + offsets)
         )
-    text = f"The chains started from {where}."
-    findings.insert(
-        0,
-        decision(
-            "started_at_mode" if start.at_mode else "started_dispersed", text, starts=found.starts
-        ),
-    )
+    where, decisions = _described(searched, start, init)
     # With `init`, every group starts from the same values.
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
-    setup = Setup(target, found, where, start.at_mode and not sites, findings, groups)
-    return setup, Sampler(chains, Warmup.begin(settings, start.metric, target.size))
+    has_mode = start.at_mode and not sites
+    setup = Setup(target, searched.found, where, has_mode, decisions + findings, groups)
+    warmup = replace(Warmup.begin(settings, start.metric, target.size), apart=apart)
+    return setup, Sampler(chains, warmup)

@@ -156,6 +156,12 @@ def nuts(
     positions = fit.sampler["samples"]["positions"]
     sampled.require_precision(positions)
     findings = findings + missed_modes(sampled, [found.best, *found.others], positions)
+    if count := sampler.warmup.restarted:
+        text = (
+            f"Warm-up restarted {count} of the {chains.count} chains from the others' states, "
+            "since they were stuck in a mode of negligible mass."
+        )
+        findings.append(decision("restarted", text, chains=count))
     # The Hessian that served for a metric need not be exact, so standard errors take it afresh.
     factor, found = found.best.factor, replace(found, best=replace(found.best, factor=None))
     mode = make_mode(target, found, True, seed) if has_mode else None

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.approximate.integration import Conditional, Status
 from bayesjax.compiler.passes import attempt
 from bayesjax.core import policy
 from bayesjax.core.density import Density
@@ -24,6 +26,7 @@ _ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the pseudo-data have settled
 _SETTLING = 1.0  # and below which a long round earns another
 _MARGINAL_STEPS = 60
+_WAY = np.array([0.25, 0.5, 0.75, 1.0])  # where a valley in the marginal density is looked for
 
 
 def unconfined(target: Target) -> Density:
@@ -85,9 +88,37 @@ def _marginal(target: ReparameterisedTarget) -> MarginalTarget | None:
     return marginal if marginal.integrand.standardises_only else None
 
 
+class MarginalMode(NamedTuple):
+    """The `target` that is fitted to the mode of the `marginal`, and that `mode` in its
+    coordinates. Those of the `unfitted` target are the marginal's own."""
+
+    target: ReparameterisedTarget
+    mode: Outcome
+    effects: Conditional  # there
+    marginal: MarginalTarget
+    unfitted: ReparameterisedTarget
+
+    @np.errstate(all="ignore")
+    def is_apart(self, end: Outcome) -> bool:
+        """Whether the end of a search in the target may be in another mode. The joint density has
+        peaks and ridges where the effects overfit, which the marginal does not."""
+        effects, evaluator = self.target.rescaled, self.marginal.evaluator
+        home, there = self.mode.position[~effects], end.position[~effects]
+        values, gradients = evaluator.slopes(True)(home + _WAY[:, None] * (there - home))
+        rises = np.diff(values, prepend=self.mode.log_density + 0.1) > 0
+        if np.any(rises | (gradients @ (there - home) > 0.1)):
+            return True
+        if self.marginal.joint.structure.quadratic:
+            return False
+        # Given the other sites at their mode, do the effects stay in a mode of their own?
+        moved = np.where(effects, self.target.declared(end.position), self.mode.position)
+        other = evaluator.search(home, self.unfitted.undeclared(moved)[effects])
+        gaps = (other.inner - self.effects.inner) ** 2 * self.effects.factor.diagonal
+        return bool(other.status == Status.CONVERGED and gaps.max() > 1)
+
+
 @np.errstate(all="ignore")
-def by_marginal_mode(target: ReparameterisedTarget) -> tuple[ReparameterisedTarget, Outcome] | None:
-    """The target fitted to the marginal mode, if there is one, and that mode in its coordinates."""
+def by_marginal_mode(target: ReparameterisedTarget) -> MarginalMode | None:
     marginal = attempt("marginal start", lambda: _marginal(target), target.model.compilation.notes)
     if marginal is None:
         return None
@@ -101,7 +132,8 @@ def by_marginal_mode(target: ReparameterisedTarget) -> tuple[ReparameterisedTarg
     position[effects], curvature[effects] = found.inner, found.factor.diagonal
     better, position, _ = target.standardisation.refined(position, 0 * position, curvature)
     zeros = np.zeros_like(position)
-    return target.with_data(better.data), replace(
+    mode = replace(
         end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None,
         circular=target.layout.circular,
     )  # fmt: skip
+    return MarginalMode(target.with_data(better.data), mode, found, marginal, target)

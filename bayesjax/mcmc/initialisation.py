@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bayesjax.core.density import Kind, has_edges
-from bayesjax.core.factors import Factor
+from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.hints import Hints
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
@@ -18,15 +18,19 @@ from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.solver import Solver
 
 _DISPERSION = 2.0  # standard deviations, so that chains must contract before they can agree
-_PROBES = 8
+PROBES = 8
 # From this many, chain `i` starts where chain `i % SUPERCHAINS` does, as nested R-hat needs.
 MANY_CHAINS, SUPERCHAINS = 32, 8
+
+# Sets the user's initial values in a position, and says which coordinates they are.
+type Place = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Start(NamedTuple):
     points: Point  # with a row for each chain
     metric: Factor
     at_mode: bool
+    centre: np.ndarray
 
 
 def _laplace_metric(chains: Chains, spread: np.ndarray, factor: np.ndarray | None) -> Factor:
@@ -36,18 +40,21 @@ def _laplace_metric(chains: Chains, spread: np.ndarray, factor: np.ndarray | Non
     return metrics.from_factor(factor, chains.dense)
 
 
-def _is_typical(
-    rng: np.random.Generator, chains: Chains, mode: np.ndarray, height: float, factor: Factor
-) -> bool:
-    """Whether the density around a mode resembles its Laplace approximation at all.
+def laplace_errors(chains: Chains, mode: Outcome, noise: np.ndarray) -> np.ndarray:
+    """By how much the Laplace approximation misses the log density, at its draws from this
+    standard normal `noise`."""
+    values = chains.evaluate(mode.position + Dense(mode.factor).apply(noise)).log_density
+    return mode.log_density - 0.5 * np.sum(noise**2, axis=1) - values
 
-    In a funnel or on a spike, the log density at draws from the approximation misses the
-    predicted value by far more than the predicted drop itself.
-    """
-    noise = rng.standard_normal((_PROBES, mode.size))
-    values = chains.evaluate(mode + factor.apply(noise)).log_density
-    misses = height - 0.5 * np.sum(noise**2, axis=1) - values
-    return bool(np.median(np.abs(misses)) < 1 + 0.5 * mode.size**0.5)
+
+def is_typical(errors: np.ndarray, size: int) -> bool:
+    """Whether the density around a mode resembles its Laplace approximation at all. In a funnel or
+    on a spike, the errors are far more than the predicted drop itself."""
+    return bool(np.median(np.abs(errors)) < 1 + 0.5 * size**0.5)
+
+
+def distinct_starts(chains: Chains) -> int:
+    return SUPERCHAINS if chains.count >= MANY_CHAINS else chains.count
 
 
 def _scatter(
@@ -55,7 +62,7 @@ def _scatter(
 ) -> Point | None:
     """Over-dispersed states around `centre`, each pulled in until its density is reasonable.
     Coordinates that are `fixed` stay. None if the centre itself is unusable."""
-    count = SUPERCHAINS if chains.count >= MANY_CHAINS else chains.count
+    count = distinct_starts(chains)
     offsets = _DISPERSION * metric.apply(rng.standard_normal((count, centre.size))) * ~fixed
     middle, *values = chains.evaluate(np.vstack([centre, centre + offsets])).log_density
     # A Gaussian would drop by about twice the dimension.
@@ -96,24 +103,44 @@ def choose_start(
     hints: Hints,
     solver: Solver | QuickSolver | None,
     outcome: Outcome,
-    place: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+    place: Place,
 ) -> Start | None:
-    """Start around the end of a search. `place` sets the user's initial values in a position, and
-    says which coordinates they are. None if no usable start is found."""
+    """Start around the end of a search. None if no usable start is found."""
     if outcome.verdict in (Verdict.MODE, Verdict.KINK):
         metric = _laplace_metric(chains, outcome.spread, outcome.factor)
         # A diagonal says too little of the shape to be tested, but a funnel gives no mode at all.
-        if outcome.factor is None or _is_typical(
-            rng, chains, outcome.position, outcome.log_density, metric
+        if outcome.factor is None or is_typical(
+            laplace_errors(chains, outcome, rng.standard_normal((PROBES, chains.size))), chains.size
         ):
             centre, fixed = place(outcome.position)
             if points := _scatter(rng, chains, centre, metric, fixed):
-                return Start(points, metric, at_mode=True)
+                return Start(points, metric, True, centre)
     if solver is None:
         return None
     for position in (_widened(hints, outcome), outcome.position):
         centre, fixed = place(position)
         metric = _cautious_metric(chains, hints, solver.inspect(centre, 0, chains.density))
         if points := _scatter(rng, chains, centre, metric, fixed):
-            return Start(points, metric, at_mode=False)
+            return Start(points, metric, False, centre)
     return None
+
+
+def shared_out(
+    rng: np.random.Generator,
+    chains: Chains,
+    start: Start,
+    centres: Sequence[np.ndarray],
+    place: Place,
+) -> Point:
+    """The states with the chains taking these centres in turn. A chain is not scattered in what
+    sets its centre apart, since the mode there may be narrower."""
+    if not centres:
+        return start.points
+    points, turns = start.points, np.arange(chains.count) % distinct_starts(chains) % len(centres)
+    spread = np.sqrt(np.mean(start.metric.apply(rng.standard_normal((32, chains.size))) ** 2, 0))
+    for turn, (centre, fixed) in enumerate(map(place, centres)):
+        apart = np.abs(centre - start.centre) > spread
+        if apart.any() and (own := _scatter(rng, chains, centre, start.metric, fixed | apart)):
+            for part, new in zip(points := Point(*map(np.array, points)), own):
+                part[turns == turn] = new[turns == turn]
+    return points

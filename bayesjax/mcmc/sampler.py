@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from bayesjax.mcmc.chains import Chains, Chunk, Tuning, Window
 from bayesjax.mcmc.kernel import Stats
+from bayesjax.mcmc.restarts import negligible
 from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 
 _LOOKS = (500, 1000)  # draws after which divergences are looked at, whatever the chunks' timing
@@ -150,10 +152,25 @@ class Sampler:
     def _keep(self, first: int, window: Window) -> None:
         self._put(first - self._origin, self._store.thinning, window.positions, window.stats)
 
+    def _restarted(self, window: Window) -> Warmup | None:
+        """Move chains from modes of negligible mass to earlier states of the others. If most would
+        go, the best mode is hard to find and a better one may remain, so R-hat must see them."""
+        warmup, chains = self.warmup, self.chains
+        if warmup.stage is not Stage.METRIC:
+            return None
+        stuck = negligible(window, warmup.tuning.metric)
+        if not 0 < (count := int(stuck.sum())) <= chains.count // 2 - warmup.restarted:
+            return None
+        others = jax.tree.map(lambda array: array[~stuck], window)
+        positions = np.array(chains.points.position)
+        positions[stuck] = others.positions[:count, window.positions.shape[1] // 2]
+        chains.points = chains.evaluate(positions)
+        return warmup.after_restart(others, count)
+
     def _adapt(self) -> None:
         length, gain = self.warmup.next_window()
         window = self.chains.adapt(length, self.warmup.tuning, gain, self._window)
-        self.warmup, self._window = self.warmup.after(window), []
+        self.warmup, self._window = self._restarted(window) or self.warmup.after(window), []
         if self.warmup.stage is Stage.DONE:
             draws, self._origin = self.warmup.settings.draws, self.chains.transitions
             self._store = self._empty(draws, 1, self._origin)

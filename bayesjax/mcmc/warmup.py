@@ -90,6 +90,8 @@ class Warmup:
     windows: int = 0  # that have refined the metric
     most_windows: int = len(_WINDOWS)
     mismatch: float = np.inf
+    apart: bool = False  # whether chains began in several modes, and have not met since
+    restarted: int = 0  # chains
 
     @classmethod
     def begin(cls, settings: Settings, metric: Factor, size: int) -> Warmup:
@@ -126,6 +128,16 @@ class Warmup:
         safer = self.stage is Stage.STEP and _diverges(window.stats) and state._safer(window.stats)
         return safer or replace(state, stage=Stage.DONE)
 
+    def after_restart(self, window: Window, count: int) -> Warmup:
+        """From the `window` of the other chains. Another follows at least, so that the restarted
+        ones forget where they came from."""
+        state = replace(self, windows=0, restarted=self.restarted + count).after(window)
+        return replace(
+            state,
+            stage=Stage.METRIC,
+            tuning=state.tuning._replace(target_accept=self.tuning.target_accept),
+        )
+
     def after_draws(self, stats: Stats) -> Warmup:
         """If draws have diverged, they become warm-up too, and the step is tuned again."""
         safer = _diverges(stats) and self._safer(stats)
@@ -141,15 +153,23 @@ class Warmup:
         return replace(self, tuning=tuning)
 
     def _learnt(self, window: Window) -> Warmup:
-        draws, gradients = _pooled(window.positions), _pooled(window.gradients)
+        apart = self.apart and not _has_mixed(window, self.tuning.metric)
+        # The metric must suit each mode, and not the distance between them.
+        draws, gradients = (
+            _pooled(a - a.mean(-2, keepdims=True) if apart else a) for a in window[:2]
+        )
         metric, change = metrics.update(self.tuning.metric, draws, gradients)
         mismatch, deepest = metrics.mismatch(metric, draws, gradients), self.settings.max_depth
         tuning = self.tuning._replace(metric=metric, max_depth=min(deepest, 7 + self.windows))
-        state = replace(self, tuning=tuning, mismatch=mismatch)
+        state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart)
         if change > 10 and self.transitions < 300 * self._stretch:
             return state  # still travelling: short windows forget the way here sooner
         state = replace(state, windows=(windows := self.windows + 1))
-        if mismatch < _GAUSSIAN:  # The estimate is then exact, and NUTS mixes in a few transitions.
+        if apart:  # They may never meet, so wait only until their modes can be weighed.
+            settled = change < 2 and windows > 3
+        elif (
+            mismatch < _GAUSSIAN
+        ):  # The estimate is then exact, and NUTS mixes in a few transitions.
             settled = change < 3
         else:
             settled = (

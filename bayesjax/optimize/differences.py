@@ -9,11 +9,13 @@ import numpy as np
 from scipy.linalg import rq
 
 from bayesjax.core.density import Kind
+from bayesjax.core.factors import Factor
 from bayesjax.core.hints import Slopes
 from bayesjax.optimize.ascent import NEAR, STEADY, Proposal, Search, newton_step
 from bayesjax.optimize.newton import SINGULAR, Curvature
 
 _DIFFERENCE = 1e-4  # in standard deviations
+_PAIRS = 8  # steps that L-BFGS remembers
 _LONGEST_DIFFERENCE = np.array([np.inf, 1e-3, 1e-3, 1e-3])  # by `Kind`
 
 
@@ -70,6 +72,58 @@ class Differences:
         hessian = measured((ahead - gradient[:, None]) / _DIFFERENCE, bases)
         proposal = newton_step(value, gradient, hessian.factor, hessian.escape, np)
         return proposal._replace(steady=hessian.definite & hessian.steady, memory=hessian)
+
+
+class Remembered(NamedTuple):
+    """In whitened coordinates."""
+
+    whitened: np.ndarray  # the position
+    step: np.ndarray
+    scale: np.ndarray  # of the inverse Hessian, in directions that no pair covers
+    pairs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]  # step, fall in gradient, 1 / product
+
+
+class Lbfgs:
+    """L-BFGS (Nocedal and Wright 2006, algorithm 7.4), preconditioned by the `metric` of a known
+    mode, from which the starts lie at these `whitened` offsets."""
+
+    def __init__(self, metric: Factor, whitened: np.ndarray, spread: np.ndarray) -> None:
+        self._metric, self._whitened, self._spread = metric, whitened, spread
+
+    def _remembered(self, search: Search, force: np.ndarray) -> Remembered:
+        if search.memory is None:  # A short step learns the curvature, and stays in its basin.
+            ratio = np.vecdot(self._whitened, self._whitened) / np.vecdot(force, force)
+            return Remembered(self._whitened, force, 0.002 * np.fmin(np.sqrt(ratio), 1.0), [])
+        whitened, step, scale, pairs = search.memory
+        step = search.length[:, None] * step
+        change = self._metric.apply_transposed(search.gradient) - force
+        product = np.vecdot(step, change)
+        curved = product > 0
+        # Where the density is convex, lengthen the steps. Where none gained, forget the pairs.
+        scale = np.where(curved, product / np.vecdot(change, change), 2 * scale)
+        if not pairs:  # The pair itself covers the stiffest direction, so scale for a typical one.
+            scale = np.median(np.nan_to_num(np.abs(step / change), nan=1.0), axis=1)
+        pairs = [(s, y, weight * (search.length > 0)) for s, y, weight in pairs[1 - _PAIRS :]]
+        pairs.append((step, change, np.where(curved, 1 / product, 0.0)))
+        return Remembered(whitened + step, step, scale, pairs)
+
+    def __call__(self, search: Search, value: np.ndarray, gradient: np.ndarray) -> Proposal:
+        force = self._metric.apply_transposed(gradient)
+        memory, step, shares = self._remembered(search, force), force.copy(), []
+        for moved, change, weight in reversed(memory.pairs):
+            shares.append(weight * np.vecdot(moved, step))
+            step -= shares[-1][:, None] * change
+        step *= memory.scale[:, None]
+        for moved, change, weight in memory.pairs:
+            step += (shares.pop() - weight * np.vecdot(change, step))[:, None] * moved
+        # Its own decrement knows only the directions that it has moved in, and the density may be
+        # far flatter here than at the mode. So the slope must also be slight over that distance.
+        steady = np.vecdot(np.abs(force), 1 + np.abs(memory.whitened)) < 0.1 * force.shape[1] ** 0.5
+        no = np.zeros(len(value), bool)
+        return Proposal(
+            value, gradient, self._metric.apply(step), np.vecdot(force, step), no, steady, no,
+            np.broadcast_to(self._spread, step.shape), memory._replace(step=step),
+        )  # fmt: skip
 
 
 class Bfgs:

@@ -38,7 +38,7 @@ FOUND = (Verdict.MODE, Verdict.BOUNDARY, Verdict.KINK, Verdict.WALL)
 UNUSABLE = (Verdict.BAD_VALUE, Verdict.BAD_DERIVATIVE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outcome:
     """The end of one search. `direction` is non-zero in the coordinates that the verdict is
     about. `factor` is a triangular factor of the inverse Hessian, if the solver formed one."""

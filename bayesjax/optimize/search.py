@@ -173,15 +173,15 @@ def _with_dense_hessian(solver: Solver, failed: Outcome) -> Outcome:
 
 
 def dispersed(
-    rng: np.random.Generator, density: Density, hints: Hints, first: Outcome | None
+    rng: np.random.Generator, density: Density, hints: Hints, first: Outcome | None, pairs: int = 0
 ) -> list[np.ndarray]:
     """Further starts in opposed pairs, so that both sides are tried: as wide as the prior, or
     as the data if it is flat, and tens of standard errors from the first answer."""
     real = hints.kinds == Kind.REAL
-    pairs = max(policy.pairs_of_starts(density, hints.nested is not None), 1)
+    pairs = pairs or max(policy.pairs_of_starts(density, hints.nested is not None), 1)
     mode = first if first is not None and first.verdict is Verdict.MODE else None
     starts = []
-    for index in range(pairs):
+    for index in np.arange(pairs) % 4:
         noise = rng.uniform(0.3, 1.5, density.size) * rng.choice([-1.0, 1.0], density.size)
         noise += 1.5 * np.sign(noise) * (real & (index == 2))  # one pair in the prior's tails
         local = np.ones(density.size) if mode is None else mode.spread * 10.0 ** (1 + index // 2)
@@ -205,7 +205,7 @@ def survey(
     """Search from `start` and, unless the density is known to have one mode, from further starts.
 
     `fixed` marks the coordinates that the user chose. A `thorough` search compiles another solver
-    where the first fails.
+    where the first fails. Any other stops at its first mode, and leaves the rest to the caller.
     """
     solver.wait()
     first, undefined = _first(rng, hints, solver, start, fixed)
@@ -220,7 +220,7 @@ def survey(
     hopeless = first.verdict in UNUSABLE or not (
         first.found or policy.newton_throughout(solver.density)
     )
-    if hints.concave or _is_costly(solver, hints) or hopeless:
+    if hints.concave or _is_costly(solver, hints) or hopeless or (first.found and not thorough):
         return Survey(first, undefined, 1)
     ends, tried, rival = [first, *undefined], 1, first if first.found else None
     effort = policy.search_effort(solver.density)

@@ -12,8 +12,9 @@ import numpy as np
 from bayesjax.compiler.passes import attempt
 from bayesjax.compiler.pseudo_data import Standardisation
 from bayesjax.compiler.reparameterisation import PseudoData, Reparameterisation
-from bayesjax.core.density import Density, split
+from bayesjax.core.density import Density, has_edges, split
 from bayesjax.core.hints import Hints
+from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.target import Init, Target
@@ -48,11 +49,23 @@ class ReparameterisedTarget(Target):
     def hints(self) -> Hints:
         own = self.parent.hints
         centre, width = np.where(self.rescaled, [[0.0], [1.0]], [own.centre, own.width])
-        return replace(own, centre=centre, width=width, smoothed=lambda positions: None)
+        spreads = [effect.scale for effect in self._map.all_effects if self.sites]
+        names = [s.name for s in self.layout.trace.latents if downstream(spreads, {s.position})]
+        scales = self.layout.coordinates_of(names) & has_edges(own.kinds) & ~self.rescaled
+        return replace(
+            own, centre=centre, width=width, smoothed=lambda positions: None, scales=scales
+        )
 
     @np.errstate(all="ignore")
     def declared(self, position: np.ndarray) -> np.ndarray:
         return self.standardisation.original(position) if self.sites else position
+
+    @np.errstate(all="ignore")
+    def undeclared(self, position: np.ndarray) -> np.ndarray:
+        try:
+            return self.standardisation.standardised(position) if self.sites else position
+        except np.linalg.LinAlgError:  # A scale has broken down there.
+            return position
 
     def lift_mode(self, position: np.ndarray) -> np.ndarray:
         return self.declared(position)

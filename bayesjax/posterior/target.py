@@ -115,6 +115,10 @@ class Target(ABC):
         """The position in the coordinates that `layout` maps to the sites, for a message."""
         return position
 
+    def undeclared(self, position: np.ndarray) -> np.ndarray:
+        """The inverse of `declared`."""
+        return position
+
     def started(self, init: Init) -> tuple[Target, Init]:
         """The target and the `init` of its coordinates, given one that may name any site."""
         return self, init

@@ -146,8 +146,8 @@ def needs_longer(found: Diagnostics, chains: int, draws: int, max_thinning: int)
 
 
 def screen(found: Any, energy: np.ndarray, cut_short: np.ndarray, columns: int) -> tuple[Any, Any]:
-    """For many runs, whose checks are arrays and whose `energy` is by (run, chain, draw): which have
-    no fault that a fit with more care could mend, and which have mixed."""
+    """For many runs, whose checks are arrays and whose `energy` is by (run, chain, draw): which
+    have no fault that a fit with more care could mend, and which have mixed."""
     _, chains, draws = energy.shape
     mixed = (found.max_r_hat <= r_hat_limit(chains, draws, columns)) & (found.min_ess >= _ESS)
     healthy = (found.divergences == 0) & (cut_short <= _CUT_SHORT) & np.isnan(_low_ebfmi(energy))

@@ -1,0 +1,85 @@
+"""NUTS reveals a second mode on every route to its start, and leaves one that holds no mass."""
+
+import numpy as np
+import pytest
+
+import bayesjax as bj
+from bayesjax import dist
+from bayesjax.core.factors import Dense
+from bayesjax.mcmc.chains import Window
+from bayesjax.mcmc.kernel import Stats
+from bayesjax.mcmc.restarts import negligible
+from benchmarks import multimodal
+from tests.problems import assert_moments
+from tests.test_checkpoints import cut, stored
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+
+
+def codes(fit):
+    return {finding.code for finding in fit.findings}
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "expected"),
+    [
+        (multimodal.sign_flip, 60, {"missed_mode"}),
+        (multimodal.sign_flip, 1200, {"started_apart", "high_r_hat"}),
+        (multimodal.hierarchy_scale, 200, {"started_apart", "high_r_hat"}),
+        (multimodal.one_effect, 200, {"started_apart", "high_r_hat"}),
+        (multimodal.no_mode, 12, {"started_dispersed", "started_apart", "high_r_hat"}),
+    ],
+)
+def test_a_second_mode_is_revealed(family, size, expected):
+    fit = bj.nuts(bj.model(family(size).model)(), draws=200, seed=0)
+    assert expected <= codes(fit) and "restarted" not in codes(fit)
+
+
+def test_one_chain_warns_of_a_mode_that_it_cannot_weigh():
+    fit = bj.nuts(bj.model(multimodal.hierarchy_scale(200).model)(), chains=1, draws=20, seed=0)
+    assert "missed_mode" in codes(fit)
+
+
+def test_the_right_frequency_is_found_or_doubted():
+    problem = multimodal.frequency(2)
+    for fit in (bj.nuts(bj.model(problem.model)(), seed=seed) for seed in range(4)):
+        assert problem.is_right(fit.draws["x"]) and not fit.warnings
+    rugged = bj.model(multimodal.frequency(2, span=20_000).model)()
+    assert "modes_incomplete" in codes(bj.nuts(rugged, draws=20, seed=0))
+    assert not bj.nuts(rugged, init={"x": 3.7}, seed=0).warnings
+
+
+def test_chains_start_at_the_heaviest_mode_and_not_the_highest():
+    @bj.model
+    def spiked():
+        weights, parts = np.array([1e-3, 0.999]), dist.Normal(np.arange(2.0), np.array([1e-5, 0.1]))
+        bj.sample("x", dist.MixtureSameFamily(dist.Categorical(weights), parts))
+
+    fit = bj.nuts(spiked(), seed=0)
+    assert abs(fit.mode.params["x"]) < 1e-5 and not fit.warnings
+    assert_moments(fit.draws["x"], 1, 0.1)
+
+
+def test_chains_in_a_negligible_mode_are_restarted_and_that_survives_a_checkpoint(tmp_path):
+    posterior, path = bj.model(multimodal.tilted(1200).model)(), tmp_path / "run"
+    fit = bj.nuts(posterior, draws=50, seed=0, checkpoint=path)
+    (restart,) = (finding for finding in fit.findings if finding.code == "restarted")
+    assert restart.numbers == {"chains": 2} and fit.draws["x"].min() > 0
+    for kept in range(3, stored(path), 4):
+        again = bj.nuts(posterior, draws=50, checkpoint=cut(path, kept))
+        np.testing.assert_array_equal(again.positions, fit.positions)
+        assert again.findings == fit.findings
+
+
+@pytest.mark.parametrize("size", [1, 30, 1000])
+@pytest.mark.parametrize("width", [0.2, 1.0, 5.0])
+@pytest.mark.parametrize("degrees", [5, 1e6])
+def test_a_chain_is_restarted_by_the_mass_of_its_mode_and_not_by_its_height(size, width, degrees):
+    noise = np.random.default_rng(0).standard_t(degrees, (4, 100, size))
+    widths = np.array([1, 1, 1, width])[:, None, None]
+    values = -np.sum((degrees + 1) / 2 * np.log1p(noise**2 / degrees) + np.log(widths), axis=2)
+    gradients = -(degrees + 1) * noise / (degrees + noise**2) / widths
+    for log_mass, expected in [(np.log(0.01), False), (-200, True)]:
+        stats = Stats(values + np.array([0, 0, 0, log_mass])[:, None], *[None] * 6)
+        window = Window(noise * widths, gradients, stats, None)
+        assert negligible(window, Dense(np.eye(size))).tolist() == [False] * 3 + [expected]
