@@ -56,6 +56,21 @@ def test_the_code_that_integrates_a_loop_hardly_grows_with_it(spelling):
     assert operations(200) - operations(20) < (200 - 20) / 2
 
 
+def test_a_loop_may_carry_a_state_and_read_pieces_of_an_array():
+    @bj.model
+    def series(y):
+        tau, level = sample("tau", dist.HalfNormal()), 0.0
+        trend = sample("slope", dist.Normal()) * steps
+        for i, value in enumerate(y):
+            level += tau * sample(f"z{i}", dist.Normal())
+            sample(f"y{i}", dist.Normal(trend[i] + level), obs=value)
+
+    steps = np.arange(1.0, 6)
+    law = stats.multivariate_normal(0.3 * steps, 4 * np.minimum.outer(steps, steps) + np.eye(5))
+    found = bj.marginalize(series(Y[:5])).log_likelihood({"tau": 2.0, "slope": 0.3})
+    assert found == pytest.approx(law.logpdf(Y[:5]))
+
+
 def lone():
     a = sample("a", dist.Normal(0, sample("s", dist.HalfNormal())))
     b = sample("t", dist.HalfNormal()) * sample("z", dist.Normal())

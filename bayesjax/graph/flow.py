@@ -32,6 +32,10 @@ class Flow:
         """The variables on which any of these nodes depends."""
         return reduce(or_, (self._parents.get(node, 0) for node in nodes), 0)
 
+    def is_shared(self, node: Node) -> bool:
+        """Whether it feeds several of the outputs."""
+        return self._feeds.get(node, 0).bit_count() > 1
+
     def members(self, parents: int) -> list[Node]:
         return [node for bit, node in enumerate(self.variables) if parents >> bit & 1]
 

@@ -12,9 +12,10 @@ import numpy as np
 
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.flow import Flow
 from bayesjax.graph.mapping import Static, downstream
-from bayesjax.graph.nodes import Node, constant, rewrite, variable, varying
-from bayesjax.graph.program import Program, frontier
+from bayesjax.graph.nodes import Node, ancestors, constant, rewrite, variable
+from bayesjax.graph.program import Program
 
 
 def _flat(pieces: list[Any]) -> Any:
@@ -59,12 +60,22 @@ class Rolling:
         """The indices of the nodes that are computed alike from the scalars, each with a stack of
         those nodes."""
         groups: dict[Any, dict[int, list[Node]]] = {}
+        flow = Flow(nodes if self._places else [])
+        scalars = flow.parents(self._places)
+
+        def is_input(node: Node) -> bool:
+            """Data, a variable, what several of the nodes read, or a piece of that."""
+            whole = node.inputs[0] if node.op == "slice" else node
+            shared = node.dtype is not None and flow.is_shared(whole)
+            return shared or not node.varies or node.op == "variable"
+
         for index, node in enumerate(nodes):
-            inputs = [n for n in varying([node]) if n.op == "variable"] if self._places else []
-            if self._places.keys().isdisjoint(inputs):
+            if not flow.parents([node]) & scalars:
                 groups[index] = {index: []}
             else:
-                inputs += frontier([node])
+                inputs = [
+                    n for n in ancestors([node], is_input) if is_input(n) and n.op != "literal"
+                ]
                 groups.setdefault(Program([node], inputs), {})[index] = inputs
         found = []
         for program, rows in groups.items():
