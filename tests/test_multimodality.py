@@ -35,9 +35,10 @@ def test_a_second_mode_is_revealed(family, size, expected):
     assert expected <= codes(fit) and "restarted" not in codes(fit)
 
 
-def test_one_chain_warns_of_a_mode_that_it_cannot_weigh():
-    fit = bj.nuts(bj.model(multimodal.hierarchy_scale(200).model)(), chains=1, draws=20, seed=0)
-    assert "missed_mode" in codes(fit)
+@pytest.mark.parametrize("options", [{"chains": 1}, {"init": {"x": 5.0}}])
+def test_a_mode_that_no_chain_can_start_in_is_warned_of(options):
+    fit = bj.nuts(bj.model(multimodal.hierarchy_scale(200).model)(), draws=20, seed=0, **options)
+    assert "missed_mode" in codes(fit) and "started_apart" not in codes(fit)
 
 
 def test_the_right_frequency_is_found_or_doubted():

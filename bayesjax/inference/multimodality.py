@@ -49,7 +49,7 @@ class Others(NamedTuple):
     """What the further searches have found."""
 
     found: Survey
-    centres: list[np.ndarray]  # of starts that chains take in turn, if they are not all to be one
+    centres: list[np.ndarray | None]  # that chains take in turn; None is that of the usual start
     apart: bool  # whether a valley lies between those
     findings: list[Finding]
 
@@ -88,15 +88,21 @@ def _differences(target: Target, one: Outcome, other: Outcome) -> tuple[str, lis
     return differences(target.layout, one, other)
 
 
-def _several(target: Target, chains: Chains, home: Outcome, ends: list[Outcome]) -> list[Finding]:
-    if not ends:
+def _several(target: Target, ends: list[Outcome], free: np.ndarray) -> list[Finding]:
+    """Of a second end beside the first. Chains can start apart in the `free` coordinates."""
+    if len(ends) < 2:
         return []
-    where, sites = _differences(target, home, ends[0])
-    if chains.count > 1:
+    home, other, *_ = ends
+    where, sites = _differences(target, home, other)
+    if free[np.argmax(np.abs(home.offsets(other.position)) / home.spread)]:
         text = f"Some chains started at what may be another mode, at {where}."
         return [decision("started_apart", text, sites)]
-    text = f"There may be another mode at {where}, which one chain cannot weigh. Run four."
-    return [warning("missed_mode", text, sites, share=np.nan)]
+    text = (
+        f"There may be another mode at {where}, and no chain started there. To compare the two, "
+        "run several chains without `init`."
+    )
+    is_high = other.log_density > home.log_density - _NEGLIGIBLE
+    return [warning("missed_mode", text, sites, share=np.nan)] * is_high
 
 
 def _rugged(target: Target, search: Multistart) -> list[Finding]:
@@ -158,7 +164,8 @@ def look_further(
 ) -> Others:
     """With `init` the user has chosen a mode, so one round of starts is enough."""
     target, found, best = searched.target, searched.found, searched.found.best
-    search = _multistart(target, chains, best, start)
+    search, fixed = _multistart(target, chains, best, start), target.placed(init, best.position)[1]
+    free = ~fixed & (chains.count > 1)
     draw = partial(further_starts, rng, target, best)
     if searched.ends:
         search.add(searched.ends)
@@ -171,24 +178,27 @@ def look_further(
     if not best.found:  # No height says where the mass is, so each chain gets a start of its own.
         floor = search.home.log_density - 8 * chains.size - 20
         ends = [search.home, *search.places, *(e for e in search.nearby if e.log_density > floor)]
-        findings = _several(target, chains, search.home, search.places)
+        findings = _several(target, [search.home, *search.places], free)
         return Others(found, [end.position for end in ends], apart, findings)
     findings = _rugged(target, search) if apart and not init else []
     if not (ends := _confirmed(searched, chains, search) if apart else []):
-        return Others(found, [], False, findings)
+        return Others(found, [], False, findings * start.at_mode)
+    ends = [best if searched.solver else search.home, *ends]
     if searched.solver:
-        ends, fixed = [best, *ends], target.placed(init, best.position)[1]
         found = ranked([*ends, *found.others], fixed, found.starts)
-        top = found.best
-    else:
-        top = max(ends := [search.home, *ends], key=lambda end: end.log_density)
-    weighed = _weighed(rng, chains, top, ends)
-    top = max(weighed, key=_log_mass) if weighed and not init else top
+    usual = top = found.best if searched.solver else search.home
+    if weighed := _weighed(rng, chains, top, ends):
+        top = top if init else max(weighed, key=_log_mass)
+    elif top.factor is not None:
+        findings = []  # The highest is a spike, so heights say nothing of where the mass is.
+    elif not (init or searched.solver):
+        top = max(ends, key=lambda end: end.log_density)
     others = [end if end in weighed else replace(end, factor=None) for end in found.others]
     ends = [e for e in ends if e not in [top, *weighed] and _could_matter(target.hints, top, e)]
     # Half of the chains stay at the top, since no more than half may be restarted.
-    centres = [place.position for end in ends[:2] or [top] for place in (top, end)]
-    findings += _several(target, chains, top, ends)
+    places = [place for end in ends[:2] or [top] for place in (top, end)]
+    centres = [None if place is usual else place.position for place in places]
+    findings += _several(target, [top, *ends], free)
     return Others(replace(found, others=others), centres, bool(ends), findings)
 
 

@@ -128,7 +128,7 @@ class _Lockstep:
         momenta = np.zeros((self.width, self.capacity, size))
         packed = pack(Point(vectors, 0, vectors), Control(0, 0, 0, 0, 0), 0, 0, momenta)
         self.kernel = Compiled(placement.spread(run_chains), packed, density, metric)
-        self._rows = density.traits.batch(256)
+        self._rows = density.traits.batch(int(np.clip(count, 16, 256)) if large else 256)
         Compiled(slopes_by_row, np.zeros((self._rows, size)), density)
 
     def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

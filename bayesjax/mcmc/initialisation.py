@@ -129,7 +129,7 @@ def shared_out(
     rng: np.random.Generator,
     chains: Chains,
     start: Start,
-    centres: Sequence[np.ndarray],
+    centres: Sequence[np.ndarray | None],
     place: Place,
 ) -> Point:
     """The states with the chains taking these centres in turn. A chain is not scattered in what
@@ -138,9 +138,12 @@ def shared_out(
         return start.points
     points, turns = start.points, np.arange(chains.count) % distinct_starts(chains) % len(centres)
     spread = np.sqrt(np.mean(start.metric.apply(rng.standard_normal((32, chains.size))) ** 2, 0))
-    for turn, (centre, fixed) in enumerate(map(place, centres)):
+    for turn, given in enumerate(centres):
+        centre, fixed = place(start.centre if given is None else given)
         apart = np.abs(centre - start.centre) > spread
-        if apart.any() and (own := _scatter(rng, chains, centre, start.metric, fixed | apart)):
+        if given is not None and (
+            own := _scatter(rng, chains, centre, start.metric, fixed | apart)
+        ):
             for part, new in zip(points := Point(*map(np.array, points)), own):
                 part[turns == turn] = new[turns == turn]
     return points
