@@ -103,7 +103,7 @@ def trial_lengths(density: Density, searches: int) -> int:
     """How many lengths of its step each search can try for the price of the calls that this
     spares. Fewer than three would not bracket it."""
     count = int(4 * _HOST_STEP / (searches * _leapfrog_cost(density)))
-    return count if count > 2 else 1
+    return max(count, 3) if count else 1
 
 
 def newton_from_all_starts(density: Density) -> bool:
@@ -112,10 +112,13 @@ def newton_from_all_starts(density: Density) -> bool:
 
 
 def pairs_before_chains(density: Density) -> int:
-    """Of the starts that look for other modes. Half of them are those of four dispersed chains, or
-    of eight if that costs next to nothing."""
-    rows = 8 + density.size**3 * newton_from_all_starts(density)
-    return 8 if rows * _leapfrog_cost(density) < _HOST_STEP / 10 else 4
+    """Of the starts that look for other modes, half of which are those of dispersed chains. There
+    are more where they add little to a step on the host, or where at a hundred gradients each they
+    cost a fiftieth of the sampling."""
+    leapfrog = _leapfrog_cost(density)
+    if (8 + density.size**3 * newton_from_all_starts(density)) * leapfrog < _HOST_STEP / 10:
+        return 8
+    return int(np.clip(_sampling_cost(density) / (50 * 200 * leapfrog), 4, 8))
 
 
 def steps_of_starts(density: Density) -> int:

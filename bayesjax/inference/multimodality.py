@@ -59,8 +59,8 @@ def further_starts(
 ) -> np.ndarray:
     """Half are those of Stan and NumPyro, within 2 of zero in the model's own coordinates. The rest
     follow the prior and the data."""
-    usual = [*map(target.undeclared, 2 * stratified(rng, pairs // 2, target.size))]
-    wide = dispersed(rng, target.density, target.hints, first, pairs - pairs // 2)
+    usual = [*map(target.undeclared, 2 * stratified(rng, pairs - pairs // 2, target.size))]
+    wide = dispersed(rng, target.density, target.hints, first, pairs // 2)
     if (scales := target.hints.scales) is not None and scales.any():
         # Effects that are all but equal make a mode that few starts would reach.
         centre = target.hints.centre if first is None else first.position
