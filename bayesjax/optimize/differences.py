@@ -83,6 +83,15 @@ class Remembered(NamedTuple):
     pairs: list[tuple[np.ndarray, np.ndarray, np.ndarray]]  # step, fall in gradient, 1 / product
 
 
+def _damped(memory: Remembered) -> np.ndarray:
+    """The scale, except in coordinates that the last step found far stiffer. The line search would
+    not notice one among thousands being thrown out of a narrow mode."""
+    if not memory.pairs:
+        return memory.scale[:, None]
+    scale, own = memory.scale[:, None], np.divide(*memory.pairs[-1][:2])
+    return np.where((own > 0) & (own < scale / 4), own, scale)
+
+
 class Lbfgs:
     """L-BFGS (Nocedal and Wright 2006, algorithm 7.4), preconditioned by the `metric` of a known
     mode, from which the starts lie at these `whitened` offsets."""
@@ -113,7 +122,7 @@ class Lbfgs:
         for moved, change, weight in reversed(memory.pairs):
             shares.append(weight * np.vecdot(moved, step))
             step -= shares[-1][:, None] * change
-        step *= memory.scale[:, None]
+        step *= _damped(memory)
         for moved, change, weight in memory.pairs:
             step += (shares.pop() - weight * np.vecdot(change, step))[:, None] * moved
         # Its own decrement knows only the directions that it has moved in, and the density may be
