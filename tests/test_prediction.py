@@ -41,7 +41,9 @@ class Draws:
 
     def predict(self, *args, sites=None, **kwargs):
         seed = np.random.SeedSequence(0)
-        return prediction.from_draws(self.posterior, self.draws, (args, kwargs), seed, sites)
+        return prediction.from_draws(
+            self.posterior.target().model, self.draws, (args, kwargs), seed, sites
+        )
 
 
 def observe(mean, y):
