@@ -204,7 +204,7 @@ def numpyros(problem: Problem, seeds: int) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.multimodal", description=__doc__)
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     arguments, rows = parser.parse_args(), []
     warnings.simplefilter("ignore", bj.InferenceWarning)
