@@ -20,6 +20,7 @@ from bayesjax.core.gaussian import Gaussian
 
 _CHECK_DRAWS = 200
 _WIDER, _ROUNDS = 3.0, 3
+_HOPEFUL = 0.1  # the share of effective nodes from which unreliable weights earn another round
 _SURE = 2.5  # standard errors
 
 
@@ -52,7 +53,7 @@ def integrate(
     counts: tuple[int, int],
 ) -> Integrated:
     """Draws from the approximate posterior. `counts` are those of the nodes and of the draws. More
-    nodes follow if one of the `quantities` is uncertain, and they could settle it."""
+    nodes follow if they could settle a doubt about the weights or one of the `quantities`."""
     (count, draws), pilot, far, one = counts, counts[0] // 4, counts[0] // 8, np.ones(1)
 
     def target(nodes: np.ndarray) -> Drawn:
@@ -60,16 +61,23 @@ def integrate(
 
     near, sample = fitted(rng, target, Proposal([start], one), pilot, even=True)
     wide = near.components[0]._replace(factor=Dense(_WIDER * near.components[0].matrix))
-    both = Proposal([*near.components, wide], np.array([count - far, far]) / count)
+    used: list[Gaussian] = []
     for done in range(_ROUNDS):
         for part, size in (near, count - far - pilot * (not done)), (Proposal([wide], one), far):
             sample = sample.joined(part.sample(rng, target, size, even=True))
-        parts = both.parts(nodes := sample.points)
+        used += [*near.components, wide]
+        shares = np.tile([count - far, far], done + 1) / (count * (done + 1))
+        parts = Proposal(used, shares).parts(nodes := sample.points)
         ratios = sample._replace(log_proposal=logsumexp(parts, axis=0)).log_ratios
         weights = importance.weigh(ratios)
         noise = (_SURE * accuracy.noise(quantities(nodes), weights.weights) / accuracy.LIMITS)[:2]
-        if not (weights.reliable and 1 < noise.max() < (_ROUNDS / (done + 1)) ** 0.5):
+        if weights.reliable and not 1 < noise.max() < (_ROUNDS / (done + 1)) ** 0.5:
             break
+        if not weights.reliable:
+            if weights.effective_size < _HOPEFUL * len(nodes):
+                break
+            # Squared weights lead to where the nodes were too thin.
+            near = near.adapted(nodes, weights.weights**2 * weights.effective_size)
     positions, inner = sample.extras
     shares = weights.weights
     if not weights.reliable:  # A few nodes would take all the draws.
