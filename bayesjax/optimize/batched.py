@@ -43,7 +43,7 @@ class Solve:
         ends = search(starts)._replace(history=None)
         first = jax.tree.map(lambda array: array[0], ends)
         position, spread, factor = first.position, first.spread, first.memory.factor
-        # Whatever `judging` would want to probe, or a second mode, is left to a fit of its own.
+        # What `classification` would probe, or a second mode, is left to a fit of its own.
         inverse = solve_triangular(factor / spread[:, None], jnp.eye(len(factor)))
         usual = jnp.minimum(first.first_spread, 1 + jnp.abs(position))
         plain = (jnp.maximum(spread / usual, jnp.linalg.norm(inverse, axis=0)) < 1e5) & (
