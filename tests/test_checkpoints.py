@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 import bayesjax as bj
 from bayesjax.mcmc import chains
+from bayesjax.mcmc.warmup import Stage, Warmup
 from bayesjax.runtime.devices import Placement
 from tests.problems import (
     EFFECTS,
@@ -97,6 +99,29 @@ def test_a_run_resumes_from_any_record_without_its_search(tmp_path, monkeypatch,
         fit = bj.nuts(heavy_tailed(), checkpoint=cut(tmp_path / "run", kept), **options)
         np.testing.assert_array_equal(fit.positions, whole.positions)
         assert fit.findings == whole.findings
+
+
+@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+def test_a_run_that_is_interrupted_after_tuning_its_step_again_goes_on(monkeypatch):
+    """The fit holds the earlier draws, and its angle has been centred anew since."""
+    run, tuned = chains.Chains.chunks, []
+
+    def again(warmup, stats):
+        tuned.append(True)
+        return replace(warmup, stage=Stage.SAFER_STEP)
+
+    def interrupted(self, length, tuning, gain=0.0, step_sizes=None):
+        if tuned and not gain:
+            raise KeyboardInterrupt
+        return run(self, length, tuning, gain, step_sizes)
+
+    posterior = bj.model(lambda: bj.sample("angle", bj.dist.VonMises(3.0, 4.0)))()
+    with monkeypatch.context() as patch:
+        patch.setattr(Warmup, "after_draws", again)
+        patch.setattr(chains.Chains, "chunks", interrupted)
+        fit = bj.nuts(posterior, seed=0)
+    assert fit.diagnostics.interrupted
+    np.testing.assert_array_equal(bj.nuts(fit, draws=10).positions[:, :-10], fit.positions)
 
 
 def test_a_run_resumes_on_another_machine_and_kernel(tmp_path, monkeypatch):

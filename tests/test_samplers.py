@@ -82,6 +82,17 @@ def test_an_extended_fit_is_the_longer_run(posterior):
     assert bj.nuts(first, target_ess=6000).diagnostics.min_ess >= 6000
 
 
+def test_going_on_does_not_take_a_chosen_acceptance_rate_for_a_raised_one():
+    first = bj.nuts(line(X, Y), target_accept=0.95, seed=0)
+    assert bj.nuts(first, draws=10).findings == first.findings
+
+
+def test_chains_start_from_an_init_in_the_shape_of_a_log_densitys_argument():
+    posterior = bj.from_log_density(lambda x: -0.5 * x @ x, np.zeros(2))
+    assert bj.nuts(posterior, init=np.ones(2), seed=0).diagnostics.start.startswith("init")
+    assert bj.metropolis(posterior, init=np.ones(2), seed=0).draws["x"].shape[2] == 2
+
+
 def test_only_a_nuts_fit_goes_on_and_only_as_it_was():
     with pytest.raises(bj.Error, match="Only a NUTS fit"):
         bj.nuts(bj.laplace(line(X, Y)))

@@ -54,6 +54,15 @@ def test_the_log_density_takes_every_transformation_in_either_precision(wide):
         density(points)
 
 
+@pytest.mark.parametrize("wide", [False, True])
+def test_the_first_use_of_a_posterior_may_be_inside_jit(wide):
+    posterior, point = counts(TIMES, np.arange(8)), np.array([0.25, 0.5])
+    with jax.enable_x64(wide):
+        value, gradient = jax.jit(jax.value_and_grad(posterior.target().log_density))(point)
+    np.testing.assert_allclose(value, truth(point), rtol=1e-5)
+    np.testing.assert_allclose(gradient, posterior.gradient(point), rtol=1e-5)
+
+
 def test_a_marginal_posterior_is_a_target_too():
     marginal = bj.marginalize(bj.model(schools)(EFFECTS, ERRORS))
     value, gradient = jax.value_and_grad(marginal.target().log_density)(jnp.ones(2))
@@ -72,6 +81,19 @@ def test_right_draws_make_a_whole_fit():
     assert not fit.findings and repr(fit).startswith("<mine>: 4 chains of 500 draws\n")
     assert_moments(fit.predict([0.0])["mean"][..., 0], mean[0], covariance[0, 0] ** 0.5)
     assert fit.to_arviz().log_likelihood["y"].shape == (4, 500, len(Y))
+
+
+def test_the_name_of_another_algorithm_lends_no_bound_on_the_evidence():
+    posterior = line(X, Y)
+    fit = bj.Fit.from_positions(posterior, gaussian_draws(*exact_line()), method="variational")
+    bound, exact = bj.evidence(fit, method="elbo", seed=0), bj.evidence(posterior, seed=0)
+    assert bound.log_evidence == pytest.approx(exact.log_evidence, abs=0.05)
+
+
+def test_a_single_draw_is_only_too_few():
+    with pytest.warns(bj.InferenceWarning, match="too few"):
+        fit = bj.Fit.from_positions(line(X, Y), gaussian_draws(*exact_line(), (1, 1)))
+    assert [finding.code for finding in fit.findings] == ["too_few_draws"]
 
 
 COVARIANCE = np.array([[1.0, 0.8, 0.0], [0.8, 1.0, 0.0], [0.0, 0.0, 4.0]])

@@ -41,4 +41,5 @@ def metropolis(
     target = target_of(posterior)
     require_choice("method", method, inference.METHODS)
     shape = require_count("chains", chains), require_count("draws", draws)
+    init = None if init is None else target.model.by_site(init)
     return announced(inference.metropolis(target, resolve_seed(seed), method, shape, init))

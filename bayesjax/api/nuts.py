@@ -109,6 +109,7 @@ def nuts(
         settings = replace(settings, draws=0 if target_ess else draws, max_thinning=1)
         return announced(inference.continued(posterior, settings, progress))
     target = target_of(posterior)
+    init = None if init is None else target.model.by_site(init)
     if target_ess:
         settings = replace(settings, draws=min(draws, max_draws), max_thinning=1)
     if chains is None:

@@ -116,7 +116,7 @@ class _Methods:
 
     def elbo(self) -> Estimate:
         fit = self.fit
-        if fit is None or not fit.method.endswith("variational"):
+        if fit is None or fit.log_ratios is None or not fit.method.endswith("variational"):
             fit = variational(self.target, self.seed)
         ratios = fit.log_ratios
         assert ratios is not None

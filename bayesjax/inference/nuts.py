@@ -179,7 +179,7 @@ def resumed(fit: Fit) -> tuple[Target, Chains, Samples]:
         settings = Settings(chains=len(samples.positions), layout=state["layout"])
         chains = make_chains(sampled, settings, metric=samples.tuning.metric)
         chains.state = state["chains"]
-        if chains.gives(samples.positions[:, -1], samples.stats.log_density[:, -1]):
+        if chains.gives(chains.points.position, chains.points.log_density):
             return sampled, chains, samples
     raise Error("The model no longer gives the density that this fit sampled. Fit it afresh.")
 
@@ -189,6 +189,8 @@ def continued(fit: Fit, settings: Settings, progress: bool | None) -> Fit:
     sampled, chains, samples = resumed(fit)
     assert fit.diagnostics is not None and fit.sampler is not None
     had, settings = samples.positions.shape[1], replace(settings, layout=fit.sampler["layout"])
+    if not any(finding.code == "smaller_steps" for finding in fit.findings):
+        settings = replace(settings, target_accept=samples.tuning.target_accept)
     sampled.model.require_room(chains.count * (had + settings.draws))
     with progress_bar(progress) as chains.report:
         sampler = Sampler.following(chains, samples)

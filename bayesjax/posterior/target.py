@@ -82,7 +82,8 @@ class Target(ABC):
 
     @cached_property
     def _traceable(self) -> Callable[[Array], Array]:
-        return jax.jit(traceable(self.density))
+        with jax.core.eval_context():  # The first use may be inside the caller's `jit`.
+            return jax.jit(traceable(self.density))
 
     @property
     def placement(self) -> Placement:

@@ -43,6 +43,8 @@ def check_density(
             "are not from this posterior. Check that they are positions of `posterior.target()`."
         )
         return [warning("impossible_draws", text, share=impossible.mean())]
+    if np.isnan(effective):  # They are too few or never moved, which has its own warning.
+        return []
     rows = positions.reshape(-1, target.size)
     centres = target.layout.centres(np.angle(np.exp(1j * rows).mean(axis=0)))
     rows = np.where(np.isnan(centres), rows, centres + within_half_turn(rows - centres))

@@ -112,7 +112,7 @@ class Fit(WithModel, Displayed):
         diagnostics = diagnose(model, draws, start="not recorded")
         findings = [
             *model.findings, *check_chains(diagnostics, *own.shape[:2]),
-            *check_density(target, own, values, np.nan_to_num(diagnostics.min_ess, nan=1)),
+            *check_density(target, own, values, diagnostics.min_ess),
             *target.check_draws(rows, rng),
         ]  # fmt: skip
         fit = cls(
