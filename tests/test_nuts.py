@@ -219,3 +219,13 @@ def test_refits_leave_memory_flat():
 
     before = resident_after(range(20))
     assert resident_after(range(20, 220)) - before < 25e6  # Keeping the data would take 96e6.
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_warm_up_recovers_from_a_metric_that_is_far_too_wide(size):
+    """The Hessian of exp(-x**4) vanishes at its mode."""
+    posterior = bj.from_log_density(lambda x: -jnp.sum(x**4), np.full(size, 0.3))
+    for seed in range(8):
+        fit = bj.nuts(posterior, seed=seed)
+        assert fit.diagnostics.step_size > 0.1
+        assert_moments(fit.draws["x"][..., 0], 0, stats.gennorm(4).std())

@@ -57,6 +57,11 @@ def _pooled(array: np.ndarray) -> np.ndarray:
     return array.reshape(*array.shape[:-3], -1, array.shape[-1])
 
 
+def _first_step(size: int) -> float:
+    """What suits a standard normal."""
+    return size**-0.25
+
+
 def _settled_step(window: Window) -> Any:
     """The typical step size, once the chains' own have had time to settle."""
     sizes = window.stats.step_size
@@ -97,7 +102,7 @@ class Warmup:
     def begin(cls, settings: Settings, metric: Factor, size: int) -> Warmup:
         # Until the metric is known, long trajectories cost much and teach little.
         target, depth = settings.target_accept or USUAL_ACCEPTANCE, min(settings.max_depth, 5)
-        return cls(settings, Tuning(metric, size**-0.25, target, depth))
+        return cls(settings, Tuning(metric, _first_step(size), target, depth))
 
     @property
     def _stretch(self) -> int:
@@ -163,13 +168,14 @@ class Warmup:
         tuning = self.tuning._replace(metric=metric, max_depth=min(deepest, 7 + self.windows))
         state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart)
         if change > 10 and self.transitions < 300 * self._stretch:
-            return state  # still travelling: short windows forget the way here sooner
+            # Still travelling. Short windows forget the way here sooner, and a step size that
+            # suited so different a metric is no guide.
+            tuning = tuning._replace(step_size=_first_step(draws.shape[-1]))
+            return replace(state, tuning=tuning, stage=Stage.FIRST_STEP)
         state = replace(state, windows=(windows := self.windows + 1))
         if apart:  # They may never meet, so wait only until their modes can be weighed.
             settled = change < 2 and windows > 3
-        elif (
-            mismatch < _GAUSSIAN
-        ):  # The estimate is then exact, and NUTS mixes in a few transitions.
+        elif mismatch < _GAUSSIAN:  # The estimate is then exact, and NUTS mixes at once.
             settled = change < 3
         else:
             settled = (
