@@ -233,15 +233,11 @@ class BoundModel:
         )
 
     def require_precision(self, positions: np.ndarray) -> None:
-        """Stop if float32 distorts the density among these typical positions."""
-        if not self.placement.single:
-            return
-        positions = positions.reshape(-1, positions.shape[-1])
-        chosen = positions[np.linspace(0, len(positions) - 1, 8).astype(int)]
+        """Stop if float32 distorts the density among these few typical positions, by row."""
         summed = self.compilation.summed
         terms = [*(term.elements for term in summed.terms), *summed.parts]
-        exact = [sum(map(np.sum, evaluate(terms, self.layout.point(x)))) for x in chosen]
-        errors = log_densities(self.density.configured(jacobian=False), chosen) - exact
+        exact = [sum(map(np.sum, evaluate(terms, self.layout.point(x)))) for x in positions]
+        errors = log_densities(self.density.configured(jacobian=False), positions) - exact
         if not np.ptp(errors) < _ROUNDING:
             raise ModelError(
                 f"Rounding to float32 changes the log density by {np.ptp(errors):.2g} across the "
