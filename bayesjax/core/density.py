@@ -38,6 +38,12 @@ def within_half_turn(angles: Any, turn: Any = 2 * np.pi) -> np.ndarray:
     return angles - turn * np.rint(angles / turn)
 
 
+def nearest_turn(positions: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """The same positions, with each angle in the turn around its centre. A NaN centre marks a
+    coordinate that is no angle."""
+    return np.where(np.isnan(centres), positions, centres + within_half_turn(positions - centres))
+
+
 def window_centres(angles: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each column of angles, the direction opposite its widest gap, and the width of that."""
     ordered = np.sort(within_half_turn(angles), axis=0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.core import policy
-from bayesjax.core.density import within_half_turn
+from bayesjax.core.density import nearest_turn
 from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.findings import Finding, decision
 from bayesjax.frontend.sites import Role
@@ -215,10 +215,7 @@ def initialise(
     if target.layout.circular.any():
         centres = target.layout.centres(start.points.position.mean(axis=0))
         chains.density = chains.density.around(centres)
-        offsets = within_half_turn(chains.points.position - centres)
-        chains.points = chains.evaluate(
-            np.where(np.isnan(centres), chains.points.position, centres + offsets)
-        )
+        chains.points = chains.evaluate(nearest_turn(chains.points.position, centres))
     where, decisions = _described(searched, start, init)
     # With `init`, every group starts from the same values.
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0

@@ -11,7 +11,7 @@ from scipy.special import softmax
 from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.proposal import Proposal, mixture
 from bayesjax.core import policy
-from bayesjax.core.density import log_window, window_centres, within_half_turn
+from bayesjax.core.density import log_window, nearest_turn, window_centres
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
 from bayesjax.core.gaussian import Gaussian
@@ -83,8 +83,7 @@ class FoundModes(NamedTuple):
     @property
     def proposal(self) -> Proposal:
         positions, centres = np.array([mode.position for mode in self.modes]), self.centres
-        nearest = centres + within_half_turn(positions - centres)
-        positions = np.where(np.isnan(centres), positions, nearest)
+        positions = nearest_turn(positions, centres)
         factors = (Dense(_spread(mode)) for mode in self.modes)
         return mixture([*map(Gaussian, positions, factors)], softmax(self.log_masses))
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.core.density import Density, log_window, within_half_turn
+from bayesjax.core.density import Density, log_window, nearest_turn
 from bayesjax.core.factors import Dense
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Control, Point, pack, run_chunk, unpack
@@ -63,8 +63,7 @@ class Advance:
 def confined(points: Point, centres: np.ndarray) -> Point:
     """Starts by (data set, chain), moved into the turn around each data set's `centres`."""
     centres = centres[:, None]
-    nearest = centres + within_half_turn(points.position - centres)
-    position = np.where(np.isnan(centres), points.position, nearest)
+    position = nearest_turn(points.position, centres)
     return Point(position, points.log_density + log_window(position, centres), points.gradient)
 
 

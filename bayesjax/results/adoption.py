@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.core.density import within_half_turn
+from bayesjax.core.density import nearest_turn
 from bayesjax.core.findings import Finding, warning
 from bayesjax.posterior.target import Target
 from bayesjax.results.scores import misfit
@@ -47,7 +47,7 @@ def check_density(
         return []
     rows = positions.reshape(-1, target.size)
     centres = target.layout.centres(np.angle(np.exp(1j * rows).mean(axis=0)))
-    rows = np.where(np.isnan(centres), rows, centres + within_half_turn(rows - centres))
+    rows = nearest_turn(rows, centres)
     # The identity fails where a density jumps, as an angle's does if it fills its whole turn.
     kept = ~np.any(np.abs(rows - centres) > 0.9 * np.pi, axis=0)
     found = misfit(target.density, rows, effective, kept)
