@@ -11,7 +11,7 @@ from scipy.integrate import solve_ivp
 
 import bayesjax as bj
 from bayesjax import dist
-from bayesjax.frontend.sampling import SAMPLERS
+from bayesjax.frontend.simulation import SAMPLERS
 from tests.problems import assert_moments
 
 TIMES, CENSORED = np.array([0.5, 2.0, 60.0, 3.0]), np.array([0, 1, 1, 0])

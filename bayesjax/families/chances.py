@@ -34,9 +34,8 @@ def _ends(fn: Any) -> tuple[Any, Any]:
 
 
 def _or_infinite(low: Any, high: Any) -> tuple[Any, Any]:
-    return jnp.asarray(-jnp.inf if low is None else low), jnp.asarray(
-        jnp.inf if high is None else high
-    )
+    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    return jnp.asarray(low), jnp.asarray(high)
 
 
 def _ordered(sign: Any, first: Any, second: Any) -> tuple[Any, Any]:

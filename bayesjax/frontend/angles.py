@@ -83,9 +83,8 @@ def _may_be_periodic(outputs: list[Node], sources: set[Node]) -> bool:
         if not ((body := body_of(node)) and body.outputs):
             return True
         inner = [n for n in varying(body.outputs) if n.op == "variable" and _kind(n) == "f"]
-        if _may_be_periodic(
-            body.outputs, {n for n in inner if body.operands.get(n, node) in reached}
-        ):
+        fed = {n for n in inner if body.operands.get(n, node) in reached}
+        if _may_be_periodic(body.outputs, fed):
             return True
     return False
 
@@ -168,9 +167,8 @@ def oriented(layout: Layout, position: np.ndarray) -> np.ndarray:
     others = {n: np.zeros(n.shape, n.dtype) for n in varying(terms) if n.op == "variable"}
 
     def height(trial: np.ndarray) -> float:
-        return np.fmax(
-            sum(map(np.sum, evaluate_shared(terms, others | layout.point(trial)))), -np.inf
-        )
+        values = evaluate_shared(terms, others | layout.point(trial))
+        return np.fmax(sum(map(np.sum, values)), -np.inf)
 
     for site in reversed(layout.trace.latents):  # Those nearest the data come first.
         if (turning := layout.circular & layout.coordinates_of([site.name])).any():

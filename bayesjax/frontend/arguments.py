@@ -8,7 +8,7 @@ import sys
 from collections import OrderedDict, UserDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -16,31 +16,15 @@ import jax
 import numpy as np
 
 from bayesjax.frontend import containers, copies, matching
-from bayesjax.frontend.containers import as_frame, is_labels, is_numbers, is_pandas, to_array
+from bayesjax.frontend.containers import as_frame, is_labelled, is_labels, is_numbers, is_pandas
 from bayesjax.graph.nodes import Node, is_key
 from bayesjax.runtime.errors import DataError
-
-__all__ = ["Arguments", "to_array"]
 
 _DEPTH = 3  # of the search for data in an object, which may refer to itself
 
 
-class _Remembering:
-    """Keeps what has been read from the data out of `vars`, which is what gets stored."""
-
-    __slots__ = ("_columns", "_leaves", "_numbers")
-
-    def _once[T](self, slot: str, read: Callable[[], list[T]]) -> list[T]:
-        if not hasattr(self, slot):
-            object.__setattr__(self, slot, read())
-        return list(getattr(self, slot))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
-
 @dataclass(frozen=True)
-class Arguments(_Remembering):
+class Arguments:
     """A snapshot of the arguments of one call, which later changes to the originals leave alone.
 
     Its leaves are arrays, frames, columns, flat lists and other values. They are named as the model
@@ -61,11 +45,21 @@ class Arguments(_Remembering):
         names += [f"argument {i}" for i in range(len(names), len(args))]
         return cls(args, kwargs, tuple(names[: len(args)])).checked().copied()
 
+    def stored(self) -> dict[str, Any]:
+        """The fields, without what has been read from them."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def copied(self) -> Arguments:
         return self.mapped(lambda _, leaf: copies.snapshot(leaf))
 
     def checked(self) -> Arguments:
-        _check_indexes(self)
+        """Refuse pandas objects whose rows would pair one way by label and another by position."""
+        first: dict[int, tuple[str, Any]] = {}
+        for name, leaf in self.leaves.items():
+            if containers.is_xarray(leaf) and leaf.ndim == 1 and leaf.indexes:
+                leaf = leaf.to_series()
+            if is_pandas(leaf):
+                _require_aligned(*first.setdefault(len(leaf), (name, leaf.index)), name, leaf.index)
         return self
 
     def declared(self, declare: Callable[[Node], Any]) -> Arguments:
@@ -75,7 +69,6 @@ class Arguments(_Remembering):
     def coded_like(self, training: Arguments) -> Arguments:
         """These arguments, with the columns, keys and categories of the training data, in their
         order. Raises a `DataError` that names whatever cannot be matched."""
-        known = {**dict(training.columns()), **dict(training.leaves())}
         old = {**dict(zip(training.names, training.args)), **training.kwargs}
         ordered = replace(
             self,
@@ -83,14 +76,14 @@ class Arguments(_Remembering):
             kwargs=matching.keys_like(dict(self.kwargs), old),
             training=training,
         )
-        return ordered.mapped(partial(matching.matched, known))
+        return ordered.mapped(partial(matching.matched, training.columns | training.leaves))
 
     def lacking(self) -> str:
         """Sentences that name the training columns which these arguments lack, if there are any."""
-        known = dict(self.training.leaves()) if self.training else {}
+        known = self.training.leaves if self.training else {}
         return " ".join(
             f"`{name}` lacks {matching.listed(columns)}, which it had in the training data."
-            for name, leaf in self.leaves()
+            for name, leaf in self.leaves.items()
             if (columns := matching.lacking(leaf, known.get(name)))
         )
 
@@ -109,30 +102,36 @@ class Arguments(_Remembering):
 
         return self.mapped(cut)
 
-    def leaves(self) -> list[tuple[str, Any]]:
-        def find() -> list[tuple[str, Any]]:
-            found: list[tuple[str, Any]] = []
-            self.mapped(lambda name, leaf: found.append((name, leaf)))
-            return found
+    @cached_property
+    def leaves(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        self.mapped(found.setdefault)
+        return found
 
-        return self._once("_leaves", find)
-
-    def columns(self) -> list[tuple[str, Any]]:
+    @cached_property
+    def columns(self) -> dict[str, Any]:
         """The leaves, with each data frame taken apart."""
-        return self._once(
-            "_columns", lambda: [c for leaf in self.leaves() for c in _columns(*leaf)]
-        )
+        found = {}
+        for name, leaf in self.leaves.items():
+            if (frame := as_frame(leaf)) is None:
+                found[name] = leaf
+            else:
+                columns = containers.columns_of(name, frame)
+                found |= {key: own.to_native() for key, own in columns.items()}
+        return found
 
-    def numbers(self) -> list[tuple[str, np.ndarray]]:
+    @cached_property
+    def numbers(self) -> dict[str, np.ndarray]:
         """The columns of numbers and of dates. Categories are their codes, and whatever is missing
         is NaN or NaT."""
-        read = ((name, _numbers(name, column)) for name, column in self.columns())
-        return self._once("_numbers", lambda: [pair for pair in read if pair[1] is not None])
+        read = {name: _numbers(name, column) for name, column in self.columns.items()}
+        return {name: array for name, array in read.items() if array is not None}
 
     def arrays(self) -> Iterator[tuple[str, np.ndarray]]:
         """The `numbers`, with dates as floats, for messages that name where a value came from."""
-        for name, array in self.numbers():
-            yield name, containers.dates_as_floats(array) if array.dtype.kind in "mM" else array
+        for name, array in self.numbers.items():
+            is_dates = array.dtype.kind in "mM"
+            yield name, np.where(np.isnat(array), np.nan, array.astype(int)) if is_dates else array
 
     def mapped(self, function: Callable[[str, Any], Any]) -> Arguments:
         """These arguments, in new containers, with `function(name, leaf)` for each leaf."""
@@ -142,13 +141,7 @@ class Arguments(_Remembering):
 
     def with_columns(self, changed: Mapping[str, np.ndarray]) -> Arguments:
         """These arguments with other values in some of their `columns`, in the same containers."""
-        return self.mapped(lambda name, leaf: copies.with_values(name, leaf, changed))
-
-
-def _columns(name: str, leaf: Any) -> list[tuple[str, Any]]:
-    if (frame := as_frame(leaf)) is None:
-        return [(name, leaf)]
-    return [(f"{name}[{key!r}]", frame.get_column(key).to_native()) for key in frame.columns]
+        return self.mapped(partial(copies.with_values, changed))
 
 
 def _numbers(name: str, column: Any) -> np.ndarray | None:
@@ -231,9 +224,7 @@ def _is_from_a_library(kind: type) -> bool:
 
 def _is_data(value: Any, depth: int) -> bool:
     """Whether this is an array or a frame, or holds one within `depth` containers."""
-    if isinstance(value, np.ndarray | jax.Array) or is_numbers(value):
-        return True
-    if containers.is_labelled(value):
+    if isinstance(value, np.ndarray | jax.Array) or is_numbers(value) or is_labelled(value):
         return True
     if not depth:
         return False
@@ -244,22 +235,12 @@ def _is_data(value: Any, depth: int) -> bool:
     return any(_is_data(item, depth - 1) for item in items)
 
 
-def _share_labels(left: Any, right: Any) -> bool:
-    return bool(left.to_flat_index().isin(right.to_flat_index()).any())
-
-
-def _check_indexes(arguments: Arguments) -> None:
-    first: dict[int, tuple[str, Any]] = {}
-    for name, leaf in arguments.leaves():
-        if containers.is_xarray(leaf) and leaf.ndim == 1 and leaf.indexes:
-            leaf = leaf.to_series()
-        if is_pandas(leaf):
-            other, index = first.setdefault(len(leaf), (name, leaf.index))
-            # With no label in common these are other rows, such as two arms of a trial.
-            if not index.equals(leaf.index) and _share_labels(index, leaf.index):
-                row = int(np.argmax(index.to_numpy(object) != leaf.index.to_numpy(object)))
-                raise DataError(
-                    f"`{other}` and `{name}` have different pandas indexes: row {row} is labelled "
-                    f"{index[row]} in one and {leaf.index[row]} in the other. Align them with "
-                    f"`{name}.reindex({other}.index)`, or pass `.to_numpy()` to pair by position."
-                )
+def _require_aligned(first: str, index: Any, name: str, other: Any) -> None:
+    # With no label in common these are other rows, such as two arms of a trial.
+    if not index.equals(other) and index.to_flat_index().isin(other.to_flat_index()).any():
+        row = int(np.argmax(index.to_numpy(object) != other.to_numpy(object)))
+        raise DataError(
+            f"`{first}` and `{name}` have different pandas indexes: row {row} is labelled "
+            f"{index[row]} in one and {other[row]} in the other. Align them with "
+            f"`{name}.reindex({first}.index)`, or pass `.to_numpy()` to pair by position."
+        )

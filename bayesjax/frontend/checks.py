@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,7 +25,7 @@ from bayesjax.runtime.errors import DataError, ModelError
 
 type Point = Mapping[Node, Any]
 
-_DROP = "Drop the row, fill it in, or hide it with `numpyro.handlers.mask`."
+DROP = "Drop the row, fill it in, or hide it with `numpyro.handlers.mask`."
 
 
 def check(trace: Trace, arguments: Arguments, points: Sequence[Point]) -> Trace:
@@ -113,7 +114,7 @@ def check_condition(term: Term, condition: Condition, arguments: Arguments, poin
     if not np.isfinite(value).all():
         what = "observes" if condition.parameter is None else f"has a `{condition.parameter}` of"
         source = _source(arguments, index)
-        raise DataError(f"Site '{term.name}' {what} {shown}{place}.{source} {_DROP}")
+        raise DataError(f"Site '{term.name}' {what} {shown}{place}.{source} {DROP}")
     rule = _describe(condition.constraint, met.shape, index, point)
     if condition.parameter is None:
         raise DataError(
@@ -155,18 +156,15 @@ def _is_suspect(node: Node) -> bool:
     if not isinstance(node.dtype, np.dtype) or node.dtype.kind != "f":
         return False
     values = compact(value_of(node))
-    if values.size == 1:  # A lone infinity is an open bound, or the value of an excluded case.
-        return bool(np.isnan(values).any())
-    return has_gaps(values)
+    # A lone infinity is an open bound, or the value of an excluded case.
+    return math.isnan(values.item()) if values.size == 1 else has_gaps(values)
 
 
+@np.errstate(all="ignore")
 def has_gaps(values: np.ndarray) -> bool:
     """Whether anything is NaN or infinite, at the speed of a dot product if nothing is."""
     flat = values.ravel("K")
-    with np.errstate(all="ignore"):
-        return (
-            flat.dtype.kind == "f" and not np.isfinite(flat @ flat) and not np.isfinite(flat).all()
-        )
+    return flat.dtype.kind == "f" and not np.isfinite(flat @ flat) and not np.isfinite(flat).all()
 
 
 def _tested_in_bodies(outputs: Sequence[Node], outer: Mapping[Node, Node]) -> set[Node]:
@@ -212,7 +210,7 @@ def _gap_error(name: str, node: Node, spoilt: np.ndarray, arguments: Arguments) 
     if not source and lines and lines[0]:
         source = f" The value is computed from the data at {quote_line(*lines[0])}."
     place = row_name(first(spoilt))
-    return DataError(f"NaN or infinite data reach site '{name}'{place}.{source} {_DROP}")
+    return DataError(f"NaN or infinite data reach site '{name}'{place}.{source} {DROP}")
 
 
 def _without_gaps(term: Term, arguments: Arguments, points: Sequence[Point]) -> Term:

@@ -10,7 +10,7 @@ import array as stdlib_array
 import datetime
 import numbers
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -56,6 +56,12 @@ def is_pandas(value: Any) -> bool:
     return is_instance(value, "pandas", "DataFrame", "Series")
 
 
+def is_pandas_array(value: Any) -> bool:
+    """Whether this is a pandas column with no series around it."""
+    is_extension = is_instance(value, "pandas.api.extensions", "ExtensionArray")
+    return is_extension or dependencies.is_pandas_index(value)
+
+
 def is_xarray(value: Any) -> bool:
     return is_instance(value, "xarray", "DataArray")
 
@@ -78,27 +84,42 @@ def as_series(value: Any) -> nw.Series[Any] | None:
     """A column of any library, with or without a series around it; otherwise None."""
     if type(value) in _BUILT_IN:
         return None
-    if dependencies.is_pandas_index(value) or is_instance(
-        value, "pandas.api.extensions", "ExtensionArray"
-    ):
+    if is_pandas_array(value):
         value = dependencies.get_pandas().Series(value)
     elif is_instance(value, "pyarrow", "Array"):
         value = dependencies.get_pyarrow().chunked_array([value])
     return nw.from_native(value, series_only=True) if dependencies.is_into_series(value) else None
 
 
-def in_container(value: Any, column: nw.Series[Any]) -> Any:
-    """The column in the kind of container that `as_series` took `value` from."""
-    native = column.to_native()
-    if dependencies.is_into_series(value):
+def as_table(value: Any) -> Any:
+    """A frame or a column of any library, as narwhals has it; otherwise None."""
+    frame = as_frame(value)
+    return as_series(value) if frame is None else frame
+
+
+def in_container(value: Any, table: Any) -> Any:
+    """A frame or column in the kind of container that `as_table` took `value` from."""
+    native = table.to_native()
+    if dependencies.is_into_series(value) or isinstance(table, nw.DataFrame):
         return native
-    if not is_pandas(native):
-        return native.combine_chunks()
-    return (
-        dependencies.get_pandas().Index(native)
-        if dependencies.is_pandas_index(value)
-        else native.array
-    )
+    if dependencies.is_pandas_index(value):
+        return dependencies.get_pandas().Index(native)
+    return native.array if is_pandas(native) else native.combine_chunks()
+
+
+def columns_of(name: str, frame: nw.DataFrame[Any]) -> dict[str, nw.Series[Any]]:
+    """By the names under which a model reaches them, such as `data['x']`."""
+    return {f"{name}[{key!r}]": frame.get_column(key) for key in frame.columns}
+
+
+def map_columns(function: Callable[[str, Any], Any], name: str, frame: nw.DataFrame[Any]) -> Any:
+    """The native frame, with `function(name, column)` for each native column."""
+    changed = [
+        nw.from_native(new, series_only=True).alias(column.name)
+        for key, column in columns_of(name, frame).items()
+        if (new := function(key, own := column.to_native())) is not own
+    ]
+    return (frame.with_columns(changed) if changed else frame).to_native()
 
 
 def is_labelled(value: Any) -> bool:
@@ -162,9 +183,7 @@ def private(array: np.ndarray) -> np.ndarray:
     own = store[start : start + array.size * dtype.itemsize].view(dtype).reshape(array.shape)
     # Most of the time goes on the first touch of each page, which threads can share.
     parts = min(len(array), 8) if array.size > _LARGE else 0
-    pairs = (
-        zip(np.array_split(own, parts), np.array_split(array, parts)) if parts else [(own, array)]
-    )
+    pairs = zip(*(np.array_split(whole, parts) if parts else [whole] for whole in (own, array)))
     in_parallel(lambda pair: np.copyto(pair[0], pair[1], "unsafe"), pairs)
     store.flags.writeable = own.flags.writeable = False
     return own
@@ -271,7 +290,7 @@ def _frame_values(name: str, frame: nw.DataFrame[Any]) -> np.ndarray | None:
         return frame.to_numpy()
     if not dtypes or any(d in (nw.Categorical, nw.Enum, nw.String) for d in dtypes):
         return None
-    columns = [_column_values(f"{name}[{c!r}]", frame.get_column(c)) for c in frame.columns]
+    columns = [_column_values(*pair) for pair in columns_of(name, frame).items()]
     numeric = all(column is not None and column.dtype.kind in "biuf" for column in columns)
     return np.column_stack(columns) if numeric else None
 
@@ -311,8 +330,3 @@ def to_array(name: str, value: Any, labels: Sequence[Any] | None = None) -> Any:
         return value
     is_private = is_frozen(array) and array.dtype == widest(array)
     return np.asarray(array) if is_private else private(array)
-
-
-def dates_as_floats(dates: np.ndarray) -> np.ndarray:
-    """Dates or durations as counts of their unit, with NaN for NaT."""
-    return np.where(np.isnat(dates), np.nan, dates.astype(np.int64))

@@ -7,28 +7,15 @@ import copy
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import narwhals as nw
 import numpy as np
-from narwhals import dependencies
 
-from bayesjax.frontend.containers import (
-    as_frame,
-    as_series,
-    in_container,
-    is_atom,
-    is_instance,
-    is_numbers,
-    is_pandas,
-    is_periods,
-    is_sparse,
-    is_xarray,
-    private,
-    unmasked,
-    widest,
-)
+from bayesjax.frontend import containers
+from bayesjax.frontend.containers import is_atom, is_pandas, is_xarray, private, unmasked
 from bayesjax.graph.nodes import is_frozen, is_key
 
 
@@ -79,16 +66,15 @@ def snapshot(value: Any) -> Any:
             return value  # A random key, of the new kind or the old.
         with jax.enable_x64():
             return jax.device_put(private(np.asarray(value)))
-    if is_numbers(value):
+    if containers.is_numbers(value):
         return _python_numbers(value)
-    if (frame := as_frame(value)) is not None:
-        return _copied_table(frame).to_native()
-    if (column := as_series(value)) is not None and getattr(value, "nlevels", 1) == 1:
-        return in_container(value, _copied_table(column))
+    is_multi_index = containers.is_instance(value, "pandas", "MultiIndex")
+    if not is_multi_index and (table := containers.as_table(value)) is not None:
+        return containers.in_container(value, _copied_table(table))
     if is_xarray(value):
         return value.copy(data=private(value.values))
-    if is_sparse(value):
-        return value.astype(widest(np.zeros(0, value.dtype)))
+    if containers.is_sparse(value):
+        return value.astype(containers.widest(np.zeros(0, value.dtype)))
     return fresh(value)
 
 
@@ -114,15 +100,13 @@ def fresh(value: Any, writable: bool = False) -> Any:
         return type(value)(map(fresh, value)) if is_nested else value[:]
     if is_xarray(value):
         return value.copy(data=fresh(value.values, writable))
-    if is_instance(value, "polars", "DataFrame", "Series"):
+    if containers.is_instance(value, "polars", "DataFrame", "Series"):
         return value.clone()
     if is_pandas(value):
         return value.copy() if writable or value.ndim == 1 else _lazy_copy(value)
-    if is_instance(value, "pandas.api.extensions", "ExtensionArray"):
+    if containers.is_sparse(value) or containers.is_pandas_array(value):
         return value.copy()
-    if is_sparse(value) or dependencies.is_pandas_index(value):
-        return value.copy()
-    if is_instance(value, "xarray", "Dataset"):
+    if containers.is_instance(value, "xarray", "Dataset"):
         return value.copy(deep=True)
     if isinstance(value, np.random.Generator | np.random.RandomState):
         return copy.deepcopy(value)
@@ -142,26 +126,21 @@ def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:
 
 def _column_like(old: nw.Series[Any], array: np.ndarray) -> nw.Series[Any]:
     new, zone = column_for(old, old.name, array), getattr(old.dtype, "time_zone", None)
-    if is_periods(old):
+    if containers.is_periods(old):
         periods = new.to_native().dt.to_period(old.to_native().dtype.freq)
         return nw.from_native(periods, series_only=True)
     return new.dt.replace_time_zone("UTC").dt.convert_time_zone(zone) if zone else new
 
 
-def with_values(name: str, value: Any, changed: Mapping[str, np.ndarray]) -> Any:
+def with_values(changed: Mapping[str, np.ndarray], name: str, value: Any) -> Any:
     """The container with other numbers or dates in it, if `changed` names it or its columns."""
-    if (frame := as_frame(value)) is not None:
-        columns = [
-            _column_like(frame.get_column(column), changed[key])
-            for column in frame.columns
-            if (key := f"{name}[{column!r}]") in changed
-        ]
-        return frame.with_columns(columns).to_native() if columns else value
+    if (frame := containers.as_frame(value)) is not None:
+        return containers.map_columns(partial(with_values, changed), name, frame)
     if name not in changed:
         return value
     array = changed[name]
-    if (column := as_series(value)) is not None:
-        return in_container(value, _column_like(column, array))
+    if (column := containers.as_series(value)) is not None:
+        return containers.in_container(value, _column_like(column, array))
     if type(value) in (list, tuple):
         return type(value)(array.tolist())
     if is_xarray(value):

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -23,9 +22,10 @@ import numpy as np
 
 from bayesjax.frontend import labelled
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.checks import first, has_gaps, row_name
+from bayesjax.frontend.checks import DROP, first, has_gaps, row_name
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Trace
+from bayesjax.frontend.widening import profiled
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, is_key, is_user_file, owned, substitute
 from bayesjax.graph.program import frontier
@@ -77,8 +77,7 @@ def _error(site: str, how: str, gaps: Mapping[str, np.ndarray]) -> DataError:
     kinds = sorted({"NaN" if array.dtype.kind == "f" else "NaT" for array in gaps.values()})
     return DataError(
         f"A missing value ({' or '.join(kinds)}) reaches site '{site}' through {how}, which treats "
-        f"it as a number. See {' and '.join(places[:3])}. Drop the row, fill it in, or hide it "
-        "with `numpyro.handlers.mask`."
+        f"it as a number. See {' and '.join(places[:3])}. {DROP}"
     )
 
 
@@ -97,16 +96,12 @@ def _asked_about(run: Callable[[], Any], gaps: Mapping[str, np.ndarray]) -> set[
         if name in _QUESTIONS and (is_user_file(caller) or caller == labelled.__file__):
             names, rest, _, values = inspect.getargvalues(frame)
             subjects = [values[key] for key in [*names[:1], rest] if key]
-            for _, seen in Arguments((subjects,), {}, ("",)).numbers():
+            for seen in Arguments((subjects,), {}, ("",)).numbers.values():
                 same = (key for key, array in gaps.items() if array.shape == seen.shape)
                 found.update(key for key in same if np.isnan(seen[np.isnan(gaps[key])]).all())
 
-    profile = sys.getprofile()
-    sys.setprofile(watch)
-    try:
+    with profiled(watch):
         run()
-    finally:
-        sys.setprofile(profile if callable(profile) else None)
     return found
 
 
@@ -140,9 +135,8 @@ class _Trials:
         return next((site for site in same if len(same[site]) > 1), None)
 
     def _check_casts(self, gaps: Mapping[str, np.ndarray], others: list[Outputs | None]) -> None:
-        plain = {name for name, leaf in self._arguments.leaves() if isinstance(leaf, np.ndarray)}
-        if arrays := {name: a.view(_Marked) for name, a in gaps.items() if name in plain}:
-            others = [*others, self._altered(arrays)]
+        if plain := [n for n in gaps if isinstance(self._arguments.leaves.get(n), np.ndarray)]:
+            others = [*others, self._altered({name: gaps[name].view(_Marked) for name in plain})]
         for site, value in (item for other in others if other for item in other.totals().items()):
             if not np.array_equal(value, self._as_is.get(site, value), equal_nan=True):
                 raise _error(site, "a cast", gaps)
@@ -182,7 +176,7 @@ class _Trials:
 def check_gaps(run: Callable[[Arguments], Outputs], given: Outputs, arguments: Arguments) -> None:
     """Stop if a missing value in the arguments acts as a number in the `given` outputs. `run`
     traces the model on other data."""
-    suspects = ((n, a) for n, a in arguments.numbers() if a.dtype.kind in "mM" or has_gaps(a))
+    suspects = ((n, a) for n, a in arguments.numbers.items() if a.dtype.kind in "mM" or has_gaps(a))
     gaps = {name: array for name, array in suspects if np.isnan(array).any()}
     if not gaps:
         return
@@ -204,7 +198,6 @@ def _without_far_rows(given: Outputs, filled: Outputs, dates: Mapping[str, np.nd
                 mended = np.where(np.any(far, axis=0), usual, values)
                 replacements[node] = owned(mended.astype(node.dtype))
     nodes = substitute(list(given.nodes.values()), replacements)
-    nodes = [replacements.get(node, node) for node in nodes]
     return Outputs(dict(zip(given.nodes, nodes)), given.point)
 
 
@@ -230,8 +223,6 @@ def check_compared_gaps(
     """`check_gaps` for the terms of a density at a position."""
 
     def outputs(own: Trace) -> Outputs:
-        return Outputs(
-            {term.name: term.elements for term in own.terms}, Layout(own).point(position)
-        )
+        return Outputs({t.name: t.elements for t in own.terms}, Layout(own).point(position))
 
     check_gaps(lambda other: outputs(bind(other)), outputs(trace), arguments)

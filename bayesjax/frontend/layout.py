@@ -30,8 +30,11 @@ def _inverse(transform: Any, value: Any) -> Any:
     return transform.inv(value)
 
 
-def _inverse_by_step(transform: Any, value: Any) -> Any:
-    return jax.vmap(_inverse)(transform, value)
+_inverse_by_step = jax.vmap(_inverse)
+
+
+def _coordinates(latent: Latent, value: Any) -> Node:
+    return apply(_inverse_by_step if latent.scanned else _inverse, latent.transform, value)
 
 
 @np.errstate(all="ignore")
@@ -64,7 +67,9 @@ class Layout:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.shapes = tuple(node.shape for node in trace.variables)
-        self.kinds = _join([latent.kinds for latent in trace.latents]).astype(np.int8)
+        kinds = [latent.kinds.ravel() for latent in trace.latents]
+        self.kinds = np.concatenate([np.zeros(0, np.int8), *kinds])
+        self._edges = np.cumsum([0, *map(len, kinds)])  # of each site's run of coordinates
         self.size = len(self.kinds)
         self.circular = self.kinds == Kind.CIRCULAR
 
@@ -130,8 +135,7 @@ class Layout:
             if latent.name not in values:
                 continue
             value = _shaped(latent, values[latent.name])
-            inverse = _inverse_by_step if latent.scanned else _inverse
-            node = apply(inverse, latent.transform, value)
+            node = _coordinates(latent, value)
             # In a scan, each step's bounds may depend on the step before.
             for _ in range(len(target) if latent.scanned and node.varies else 1):
                 target[...] = evaluate([node], self.point(position))[0].reshape(target.shape)
@@ -147,9 +151,7 @@ class Layout:
         values = {site.name: variable(site.value.shape) for site in latents}
         found: dict[Node, Node] = {}
         for site in latents:
-            node = apply(
-                _inverse_by_step if site.scanned else _inverse, site.transform, values[site.name]
-            )
+            node = _coordinates(site, values[site.name])
             if site.position in varying([node]):
                 raise ModelError(
                     f"The support of '{site.name}' changes with its own earlier steps, which this "
@@ -176,21 +178,17 @@ class Layout:
 
     def coordinates_of(self, names: Any) -> np.ndarray:
         """Which coordinates belong to these sites."""
-        flags = [np.full(s.position.size, s.name in names) for s in self.trace.latents]
-        return _join(flags).astype(bool)
+        chosen = np.array([latent.name in names for latent in self.trace.latents], bool)
+        return np.repeat(chosen, np.diff(self._edges))
 
     def locate(self, coordinate: int) -> tuple[Latent, int]:
         """The site of a coordinate, and its flat index there."""
-        for latent in self.trace.latents:
-            if coordinate < latent.position.size:
-                return latent, coordinate
-            coordinate -= latent.position.size
-        raise IndexError(coordinate)
+        owner = np.searchsorted(self._edges[1:], coordinate, side="right")
+        return self.trace.latents[owner], int(coordinate - self._edges[owner])
 
     def sites(self, coordinates: Any) -> list[str]:
         """The names of the sites that hold any of these coordinates."""
-        ends = np.cumsum([latent.position.size for latent in self.trace.latents])
-        owners = np.unique(np.searchsorted(ends, coordinates, side="right"))
+        owners = np.unique(np.searchsorted(self._edges[1:], coordinates, side="right"))
         return [self.trace.latents[index].name for index in owners]
 
     def name(self, coordinate: int) -> str:
@@ -201,20 +199,12 @@ class Layout:
 
     def labels(self) -> list[str]:
         """A label for each coordinate, which says whether it is transformed."""
-        return [
-            (
-                ""
-                if kind == Kind.REAL and site.position.shape == site.value.shape
-                else "unconstrained "
-            )
-            + element_name(site.name, site.position.shape, index)
-            for site in self.trace.latents
-            for index, kind in enumerate(site.kinds.flat)
-        ]
-
-
-def _join(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(array.ravel() for array in arrays)])
+        labels = []
+        for site in self.trace.latents:
+            is_plain = (site.kinds == Kind.REAL) & (site.position.shape == site.value.shape)
+            for index, prefix in enumerate(np.where(is_plain, "", "unconstrained ").flat):
+                labels.append(f"{prefix}{element_name(site.name, site.position.shape, index)}")
+        return labels
 
 
 def _shaped(latent: Latent, value: Any) -> np.ndarray:

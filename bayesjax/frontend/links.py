@@ -9,7 +9,6 @@ the Normal's and the logistic, to which every other is brought by way of its log
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ from bayesjax.families.densities import LOG_LINKS, of_category
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import MOVES, value_of
+from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, ancestors, compact, owned, substitute
 from bayesjax.graph.ranges import bounds
 from bayesjax.graph.special import log_complement
@@ -221,30 +221,21 @@ def as_chance(output: Node) -> Chance | None:
     return whole.chance if whole and (whole.offset, whole.scale) == (0, 1) else None
 
 
-@dataclass(frozen=True)
-class _Log:
-    link: Any
-
-    def __call__(self, upper: Any, lower: Any) -> Any:
-        standard = dist.Normal if self.link == "ndtr" else dist.Logistic
-        return log_between(standard(validate_args=False), lower, upper)
+def _log(link: str | None, upper: Any, lower: Any) -> Any:
+    standard = dist.Normal if link == "ndtr" else dist.Logistic
+    return log_between(standard(validate_args=False), lower, upper)
 
 
-@dataclass(frozen=True)
-class _Ordinal:
+def _ordinal(link: str | None, upper: Any, lower: Any, value: Any, mask: Any, scale: Any) -> Any:
     """The elements of a Categorical term."""
-
-    link: Any
-
-    def __call__(self, upper: Any, lower: Any, value: Any, mask: Any, scale: Any) -> Any:
-        value = (value if mask is None else jnp.where(mask, value, 0)).astype(int)
-        log_prob = _Log(self.link)(of_category(upper, value), of_category(lower, value))
-        log_prob = log_prob if mask is None else jnp.where(mask, log_prob, 0.0)
-        return log_prob if scale is None else scale * log_prob
+    value = (value if mask is None else jnp.where(mask, value, 0)).astype(int)
+    log_prob = _log(link, of_category(upper, value), of_category(lower, value))
+    log_prob = log_prob if mask is None else jnp.where(mask, log_prob, 0.0)
+    return log_prob if scale is None else scale * log_prob
 
 
 def _log_of(chance: Chance | None) -> Node | None:
-    return chance and apply(_Log(chance.link), chance.upper, chance.lower)
+    return chance and apply(Static(_log, chance.link), chance.upper, chance.lower)
 
 
 def _log_of_factors(node: Node) -> Node | None:
@@ -269,7 +260,8 @@ def with_exact_logs(term: Term) -> Node:
     if term.distribution == "CategoricalProbs" and (probs := term.arguments.get("probs")):
         chance = as_chance(probs)
         if chance and chance.lower:
-            elements = apply(_Ordinal(chance.link), *chance[1:], term.value, term.mask, term.scale)
+            formula = Static(_ordinal, chance.link)
+            elements = apply(formula, chance.upper, chance.lower, term.value, term.mask, term.scale)
             return broadcast(elements, term.elements.shape)
     given = {term.value, *(node for name, node in term.arguments.items() if name != "logits")}
     nodes = ancestors([term.elements], lambda node: not node.varies or node in given)

@@ -22,6 +22,7 @@ from bayesjax.frontend.integers import watched
 _ARRAY_OPERATORS = ("sub", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 # Libraries tell arrays from lists by the first, and the others would edit a copy.
 _ONLY_ARRAYS = {"dtype", "fill", "flat", "partition", "put", "resize", "sort"}
+_ARRAY_ATTRIBUTES = {name for name in dir(np.ndarray) if not name.startswith("_")} - _ONLY_ARRAYS
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -58,14 +59,12 @@ def _items(value: Any) -> list[Any]:
     return [_items(row) for row in value] if is_nested else list(value)
 
 
-def _operand(value: Any) -> Any:
-    return value._as_array() if isinstance(value, _Numbers) else value
-
-
 class _Numbers(StandIn):
     _name = ""
     _usage: Any = None  # None in a view that NumPy has made, which is just an array.
     _is_joined = False  # Only a list would have been joined with another.
+    __len__: Callable[[], int]
+    __iter__: Callable[[], Iterator[Any]]
 
     def _like(self, items: list[Any], is_joined: bool = False) -> Any:
         """The result of an operation on lists, which holds anything that a list may."""
@@ -79,7 +78,7 @@ class _Numbers(StandIn):
     def _elementwise(self, function: Any, other: Any, reflected: bool = False) -> Any:
         if self._usage is not None:
             self._usage.as_arrays.add(self._name)
-        left, right = self._as_array(), _operand(other)
+        left, right = self._as_array(), other._as_array() if isinstance(other, _Numbers) else other
         return function(right, left) if reflected else function(left, right)
 
     def _means_list(self, symbol: str) -> bool:
@@ -122,12 +121,6 @@ class _Numbers(StandIn):
     def __bool__(self) -> bool:
         return bool(self._as_array()) if self._usage is None else len(self) > 0
 
-    def __len__(self) -> int:
-        return super().__len__()  # type: ignore[misc]
-
-    def __iter__(self) -> Iterator[Any]:
-        return super().__iter__()  # type: ignore[misc]
-
 
 def _array_operator(name: str, reflected: bool) -> Callable[..., Any]:
     return lambda self, other: self._elementwise(getattr(operator, f"__{name}__"), other, reflected)
@@ -169,11 +162,7 @@ class _Sequence(_Numbers):
     def __getattr__(self, attribute: str) -> Any:
         if attribute in ("__jax_array__", "dtype") and self._usage is not None:
             self._usage.inspect(self._name)
-        if (
-            attribute.startswith("_")
-            or attribute in _ONLY_ARRAYS
-            or not hasattr(np.ndarray, attribute)
-        ):
+        if attribute not in _ARRAY_ATTRIBUTES:
             raise AttributeError(f"A list has no attribute '{attribute}'")
         return getattr(self._used_as_array(), attribute)
 

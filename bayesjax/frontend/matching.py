@@ -55,12 +55,11 @@ def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]
                 f"{listed(old.columns)}. Rename them, or pass an array to match them by position."
             )
         frame = frame[:, kept] if kept != list(range(len(places))) else frame
-    changed = []
-    for column in frame.columns:
-        key, own = f"{name}[{column!r}]", frame.get_column(column).to_native()
-        if key in known and (new := _matched_column(key, own, known[key], own)) is not own:
-            changed.append(nw.from_native(new, series_only=True).alias(column))
-    return (frame.with_columns(changed) if changed else frame).to_native()
+
+    def matched_column(key: str, own: Any) -> Any:
+        return _matched_column(key, own, known[key], own) if key in known else own
+
+    return containers.map_columns(matched_column, name, frame)
 
 
 def lacking(new: Any, old: Any) -> list[Any]:
@@ -96,14 +95,13 @@ def _matched_xarray(name: str, new: Any, old: Any) -> Any:
         return new
     new = new.transpose(*old.dims)
     for dim in (dim for dim in old.dims[1:] if dim in old.indexes and dim in new.indexes):
-        if set(old.indexes[dim]) == set(new.indexes[dim]):
-            new = new.sel({dim: old.indexes[dim]})
-        elif old.indexes[dim].dtype.kind == "O" and not new.indexes[dim][: old.sizes[dim]].equals(
-            old.indexes[dim]
-        ):
+        before, now = old.indexes[dim], new.indexes[dim]
+        if set(before) == set(now):
+            new = new.sel({dim: before})
+        elif before.dtype.kind == "O" and not now[: len(before)].equals(before):
             raise DataError(
-                f"`{name}` has the labels {listed(list(new.indexes[dim]))} along '{dim}', but was "
-                f"fitted with {listed(list(old.indexes[dim]))}. Select those."
+                f"`{name}` has the labels {listed(list(now))} along '{dim}', but was fitted with "
+                f"{listed(list(before))}. Select those."
             )
     return new
 
@@ -168,17 +166,11 @@ def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
 
     labels, column = containers.categories(old), as_series(new)
     given = np.array(new if column is None else column.to_list(), object)
-    missing, codes = (
-        pd.isna(given),
-        pd.Index(labels, tupleize_cols=False).get_indexer(given.ravel()),
-    )
-    unseen = given[(codes.reshape(given.shape) < 0) & ~missing]
-    if (
-        not is_categorical(column)
-        and containers.is_numbers(unseen.tolist())
-        and (not containers.are_numeric(labels) or labels == list(range(len(labels))))
-    ):
-        return new  # These are codes already.
+    codes = pd.Index(labels, tupleize_cols=False).get_indexer(given.ravel()).reshape(given.shape)
+    unseen = given[(codes < 0) & ~pd.isna(given)]
+    numbers_are_codes = not containers.are_numeric(labels) or labels == list(range(len(labels)))
+    if numbers_are_codes and not is_categorical(column) and containers.is_numbers(unseen.tolist()):
+        return new
     if unseen.size:
         raise DataError(
             f"`{name}` has the category {unseen[0]!r}, which the training data did not. Drop those "
@@ -186,7 +178,7 @@ def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
             "plate and pass integer codes."
         )
     if given.ndim != 1:
-        return codes.reshape(given.shape)[()]
+        return codes[()]
     coded = _categorical(codes, labels, old, as_series(container))
     if is_pandas(coded) and is_pandas(new):
         coded = coded.set_axis(new.index).rename(new.name)

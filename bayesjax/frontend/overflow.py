@@ -20,10 +20,13 @@ from bayesjax.graph.evaluate import MOVES, compute, evaluate, running_body
 from bayesjax.graph.nodes import Node, ancestors, compact, is_key
 from bayesjax.graph.program import Program, Scan, frontier
 
+type Point = Mapping[Node, Any]
+
 _ARITHMETIC = {
     "add", "convert_element_type", "cumprod", "cumsum", "dot_general", "integer_pow", "mul", "neg",
     "polynomial", "reduce_prod", "reduce_sum", "scatter-add", "square", "sub",
 }  # fmt: skip
+_PASSING = {*_ARITHMETIC, *MOVES, "select_n"}  # These can pass on a true value, as a float.
 # Hashes and random number generators wrap around on purpose, and then take the bits apart.
 _BITWISE = {"and", "bitcast_convert_type", "or", "shift_left", "shift_right_logical", "xor"}
 _EXPONENT_BITS = 6  # all that JAX reads of an integer array of exponents
@@ -39,6 +42,10 @@ class Wrapped(NamedTuple):
 
 def _is_integer(node: Node) -> bool:
     return isinstance(node.dtype, np.dtype) and node.dtype.kind in "iu"
+
+
+def _is_arithmetic(node: Node) -> bool:
+    return node.op in _ARITHMETIC and _is_integer(node)
 
 
 def largest(array: np.ndarray) -> float:
@@ -72,17 +79,14 @@ def _bound(node: Node, inputs: list[float]) -> float:
         case "reduce_prod" | "cumprod":
             return _power(inputs[0], count)
         case "dot_general":
-            return math.prod(
-                node.inputs[0].shape[axis] for axis in node.params["dimension_numbers"][0][0]
-            ) * math.prod(inputs)
+            summed = node.params["dimension_numbers"][0][0]
+            return math.prod(node.inputs[0].shape[axis] for axis in summed) * math.prod(inputs)
         case "iota" | "argmax" | "argmin":
             return count
-        case "pow" | "shift_left":
-            return (
-                _power(inputs[0], inputs[1])
-                if node.op == "pow"
-                else inputs[0] * _power(2, inputs[1])
-            )
+        case "pow":
+            return _power(inputs[0], inputs[1])
+        case "shift_left":
+            return inputs[0] * _power(2, inputs[1])
     return max(inputs, default=0.0)
 
 
@@ -91,9 +95,7 @@ def _bounds(
 ) -> dict[Node, float]:
     """For the arithmetic and the `wanted` nodes, unless they depend on random bits or on a variable
     that is not given. Only those of integer nodes mean anything."""
-    needed = set(
-        ancestors([*wanted, *(n for n in order if _is_integer(n) and n.op in _ARITHMETIC)])
-    )
+    needed = set(ancestors([*wanted, *filter(_is_arithmetic, order)]))
     bounds = dict(given)
     for node in (node for node in order if node in needed and node.op != "variable"):
         if (node.dtype is not None and is_key(node.dtype)) or node.op.startswith("threefry"):
@@ -101,10 +103,8 @@ def _bounds(
         if not all(child in bounds for child in node.inputs):
             continue
         is_rounded = node.op == "convert_element_type" and not _is_integer(node.inputs[0])
-        if not _is_integer(node):
-            bounds[node] = (
-                1.0 if node.dtype is not None else max((bounds[c] for c in node.inputs), default=0)
-            )
+        if node.dtype is not None and not _is_integer(node):
+            bounds[node] = 1.0
         elif not node.varies and (node.op in ("constant", "literal", "pick") or is_rounded):
             bounds[node] = largest(evaluate([node])[0])
         else:
@@ -113,7 +113,7 @@ def _bounds(
 
 
 def _is_suspect(node: Node, bounds: Mapping[Node, float]) -> bool:
-    if node.op not in _ARITHMETIC or not _is_integer(node) or node not in bounds:
+    if node not in bounds or not _is_arithmetic(node):
         return False
     changes_sign = node.op == "convert_element_type" and node.dtype.kind == "u"
     return changes_sign or not bounds[node] <= np.iinfo(node.dtype).max
@@ -183,18 +183,13 @@ def _in_floats(node: Node, inputs: list[np.ndarray]) -> np.ndarray:
             operand, indices, updates = inputs
             numbers = node.params["dimension_numbers"]
             return np.asarray(jax.lax.scatter_add(operand, indices.astype(int), updates, numbers))
-    if node.op == "select_n":
-        return np.choose(inputs[0].astype(int), inputs[1:])
-    if node.op in ("cumsum", "cumprod") and node.params["reverse"]:
-        ufunc, axis = np.add if node.op == "cumsum" else np.multiply, node.params["axis"]
-        return np.flip(ufunc.accumulate(np.flip(inputs[0], axis), axis), axis)
     like, params = jax.ShapeDtypeStruct(node.shape, np.float64), dict(node.params)
     if "preferred_element_type" in params:
         params["preferred_element_type"] = np.dtype(float)
     return compute(Node(node.op, node.inputs, like, node.function, params), inputs)
 
 
-def _drops_exponent_bits(node: Node, point: Mapping[Node, Any]) -> bool:
+def _drops_exponent_bits(node: Node, point: Point) -> bool:
     """Whether this is the last step of JAX's power by repeated squaring, with bits left over."""
     if node.op != "select_n" or not _is_integer(node) or node.inputs[-1].op != "mul":
         return False
@@ -204,26 +199,20 @@ def _drops_exponent_bits(node: Node, point: Mapping[Node, Any]) -> bool:
     shifted, shifts = exponent, 0
     while shifted.op == "shift_right_logical":
         shifted, shifts = shifted.inputs[0], shifts + 1
-    if shifts != _EXPONENT_BITS - 1 or any(
-        n.op == "variable" and n not in point for n in ancestors([node])
-    ):
+    if shifts != _EXPONENT_BITS - 1 or _is_unknown(node, point):
         return False
     left, square = evaluate([exponent, node.inputs[-1].inputs[1]], point)
     return bool(np.any((left > 1) & (square != 1) & (left < 2**32)))
 
 
-def _wrapped(outputs: Sequence[Node], point: Mapping[Node, np.ndarray]) -> Wrapped | None:
-    order = ancestors(outputs)
+def _wrapped(order: Sequence[Node], outputs: Sequence[Node], point: Point) -> Wrapped | None:
+    """`order` holds the ancestors of the outputs."""
     bounds = _bounds(order, {node: largest(value) for node, value in point.items()})
     exact: dict[Node, np.ndarray] = {}  # the true values of the nodes that have wrapped around
     cause: dict[Node, Node] = {}
     for node in order:
         wrong = [child for child in node.inputs if child in exact]
-        passes_on = _is_integer(node) and (
-            node.op in _ARITHMETIC | {"select_n"} or node.op in MOVES
-        )
-        is_known = (wrong or node in bounds) and not (wrong and _is_unknown(node, point))
-        if wrong and not (passes_on and is_known):
+        if wrong and (node.op not in _PASSING or not _is_integer(node) or _is_unknown(node, point)):
             if node.op not in _BITWISE:
                 return Wrapped(cause[wrong[0]], node.op)
         elif wrong or _is_suspect(node, bounds):
@@ -253,7 +242,7 @@ def _reached(loop: _Loop, values: Mapping[Node, np.ndarray]) -> dict[Node, float
     return sizes | dict(zip(loop.carries, map(largest, paths)))
 
 
-def _is_unknown(node: Node, point: Mapping[Node, Any]) -> bool:
+def _is_unknown(node: Node, point: Point) -> bool:
     return node.varies and any(n.op == "variable" and n not in point for n in ancestors([node]))
 
 
@@ -262,16 +251,17 @@ def find_overflow(outputs: Sequence[Node]) -> Wrapped | None:
     """The first overflow that the outputs depend on. Discrete variables are taken to be 1."""
     order = ancestors(outputs)
     discrete = [n for n in order if n.op == "variable" and n.dtype == np.int64]
-    if found := _wrapped(outputs, {node: np.ones(node.shape, int) for node in discrete}):
+    if found := _wrapped(order, outputs, {node: np.ones(node.shape, int) for node in discrete}):
         return found
     for loop in _loops(order, {}):
         values = dict(zip(loop.operands, evaluate(list(loop.operands.values()))))
         if not may_overflow(loop.outputs, _reached(loop, values)):
             continue
         stepped = [node for node, value in values.items() if value.ndim > node.ndim]
+        inner = ancestors(loop.outputs)
         for step in loop.steps if stepped or loop.carries else [0]:
             point = values | {node: np.asarray(values[node][step]) for node in stepped}
-            if found := _wrapped(loop.outputs, point):
+            if found := _wrapped(inner, loop.outputs, point):
                 return found
             values.update(zip(loop.carries, evaluate(list(loop.carries.values()), point)))
     return None

@@ -12,11 +12,10 @@ from numpyro.primitives import _PYRO_STACK, Messenger
 
 from bayesjax.frontend import control_flow
 from bayesjax.frontend.containers import to_array
+from bayesjax.frontend.control_flow import Message
 from bayesjax.graph.capture import Declare, current_trace
 from bayesjax.graph.nodes import Node, ancestors, constant
 from bayesjax.runtime.errors import ModelError, warn
-
-type Message = dict[str, Any]
 
 _NAMED = 6  # weights in one message
 

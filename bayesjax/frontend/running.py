@@ -8,6 +8,7 @@ import re
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,8 +19,9 @@ from numpyro.primitives import _PYRO_STACK
 from bayesjax.families import exact_distributions
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import as_series, is_categorical, is_labels
+from bayesjax.frontend.readings import Run
 from bayesjax.frontend.recorder import Recorder
-from bayesjax.frontend.reruns import Run, checked_run
+from bayesjax.frontend.reruns import checked_run
 from bayesjax.frontend.widening import widened_on_failure
 from bayesjax.graph.capture import Declare, capture
 from bayesjax.graph.nodes import ancestors, is_user_file
@@ -46,16 +48,17 @@ def run_model(
     function: Callable[..., Any], arguments: Arguments, recorder: Callable[[Declare], Recorder]
 ) -> tuple[Any, Any]:
     """Trace a model. Returns the recorder, and its results with nodes for the arrays."""
+    trace = partial(_run, function, arguments, recorder)
     with _lock, exact_distributions():
-        return checked_run(lambda fresh: _run(function, arguments, fresh, recorder), arguments)
+        run = checked_run(lambda fresh: widened_on_failure(partial(trace, fresh)), arguments)
+    return run.recorder, run.results
 
 
-@widened_on_failure
 def _run(
     function: Callable[..., Any],
     arguments: Arguments,
-    fresh: Callable[[], Arguments],
     make_recorder: Callable[[Declare], Recorder],
+    fresh: Callable[[], Arguments],
     eager: bool = False,
 ) -> Run:
     """The model gets `fresh()` each time that it is traced. `arguments` serve for messages."""
@@ -88,7 +91,7 @@ def _run(
     needed = set(ancestors(results))
     names = [name for name, node in recorders[-1].variables.items() if node in needed]
     if not names and not eager:  # such as `int(jnp.max(group))`, which needs only data
-        return _run(function, arguments, fresh, make_recorder, eager=True)
+        return _run(function, arguments, make_recorder, fresh, eager=True)
     raise _needs_value(failures[0], names) from failures[0]
 
 
@@ -115,10 +118,9 @@ def _where(error: Exception) -> str:
 
 def _needs_value(error: Exception, names: list[str]) -> Error:
     subject = " and ".join(f"'{name}'" for name in names) or "a parameter"
-    files = (frame.filename.split(os.sep) for frame in traceback.extract_tb(error.__traceback__))
-    if library := next(
-        (name for path in files for name in ("pandas", "polars") if name in path), ""
-    ):
+    frames = traceback.extract_tb(error.__traceback__)
+    folders = (folder for frame in frames for folder in frame.filename.split(os.sep))
+    if library := next((name for name in folders if name in ("pandas", "polars")), ""):
         return ModelError(
             f"The model hands {subject} to {library}{_where(error)}, which cannot hold a "
             "parameter. Take the column's `.to_numpy()` before combining the two."
@@ -138,19 +140,17 @@ def _needs_value(error: Exception, names: list[str]) -> Error:
 
 def _explained(error: Exception, arguments: Arguments) -> Exception:
     """A library's complaint, placed in the model. The model's own exceptions pass unchanged."""
-    frames = traceback.extract_tb(error.__traceback__)
-    if not _where(error) and isinstance(error, TypeError) and "argument" in str(error):
+    where, last = _where(error), traceback.extract_tb(error.__traceback__)[-1]
+    if not where and isinstance(error, TypeError) and "argument" in str(error):
         return error  # The model was called with the wrong arguments.
-    if is_user_file(frames[-1].filename) and (frames[-1].line or "").startswith(
-        ("raise", "assert")
-    ):
+    if is_user_file(last.filename) and (last.line or "").startswith(("raise", "assert")):
         return error
     summary = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
     if "size of plate" in summary:
-        return DataError(f"There are no data: a plate has no rows{_where(error)}.")
+        return DataError(f"There are no data: a plate has no rows{where}.")
     hint = ""
     if isinstance(error, TypeError | IndexError):
-        code = _where(error).partition("(`")[2]
+        code = where.partition("(`")[2]
         for name in _without_numbers(arguments):
             # Of a frame's many columns, only one that the line names is likely to be at fault.
             key = re.search(r"\['(.*)'\]$", name)
@@ -163,16 +163,16 @@ def _explained(error: Exception, arguments: Arguments) -> Exception:
                     f"note that row {gaps[0]} is missing." if gaps.size else "make it integer."
                 )
     if lacking := arguments.lacking():
-        return DataError(f"The model failed{_where(error)}. {summary}{hint} {lacking}")
-    return ModelError(f"The model failed{_where(error)}. {summary}{hint}")
+        return DataError(f"The model failed{where}. {summary}{hint} {lacking}")
+    return ModelError(f"The model failed{where}. {summary}{hint}")
 
 
 def _without_numbers(arguments: Arguments) -> list[str]:
     """The columns of strings, dates or other objects."""
-    numeric = {name for name, array in arguments.numbers() if array.dtype.kind != "M"}
+    numeric = {name for name, array in arguments.numbers.items() if array.dtype.kind != "M"}
     return [
         name
-        for name, column in arguments.columns()
+        for name, column in arguments.columns.items()
         if name not in numeric and not is_categorical(series := as_series(column))
         if series is not None or isinstance(column, np.ndarray) or is_labels(column)
     ]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role, Trace
+from bayesjax.frontend.tracing import bind
 from bayesjax.graph.evaluate import evaluate
-from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import Error, ModelError
 
 
@@ -20,45 +19,36 @@ def _terms(trace: Trace, position: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _coupled_site(
-    bind: Callable[[Arguments], Trace], trace: Trace, arguments: Arguments, position: np.ndarray
+    definition: Definition, trace: Trace, arguments: Arguments, position: np.ndarray
 ) -> str:
     """A site whose density changes when the last rows are left out, if there is one."""
-    observed = {
-        t.name: t.elements.shape
-        for t in trace.terms
-        if t.role in (Role.LIKELIHOOD, Role.UNLABELLED)
-    }
+    roles = Role.LIKELIHOOD, Role.UNLABELLED
+    observed = {term.name: term.elements.shape for term in trace.terms if term.role in roles}
     lengths = {shape[0] for shape in observed.values() if shape}
     count = max(min(lengths, default=0) * 9 // 10, 1)
     try:
         whole = _terms(trace, position)
-        part = _terms(bind(arguments.first_rows(count, lengths)), position)
+        fewer = _terms(bind(definition, arguments.first_rows(count, lengths)), position)
     except (Error, ValueError):  # Even the parameters depend on the rows.
         return trace.terms[0].name
     for name, values in whole.items():
-        own = values[: len(part[name])] if name in observed and values.ndim else values
-        if own.shape != part[name].shape or not np.allclose(
-            own, part[name], 1e-11, 1e-11, equal_nan=True
-        ):
+        part = fewer[name]
+        own = values[: len(part)] if name in observed and values.ndim else values
+        if own.shape != part.shape or not np.allclose(own, part, 1e-11, 1e-11, equal_nan=True):
             return name
     return ""
 
 
 def check_shards(
-    bind: Callable[[Arguments], Trace],
-    trace: Trace,
-    arguments: Arguments,
-    position: np.ndarray,
-    placement: Placement,
+    definition: Definition, trace: Trace, arguments: Arguments, position: np.ndarray
 ) -> None:
     """Every process stops if any one must, since the others would wait for it for ever."""
-    site = next((s.name for s in trace.discretes), "") or _coupled_site(
-        bind, trace, arguments, position
-    )
+    discrete = next((site.name for site in trace.discretes), "")
+    site = discrete or _coupled_site(definition, trace, arguments, position)
     values = _terms(trace, position)
     prior = sum(values[t.name].sum() for t in trace.terms if t.role in (Role.PRIOR, Role.IMPROPER))
     names = [term.name for term in trace.terms]
-    flags, *rest = placement.gathered(
+    flags, *rest = definition.placement.gathered(
         [names.index(site) if site else -1, prior, position.size, len(names)]
     ).T
     if flags.max() >= 0:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,20 +13,45 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
+from numpy.random import Generator
 
-from bayesjax.families import exact
+from bayesjax.families import exact, exact_class, family_of
 from bayesjax.frontend import checks, terms
 from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.control_flow import Message, loop_of
 from bayesjax.frontend.indices import check_indices
-from bayesjax.frontend.recorder import Message, Recorder
+from bayesjax.frontend.recorder import Recorder
 from bayesjax.frontend.running import run_model
-from bayesjax.frontend.sampling import SAMPLERS, Leaf
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import Declare
 from bayesjax.graph.nodes import Node, ancestors, variable
 from bayesjax.runtime.errors import DataError, ModelError
 
 _CONTINUED = (dist.MultivariateNormal, dist.GaussianRandomWalk)
+# By class, a NumPy sampler and the attributes that it takes. A user's subclass may draw otherwise.
+SAMPLERS: dict[type, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    cls: sampler
+    for own in vars(dist).values()
+    if isinstance(own, type) and (sampler := family_of(own).sampler)
+    for cls in (own, exact_class(own))
+}
+
+
+class Leaf(NamedTuple):
+    """A site that nothing else reads, so that NumPy can draw it last."""
+
+    family: type
+    parameters: Sequence[Any]  # nodes
+
+    @np.errstate(all="ignore")
+    def draw(self, name: str, rng: Generator, size: Any, parameters: Sequence[np.ndarray]) -> Any:
+        try:
+            return SAMPLERS[self.family][0](rng, size, *parameters)
+        except ValueError as error:
+            raise ModelError(
+                f"Site '{name}' cannot be drawn: some draws give {self.family.__name__} an invalid "
+                f"parameter ({error}). Keep it in range with a link function, such as `jnp.exp`."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -133,15 +158,14 @@ class _Simulator(Recorder):
         """A scan that runs past the series it is conditioned on is a forecast: the series stays,
         and NumPyro draws the rest."""
         super().process_message(msg)
-        if msg["type"] == "control_flow" and msg["fn"].__name__ == "scan_wrapper":
-            self.has_reversed_scan |= msg["args"][4]
-            for how, data in msg["kwargs"]["substitute_stack"]:
-                for name, series in (
-                    data.items() if how == "condition" and isinstance(data, dict) else ()
-                ):
-                    if series.ndim and len(series) < self._scan[0]:
-                        self.forecast.add(name)
-                        msg["kwargs"]["rng_key"] = self._key(name)
+        if msg["type"] != "control_flow" or not (loop := loop_of(msg)):
+            return
+        self.has_reversed_scan |= msg["args"][4]
+        for how, data in msg["kwargs"]["substitute_stack"]:
+            if how == "condition" and isinstance(data, dict):
+                for name in (name for name, x in data.items() if x.ndim and len(x) < loop.length):
+                    self.forecast.add(name)
+                    msg["kwargs"]["rng_key"] = self._key(name)
 
     def choose(self, site: Message) -> Any:
         name, fn = site["name"], site["fn"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from bayesjax.core.density import Kind
 from bayesjax.frontend import terms
 from bayesjax.frontend.angles import Circle, find_angles
 from bayesjax.frontend.arguments import Arguments
+from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.recorder import Message, Recorder
 from bayesjax.frontend.running import run_model
 from bayesjax.frontend.sites import Discrete, Latent, Role, Trace
@@ -161,7 +162,7 @@ def _support(fn: Any) -> Any:
     return None
 
 
-def plates_of(site: Message) -> list[str | None]:
+def _plates_of(site: Message) -> list[str | None]:
     """The plate along each axis of a site's value, where one of the right size lies along it."""
     shape = np.shape(site["value"])
     names: list[str | None] = [None] * len(shape)
@@ -173,27 +174,18 @@ def plates_of(site: Message) -> list[str | None]:
     return names
 
 
-def bind(
-    function: Callable[..., Any],
-    arguments: Arguments,
-    factors: Mapping[str, str],
-    periodic: bool = True,
-) -> Trace:
-    """Trace a model on its arguments. `factors` gives the roles of `factor` sites. Without
-    `periodic`, angles stay on their intervals, as results stored in formats 1 and 2 have them."""
-    trace = _bind(function, arguments, factors, ())
-    angles = find_angles(trace) if periodic else ()
-    return _bind(function, arguments, factors, angles) if angles else trace
+def bind(definition: Definition, arguments: Arguments) -> Trace:
+    """Trace a model on its arguments. Unless it is `periodic`, angles stay on their intervals, as
+    results stored in formats 1 and 2 have them."""
+    trace = _bind(definition, arguments, ())
+    angles = find_angles(trace) if definition.periodic else ()
+    return _bind(definition, arguments, angles) if angles else trace
 
 
-def _bind(
-    function: Callable[..., Any],
-    arguments: Arguments,
-    factors: Mapping[str, str],
-    angles: Collection[str],
-) -> Trace:
+def _bind(definition: Definition, arguments: Arguments, angles: Collection[str]) -> Trace:
+    factors = definition.factors
     binder, (traced, values, details, initial) = run_model(
-        function, arguments, lambda declare: _Binder(declare, factors, angles)
+        definition.function, arguments, lambda declare: _Binder(declare, factors, angles)
     )
     known = [term.name for term in traced if term.is_factor]
     for name in set(factors) - set(known):
@@ -207,5 +199,5 @@ def _bind(
             traits = binder.scanned[name], binder.kinds[name], initial.get(name)
             latents.append(Latent(name, node, values[name], log_det, transform, *traits))
     reported = {name: values[name] for name in binder.sites if name in values}
-    plates = {name: plates_of(site) for name, site in binder.sites.items()}
+    plates = {name: _plates_of(site) for name, site in binder.sites.items()}
     return Trace(latents, discretes, [terms.finish(term) for term in traced], reported, plates)

@@ -11,12 +11,13 @@ only this thread, and it also sees a function that the model imported by name.
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -92,27 +93,26 @@ def _is_mixed(error: Exception) -> bool:
     return is_foreign and bool(_NARROW_TYPE.search(str(cause)))
 
 
-# The calls that libraries make come last, since their custom derivatives are traced unwidened.
-_PROFILES = [functools.partial(_widen_arguments, libraries) for libraries in (False, True)]
+@contextlib.contextmanager
+def profiled(function: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Show a profile function each call that this thread makes."""
+    previous = sys.getprofile()
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
 
 
-def widened_on_failure[**P, T](trace: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a function that traces a model, so that it tries again if 32-bit types failed it."""
-
-    @functools.wraps(trace)
-    def attempt(*args: P.args, **kwargs: P.kwargs) -> T:
-        profile = sys.getprofile()
-        left = [] if profile in _PROFILES else list(_PROFILES)
+def widened_on_failure[T](trace: Callable[[], T]) -> T:
+    """Trace a model, and try again if 32-bit types failed it."""
+    # The calls that libraries make come last, since their custom derivatives are traced unwidened.
+    for attempt in (contextlib.nullcontext(), profiled(partial(_widen_arguments, False))):
         try:
-            while True:
-                try:
-                    return trace(*args, **kwargs)
-                except Exception as error:
-                    if not (left and _is_mixed(error)):
-                        raise
-                sys.setprofile(left.pop(0))
-        finally:
-            if sys.getprofile() is not profile:
-                sys.setprofile(profile if callable(profile) else None)
-
-    return attempt
+            with attempt:
+                return trace()
+        except Exception as error:
+            if not _is_mixed(error):
+                raise
+    with profiled(partial(_widen_arguments, True)):
+        return trace()

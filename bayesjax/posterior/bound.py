@@ -56,11 +56,10 @@ class BoundModel:
             self.trace = _PRIORS[kind](self.trace, names)
         self.compilation = Compilation(self.trace, definition.optimize, definition.placement)
         if self.placement.spans_hosts:
-            check_shards(self.rebind, self.trace, arguments, nearby, self.placement)
+            check_shards(definition, self.trace, arguments, nearby)
 
     def rebind(self, arguments: Arguments) -> Trace:
-        definition = self.definition
-        return bind(definition.function, arguments, definition.factors, definition.periodic)
+        return bind(self.definition, arguments)
 
     def with_priors(self, kind: str, names: Sequence[str]) -> BoundModel:
         """On the same snapshot of the data, without running the model again."""

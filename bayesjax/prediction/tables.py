@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesjax.frontend import containers
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.containers import as_frame, as_series, is_labels, is_numbers
+from bayesjax.frontend.containers import as_frame, as_series, as_table, is_labels, is_numbers
 
 type Named = dict[str, Any]  # arguments, by the names of their parameters
 
@@ -22,7 +22,7 @@ def map_leaves(function: Callable[[str, Any], Any], named: Named) -> Named:
 
 def leaves(named: Named) -> Named:
     """The arrays and settings inside some arguments, by the names that messages give them."""
-    return dict(Arguments((), named, ()).leaves())
+    return Arguments((), named, ()).leaves
 
 
 def column_names(leaf: Any) -> list[Any]:
@@ -42,8 +42,8 @@ def select(leaf: Any, names: Sequence[Any]) -> Any:
 
 def columns(name: str, leaf: Any, without: Collection[str] = ()) -> Named:
     """A frame's columns, or else the leaf itself, by name."""
-    found = Arguments((), {name: leaf}, ()).columns()
-    return {name: column for name, column in found if name not in without}
+    found = Arguments((), {name: leaf}, ()).columns
+    return {name: column for name, column in found.items() if name not in without}
 
 
 def shape_of(leaf: Any) -> tuple[int, ...] | None:
@@ -106,18 +106,12 @@ def is_relabelled(old: Any, new: Any) -> bool:
     return False
 
 
-def _table(leaf: Any) -> Any:
-    frame = as_frame(leaf)
-    return as_series(leaf) if frame is None else frame
-
-
 def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
     """The elements at these positions or slices of some axes."""
     for axis, index in axes.items():
-        table = None if axis else _table(leaf)
+        table = None if axis else as_table(leaf)
         if table is not None:
-            part = table[index]
-            leaf = part.to_native() if column_names(leaf) else containers.in_container(leaf, part)
+            leaf = containers.in_container(leaf, table[index])
         elif type(leaf) in (list, tuple, range) and not axis:
             leaf = list(leaf[index]) if isinstance(index, slice) else [leaf[i] for i in index]
         elif containers.is_sparse(leaf) or containers.is_xarray(leaf):
@@ -131,7 +125,7 @@ def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
 
 def _stacked(parts: Sequence[Any]) -> Any:
     """The rows of frames or columns one after another; None if their types do not mix."""
-    tables = [_table(part) for part in parts]
+    tables = [as_table(part) for part in parts]
     if any(t is None for t in tables) or len({(type(t), t.implementation) for t in tables}) > 1:
         return None
     is_frame = isinstance(tables[0], nw.DataFrame)

@@ -28,7 +28,7 @@ def record(
     return {
         "function": pack(options.pop("function")),
         "options": pack(options),
-        "arguments": missing(_SHARED) if arguments is None else pack(vars(arguments)),
+        "arguments": missing(_SHARED) if arguments is None else pack(arguments.stored()),
         "fingerprint": fingerprint,
     }
 
