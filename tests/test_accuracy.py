@@ -44,10 +44,10 @@ def test_the_errors_between_two_gaussians_are_the_closed_forms():
         return law.logpdf(points).sum(axis=1), points
 
     drawn = importance.evaluated(target, *gaussian.sample(rng, 40_000))
-    values, true, own, errors, _ = accuracy.probe(rng, gaussian, target, drawn, lambda x: x, 1)
+    probed = accuracy.Prober(rng, gaussian, target, lambda x: x)(drawn)
     tails = (stats.norm.ppf(accuracy.TAILS)[:, None] - law.ppf(np.c_[[0.05, 0.95]])) / law.std()
     expected = np.vstack([-law.mean() / law.std(), -np.log(law.std()), tails])
-    assert np.all(np.abs(errors - expected) < 4 * accuracy.noise(values, true, own))
+    assert np.all(np.abs(probed.errors - expected) < 4 * probed.noise)
 
 
 @bj.model

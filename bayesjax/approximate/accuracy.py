@@ -6,7 +6,6 @@ Arrays hold a point in each row and a quantity in each column, after any axis fo
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,115 +16,152 @@ from bayesjax.approximate.importance import Estimator, Sample, evaluated
 from bayesjax.core.gaussian import Gaussian
 
 TAILS = (0.05, 0.95)
-# For the mean, the log of the spread and each tail. The promise is 0.3 standard deviations, 25%
-# and 0.4 standard deviations, and a tenth of each is left for the noise of the check.
-LIMITS = 0.9 * np.array([0.3, np.log(1.25), 0.4, 0.4])[:, None]
+# For the mean, the log of the spread and each tail; all but the spread in standard deviations.
+_PROMISE = np.array([0.3, np.log(1.25), 0.4, 0.4])[:, None]
+LIMITS = 0.9 * _PROMISE  # The rest is left for the noise of the check and of the fit's draws.
+_NEAR = 2 / 3  # of the promise: an error under this should not earn a warning
+_SURE = 3.0  # standard errors
 _TAIL_NOISE = 2.1  # the standard error of a Gaussian's 5% point over that of its mean
-_SORTED = 16  # quantities whose quantiles are found: those whose moments are the worst
-_ALONG, _ALL = 4.0, 2.0  # how much wider probes are in one coordinate, or in all
-_FAR = 0.01  # the share of a variance, from the farthest probes, at which more go beyond them
+_EDGE, _BIN = 5.0, 0.05  # of a histogram of scores. No 5% point is 4.4 standard deviations out.
+_WIDER = 2.0  # the scale of the probes that go in every direction
+_BANDS = 3  # of distance along a coordinate: 2 to 4 standard deviations, 4 to 8, and 8 to 16
+_MOST_ALONG = 3000  # probes along coordinates, in one round
+_FAR = 1e-3  # the share of a variance, from the farthest band, at which probes go beyond it
 
 type Quantities = Callable[[np.ndarray], np.ndarray]
 
 
-def _standardised(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """With zeros for a quantity that is constant but for rounding."""
-    values = np.fmin(np.fmax(values, -1e100), 1e100)
-    values -= (mean := weights[..., None, :] @ values)
-    squares = values**2
-    varies = np.ones_like(weights[..., None, :]) @ squares > 1e-22 * mean**2
-    values /= np.where(varies, np.sqrt(weights[..., None, :] @ squares), np.inf)
-    return values
+class Reference:
+    """Quantities at some points, with the weights that make those stand for the posterior."""
 
+    @np.errstate(all="ignore")
+    def __init__(self, values: np.ndarray, weights: np.ndarray) -> None:
+        scores = np.fmin(np.fmax(values, -1e100), 1e100)
+        scores -= (mean := weights[..., None, :] @ scores)
+        squares = scores**2
+        # A quantity that is constant but for rounding scores zero.
+        varies = np.ones_like(weights[..., None, :]) @ squares > 1e-22 * mean**2
+        scores /= np.where(varies, np.sqrt(weights[..., None, :] @ squares), np.inf)
+        self.weights, self.scores, self.squares = weights, scores, np.fmin(scores**2, 1e100)
 
-@np.errstate(all="ignore")
-def errors(values: np.ndarray, true: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The error of each quantity under the weights `own`, with a row for each of `LIMITS`, in the
-    standard deviations that it has under the weights `true`."""
-    scores = _standardised(values, true)
-    mean = own[..., None, :] @ scores
-    spread = np.log(own[..., None, :] @ (scores - mean) ** 2) / 2
-    found = np.concatenate([mean, np.where(mean == 0, 0, spread), 0 * mean, 0 * mean], axis=-2)
-    worst = np.argsort(-np.abs(found).sum(axis=-2, keepdims=True))[..., :_SORTED]
-    rows = np.take_along_axis(scores.mT, worst.mT, -2)
-    order, tails = rows.argsort(), []
-    for weights in (own, true):
-        shares = np.take_along_axis(weights[..., None, :], order, -1).cumsum(axis=-1)
-        ranks = np.stack([np.argmax(shares >= tail, axis=-1) for tail in TAILS], -1)
-        tails.append(np.take_along_axis(rows, np.take_along_axis(order, ranks, -1), -1))
-    np.put_along_axis(found[..., 2:, :], worst, (tails[0] - tails[1]).mT, -1)
-    return np.nan_to_num(found, nan=np.inf, posinf=np.inf, neginf=-np.inf)
+    def _tails(self, weights: np.ndarray) -> np.ndarray:
+        """The `TAILS` of the scores, by row, under each of a stack of weights. Histograms give them
+        several times as fast as sorting would."""
+        shape, length = self.scores[..., 0, :].shape, round(2 * _EDGE / _BIN) + 1
+        starts = length * np.arange(np.prod(shape)).reshape(shape)[..., None, :]
+        bins = (np.fmin(np.fmax(self.scores, -_EDGE), _EDGE) / _BIN + length / 2).astype(int)
+        bins, total = (bins + starts).ravel(), length * starts.size
+        masses = np.array([np.bincount(bins, own.repeat(shape[-1]), total) for own in weights])
+        masses = masses.reshape(len(weights), *shape, length)
+        before = masses.cumsum(axis=-1) - masses
+        below = [np.fmin(np.fmax((tail - before) / masses, 0), 1).sum(axis=-1) for tail in TAILS]
+        return _BIN * (np.stack(below, axis=-2) - length / 2)
 
+    @np.errstate(all="ignore")
+    def errors(self, own: np.ndarray) -> np.ndarray:
+        """The error of each quantity under the weights `own`, with a row for each of `LIMITS`."""
+        mean = own[..., None, :] @ self.scores
+        spread = np.log(own[..., None, :] @ (self.scores - mean) ** 2) / 2
+        tails = np.subtract(*self._tails(np.stack([own, self.weights])))
+        found = np.concatenate([mean, np.where(mean == 0, 0, spread), tails], axis=-2)
+        return np.where(np.isnan(found), np.inf, found)
 
-@np.errstate(all="ignore")
-def noise(values: np.ndarray, true: np.ndarray, own: np.ndarray | float = 0.0) -> np.ndarray:
-    """The standard errors of `errors`; or without `own`, of the estimates under `true`."""
-    squares, weights = np.fmin(_standardised(values, true) ** 2, 1e100), (true - own) ** 2
-    mean, spread = np.sqrt([weights @ squares, weights @ (squares - 1) ** 2 / 4])
-    return np.array([mean, np.where(mean == 0, 0, spread), *[_TAIL_NOISE * mean] * 2])
+    @np.errstate(all="ignore")
+    def noise(self, own: np.ndarray | float = 0.0) -> np.ndarray:
+        """The standard errors of `errors`; or without `own`, of the posterior's own statistics."""
+        weights = (self.weights - own)[..., None, :] ** 2
+        mean, spread = np.sqrt([weights @ self.squares, weights @ (self.squares - 1) ** 2 / 4])
+        return np.concatenate([mean, np.where(mean == 0, 0, spread), *[_TAIL_NOISE * mean] * 2], -2)
 
 
 class Probed(NamedTuple):
-    """Quantities at a Gaussian's draws and then at more points, with both sets of weights."""
+    """What one round of probes found. The points are the Gaussian's draws, and then the probes."""
 
-    values: np.ndarray
-    true: np.ndarray
-    own: np.ndarray
+    reference: Reference
     errors: np.ndarray
-    is_open: np.ndarray  # whether the posterior goes on past the last probes
+    noise: np.ndarray
+    is_open: np.ndarray  # for each quantity, whether the posterior goes on past the last probes
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether the fit surely keeps the promise, or else surely comes near to breaking it."""
+        sizes, doubt = np.abs(self.errors), _SURE * self.noise
+        # An error that one far point makes is as large as its own noise, however large that is.
+        least = sizes - np.fmin(doubt, _PROMISE)
+        if np.any(failed := sizes > LIMITS):
+            return bool(np.any(failed & (least > _NEAR * _PROMISE)))
+        return bool(np.all(sizes + doubt < _PROMISE) and not self.is_open.any())
+
+    @property
+    def is_vague(self) -> np.ndarray:
+        """For each quantity, whether noise could hide an error well past its limit."""
+        room = np.fmax(_PROMISE - np.abs(self.errors), (1 - _NEAR) * _PROMISE)
+        return self.is_open | np.any(_SURE * self.noise > room, axis=-2)
 
 
-def _wider(squares: np.ndarray, scale: float, size: int) -> np.ndarray:
-    """The log density of a wider Gaussian, less that of the standard one."""
-    return squares * (1 - scale**-2) / 2 - size * np.log(scale)
+class Prober:
+    """Judges a Gaussian, whose own draws cannot show mass that they never reach.
 
-
-@np.errstate(all="ignore")
-def probe(
-    rng: np.random.Generator,
-    gaussian: Gaussian,
-    target: Estimator,
-    sample: Sample,
-    quantities: Quantities,
-    rounds: int,
-) -> Probed:
-    """Judge a Gaussian, given a `sample` of it whose first extra is what `quantities` reads.
-
-    Its own draws cannot show mass that they never reach. So a quarter as many probes join them,
-    half wider in every direction and half much wider in one coordinate, and all are weighted as
-    draws of that mixture (Hesterberg 1995). Further rounds follow while noise could change the
-    verdict, and go further out while the farthest probes still find mass.
+    So probes join them, and all are weighted as draws of that mixture (Hesterberg 1995). Some are
+    wider in every direction. The others are stratified: each coordinate has its own on both sides,
+    in each of some bands of distance that double. `quantities` reads the target's first extra.
     """
-    *stack, count, size = sample.points.shape
-    rows, half = gaussian.matrix, count // 8
-    spreads = np.linalg.norm(rows, axis=-1)[..., None, :]
-    widths = [_ALONG]
-    for done in range(rounds):
-        if done:
-            sample = sample.joined(evaluated(target, *gaussian.sample(rng, count)))
-        scores = rng.standard_normal((*stack, 2 * half, size))
-        lines = (rows / spreads.mT)[..., np.resize(rng.permutation(size), half), :]
-        along = scores[..., half:, :]
-        along += (widths[-1] - 1) * np.sum(along * lines, axis=-1, keepdims=True) * lines
-        scores[..., :half, :] *= _ALL
-        sample = sample.joined(evaluated(target, *gaussian.at(scores)))
-        squares = ((sample.points - gaussian.mean[..., None, :]) / spreads) ** 2
-        wider, most = (
-            _wider(2 * (gaussian.log_peak - sample.log_proposal), _ALL, size),
-            squares.max(-1),
-        )
-        for width, times in Counter(widths).items():
-            terms = np.exp(_wider(squares - most[..., None], width, 0))
-            share = terms @ np.full(size, times / len(widths) / size)
-            wider = np.logaddexp(wider, _wider(most, width, 1) + np.log(share))
-        mixture = np.logaddexp(0, wider + np.log(half / count))
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        gaussian: Gaussian,
+        target: Estimator,
+        quantities: Quantities,
+    ) -> None:
+        self._rng, self._gaussian = rng, gaussian
+        self._target, self._quantities = target, quantities
+        self._spreads = np.linalg.norm(gaussian.matrix, axis=-1)[..., None, :]
+        self._probes: list[Sample] = []
+        self._wide = 0
+        self._along = np.zeros(_BANDS)  # by band, the probes on each side of each coordinate
+
+    def _add_probes(self, wide: int) -> None:
+        """So many wide ones, and about as many along the coordinates, unless those need more."""
+        rng, (*stack, size) = self._rng, self._gaussian.mean.shape
+        strata = (size, 2, len(self._along))
+        cells = np.tile(rng.permutation(total := np.prod(strata)), max(wide // total, 1))
+        coordinate, side, band = np.unravel_index(cells[:_MOST_ALONG], strata)
+        distances = (2 * side - 1) * 2 ** (1 + band + rng.random((*stack, len(band))))
+        lines = (self._gaussian.matrix / self._spreads.mT)[..., coordinate, :]
+        scores = rng.standard_normal((*stack, wide + len(band), size))
+        scores[..., :wide, :] *= _WIDER
+        along = scores[..., wide:, :]
+        along += (distances - np.vecdot(along, lines))[..., None] * lines
+        self._probes.append(evaluated(self._target, *self._gaussian.at(scores)))
+        self._wide += wide
+        self._along += len(band) / total
+
+    def _log_mixture(self, sample: Sample, distances: np.ndarray, draws: int) -> np.ndarray:
+        """The density of all the points over the Gaussian's, times their number."""
+        fall, size = self._gaussian.log_peak - sample.log_proposal, distances.shape[-1]
+        wide = np.log(self._wide) + fall * (1 - _WIDER**-2) - size * np.log(_WIDER)
+        mixture = np.logaddexp(np.log(draws), wide)
+        banded = np.nonzero(distances >= 2)
+        far = distances[banded]
+        counts = np.append(self._along, 0).take(np.log2(far / 2).astype(int), mode="clip")
+        terms = np.log(counts * np.sqrt(2 * np.pi) / (far * np.log(2))) + far**2 / 2
+        np.logaddexp.at(mixture, banded[:-1], terms)
+        return mixture
+
+    @np.errstate(all="ignore")
+    def __call__(self, draws: Sample) -> Probed:
+        """One round, given all the draws so far, which are more each time. The next goes further
+        out if the farthest probes still find mass."""
+        count = draws.log_target.shape[-1]
+        self._add_probes(count // 8 - self._wide)
+        sample = draws.joined(*self._probes)
+        distances = np.abs(sample.points - self._gaussian.mean[..., None, :]) / self._spreads
+        mixture = self._log_mixture(sample, distances, count)
         true, own = softmax(sample.log_ratios - mixture, -1), softmax(-mixture, -1)
-        values = quantities(sample.extras[0])
-        found = errors(values, true, own)
-        is_open = (true[..., None, :] @ (squares * (squares > 2 * widths[-1] ** 2))).max(-1) > _FAR
-        if done + 1 < rounds:
-            excess, doubt = np.abs(found) / LIMITS - 1, 3 * noise(values, true, own) / LIMITS
-            if np.any(excess > np.fmin(doubt, 1)) or (np.all(excess < -doubt) and not is_open):
-                break
-            widths.append(widths[-1] * (_ALONG if is_open else 1))
-    return Probed(values, true, own, found, is_open[..., 0])
+        reference = Reference(self._quantities(sample.extras[0]), true)
+        farthest = true * np.any(distances > 2 ** len(self._along), axis=-1)
+        is_open = (farthest[..., None, :] @ reference.squares)[..., 0, :] > _FAR
+        if is_open.any():
+            self._along = np.pad(self._along, (0, _BANDS))
+        return Probed(reference, reference.errors(own), reference.noise(own), is_open)

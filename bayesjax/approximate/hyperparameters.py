@@ -70,7 +70,8 @@ def integrate(
         parts = Proposal(used, shares).parts(nodes := sample.points)
         ratios = sample._replace(log_proposal=logsumexp(parts, axis=0)).log_ratios
         weights = importance.weigh(ratios)
-        noise = (_SURE * accuracy.noise(quantities(nodes), weights.weights) / accuracy.LIMITS)[:2]
+        reference = accuracy.Reference(quantities(nodes), weights.weights)
+        noise = (_SURE * reference.noise() / accuracy.LIMITS)[:2]
         if weights.reliable and not 1 < noise.max() < (_ROUNDS / (done + 1)) ** 0.5:
             break
         if not weights.reliable:

@@ -30,9 +30,9 @@ class Sample(NamedTuple):
         ratios = self.log_target - self.log_proposal
         return np.where(np.isfinite(ratios), ratios, -np.inf)
 
-    def joined(self, other: Sample) -> Sample:
-        pairs = zip((*self[:3], *self.extras), (*other[:3], *other.extras))
-        arrays = [np.concatenate(pair, self.log_target.ndim - 1) for pair in pairs]
+    def joined(self, *others: Sample) -> Sample:
+        fields = zip(*((*sample[:3], *sample.extras) for sample in (self, *others)))
+        arrays = [np.concatenate(parts, self.log_target.ndim - 1) for parts in fields]
         return Sample(arrays[0], arrays[1], arrays[2], tuple(arrays[3:]))
 
 
@@ -53,14 +53,16 @@ class Weights(NamedTuple):
         return float(1 / total) if total else 0.0
 
     @property
-    def reliable(self) -> bool:
-        """Whether the weighted draws stand for the target (Vehtari et al. 2024).
+    def are_even(self) -> bool:
+        """Whether half of the draws survive."""
+        return self.effective_size > 0.5 * len(self.weights)
 
-        The index knows no scale, so it can be large for weights that all but agree. Half of the
-        draws surviving overrules it.
-        """
-        share = self.effective_size / len(self.weights)
-        return share > 0.5 or (self.pareto_k <= 0.7 and share > 0.02)
+    @property
+    def reliable(self) -> bool:
+        """Whether the weighted draws stand for the target (Vehtari et al. 2024). The index knows no
+        scale, so it can be large for weights that all but agree."""
+        enough = self.effective_size > 0.02 * len(self.weights)
+        return self.are_even or (self.pareto_k <= 0.7 and enough)
 
 
 def weigh(ratios: np.ndarray) -> Weights:

@@ -249,20 +249,24 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
         (positions, logs), quantities = gaussian.sample(chunk.rng, count), Quantities(layout)
 
         def estimator(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            blocks = np.split(points, points.shape[1] // _BLOCK, axis=1)
-            return np.hstack([chunk.run(_values, (chunk.rows, own)) for own in blocks]), points
+            total = points.shape[1]
+            padded = np.pad(points, [(0, 0), (0, -total % _BLOCK), (0, 0)], "edge")
+            blocks = np.split(padded, padded.shape[1] // _BLOCK, axis=1)
+            values = np.hstack([chunk.run(_values, (chunk.rows, own)) for own in blocks])
+            return values[:, :total], points
 
         checked = slice(importance.CHECKED)
         sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
         weights = [*map(importance.weigh, sample.log_ratios)]
-        *_, errors, is_open = accuracy.probe(chunk.rng, gaussian, estimator, sample, quantities, 1)
+        probed = accuracy.Prober(chunk.rng, gaussian, estimator, quantities)(sample)
         findings = {
             row: check_weights(layout, weights[row], sample.points[row])
-            or quantities.findings(errors[row], "Laplace", USE_NUTS)
+            or quantities.findings(probed.errors[row], "Laplace", USE_NUTS)
             for row in np.flatnonzero(found.clean)
         }
         checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
-        settled = found.clean & (~is_open | [bool(findings.get(row)) for row in range(len(logs))])
+        warned = [bool(findings.get(row)) for row in range(len(logs))]
+        settled = found.clean & (~probed.is_vague.any(axis=1) | warned)
         return settled, [chunk.draws(positions[:, None, :draws]), checks], findings
 
     def one(target: SiteTarget, seed: int) -> Answer:

@@ -40,7 +40,7 @@ _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the mos
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _FEW = 100  # effective draws, below which they cannot estimate their own noise
-_ROUNDS = 4  # of the check, at most
+_CLOSE_CALL = 4  # how many times its usual draws the check may take
 USE_NUTS = "Run `bj.nuts(posterior)` instead."
 _CORRECT = "Use `fit.corrected()`, or run `bj.nuts(posterior)`."
 
@@ -62,27 +62,58 @@ def check_weights(
     return [warning("far_from_gaussian", text, layout.sites(worst), pareto_k=k, ess=size)]
 
 
-def check_gaussian(
-    space: SiteTarget,
-    rng: np.random.Generator,
-    pair: tuple[Gaussian, Estimator],
-    sample: Sample,
-    weights: Weights,
-    name: str = "Laplace",
+def _few_decide(quantities: Quantities, column: int, weights: Weights, name: str) -> list[Finding]:
+    (site, quantity), size = quantities.name(column), weights.effective_size
+    text = (
+        f"The {name} approximation cannot be trusted: a few points decide its estimate of "
+        f"{quantity}, as when a tail is long ({size:.0f} of {len(weights.weights)} are "
+        f"effective). {USE_NUTS}"
+    )
+    return [warning("long_tail", text, [site], ess=size)]
+
+
+def _check_probes(
+    quantities: Quantities, probed: accuracy.Probed, weights: Weights, name: str
 ) -> list[Finding]:
-    """What is wrong with a Gaussian in place of a target, given its weighted `sample`."""
-    if found := check_weights(space.layout, weights, sample.points, name):
-        return found
-    quantities = Quantities(space.model.layout)
-    values, true, _, errors, _ = accuracy.probe(rng, *pair, sample, quantities, _ROUNDS)
+    """The `weights` are those of the first points, and show what a correction would achieve."""
+    reference, errors = probed.reference, probed.errors
     if not (found := quantities.findings(errors, name, _CORRECT)):
-        return []
-    corrected = np.pad(weights.weights, (0, len(true) - len(weights.weights)))
-    if np.all(np.abs(accuracy.errors(values, true, corrected)) < accuracy.LIMITS):
+        vague = np.flatnonzero(probed.is_vague)
+        return _few_decide(quantities, vague[0], weights, name) if vague.size else []
+    corrected = np.pad(weights.weights, (0, len(reference.weights) - len(weights.weights)))
+    if np.all(np.abs(reference.errors(corrected)) < accuracy.LIMITS):
         return found
     (finding,) = quantities.findings(errors, name, USE_NUTS)
     text = f"The posterior has mass that the Gaussian's draws do not reach. {finding.text}"
     return [warning("long_tail", text, finding.sites, **finding.numbers)]
+
+
+def check_gaussian(
+    space: SiteTarget,
+    rng: np.random.Generator,
+    pair: tuple[Gaussian, Estimator],
+    counts: tuple[int, int],
+    name: str = "Laplace",
+) -> tuple[Sample, Weights, list[Finding]]:
+    """Draws of a Gaussian, their weights, and what is wrong with it in place of a target.
+
+    `counts` are the draws to begin with, and those that it takes to say that no correction could
+    help. They double until the verdict is clear of its noise.
+    """
+    (gaussian, estimator), (first, full) = pair, counts
+    quantities = Quantities(space.model.layout)
+    probe = accuracy.Prober(rng, gaussian, estimator, quantities)
+    sample = importance.evaluated(estimator, *gaussian.sample(rng, first))
+    while True:
+        count, weights = len(sample.points), importance.weigh(sample.log_ratios[:full])
+        if count >= full and not weights.reliable:
+            return sample, weights, check_weights(space.layout, weights, sample.points[:full], name)
+        if count >= full or weights.are_even:
+            findings = _check_probes(quantities, probed := probe(sample), weights, name)
+            is_early = count < full and any(f.code == "long_tail" for f in findings)
+            if (probed.is_clear and not is_early) or count >= _CLOSE_CALL * full:
+                return sample, weights, findings
+        sample = sample.joined(importance.evaluated(estimator, *gaussian.sample(rng, count)))
 
 
 def _undefined_among(
@@ -117,13 +148,12 @@ def _gaussian(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     estimator = target.estimator(rng)  # compiles during the search
     mode, gaussian = expansion(target, seed, init)
     estimator = within_a_turn(estimator, target.layout.centres(mode.position))
-    checked = policy.evaluations(target.density, 1.6, *_CHECK_DRAWS)
-    positions, logs = gaussian.sample(rng, max(draws, checked))
-    sample = importance.evaluated(estimator, positions[:checked], logs[:checked])
-    weights = importance.weigh(ratios := sample.log_ratios)
-    findings = mode.findings + _undefined_among(target, sample.points, np.isinf(ratios))
-    findings += check_gaussian(target, rng, (gaussian, estimator), sample, weights)
-    positions = positions[None, :draws]
+    full = policy.evaluations(target.density, 1.6, *_CHECK_DRAWS)
+    counts = min(full, importance.CHECKED), full
+    sample, weights, doubts = check_gaussian(target, rng, (gaussian, estimator), counts)
+    ratios, rest = sample.log_ratios, gaussian.sample(rng, max(draws - len(sample.points), 0))[0]
+    findings = mode.findings + _undefined_among(target, sample.points, np.isinf(ratios)) + doubts
+    positions = np.concatenate([sample.points[:draws], rest])[None]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), "laplace", seed, findings,
         positions, mode.labels, mode.source, mode, pareto_k=weights.pareto_k,
@@ -176,13 +206,7 @@ def _integrated(
 def _check_nodes(quantities: Quantities, found: hyperparameters.Integrated) -> list[Finding]:
     if found.noise.max() <= 1:
         return []
-    site, name = quantities.name(int(found.noise.max(axis=0).argmax()))
-    size = found.weights.effective_size
-    text = (
-        f"The Laplace approximation cannot be trusted: a few points decide its estimate of {name}, "
-        f"as when a tail is long ({size:.0f} of {len(found.nodes)} are effective). {USE_NUTS}"
-    )
-    return [warning("long_tail", text, [site], ess=size)]
+    return _few_decide(quantities, int(found.noise.max(axis=0).argmax()), found.weights, "Laplace")
 
 
 def _check_effects(layout: Layout, found: hyperparameters.Integrated) -> list[Finding]:
@@ -190,10 +214,10 @@ def _check_effects(layout: Layout, found: hyperparameters.Integrated) -> list[Fi
     ratios, quantities = found.log_ratios, Quantities(layout)
     if not ratios.any() or (weights := importance.weigh(ratios)).effective_size < _FEW:
         return []
-    values, true, own = quantities(found.positions), weights.weights, 1 / len(ratios)
-    errors = accuracy.errors(values, true, np.full_like(true, own))
+    reference = accuracy.Reference(quantities(found.positions), weights.weights)
+    errors = reference.errors(own := np.full(len(ratios), 1 / len(ratios)))
     # A stray draw is an error of this fit and no noise, so that of the true estimate is a bound.
-    noise = np.fmin(accuracy.noise(values, true, own), accuracy.noise(values, true))
+    noise = np.fmin(reference.noise(own), reference.noise())
     chance = np.sqrt(2 * np.log(errors.size)) * noise  # the largest that noise alone would give
     remedy = _CORRECT if weights.reliable else USE_NUTS
     return quantities.findings(np.where(np.abs(errors) > chance, errors, 0), "Laplace", remedy)

@@ -39,11 +39,12 @@ def variational(
             mode.params,
         )
     (gaussian, converged), estimator = found, within_a_turn(estimator, centres)
-    sample = importance.evaluated(estimator, *gaussian.sample(rng, max(draws, importance.CHECKED)))
-    weights, name = importance.weigh(sample.log_ratios), f"{method} variational"
+    count, name = max(draws, importance.CHECKED), f"{method} variational"
+    sample, weights, doubts = check_gaussian(
+        space, rng, (gaussian, estimator), (count, count), name
+    )
     # The Gaussian is fitted to the density itself, so a kink at the mode is no matter.
-    findings = [finding for finding in mode.findings if finding.code != "kink_mode"]
-    findings += check_gaussian(space, rng, (gaussian, estimator), sample, weights, name)
+    findings = [finding for finding in mode.findings if finding.code != "kink_mode"] + doubts
     if not converged:
         text = "The search for the best Gaussian did not converge. Run `bj.nuts(posterior)`."
         findings.append(warning("bound_not_maximised", text))

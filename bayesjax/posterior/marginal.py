@@ -254,7 +254,7 @@ class MarginalTarget(SiteTarget):
         index = np.flatnonzero(self.model.layout.coordinates_of(self.integrated))[coordinate]
         is_positive, shift = self.model.layout.kinds[index] == Kind.LOG, true @ fine
         values = np.column_stack([fine, np.exp(move[index] * fine) if is_positive else fine])
-        return shift, accuracy.errors(values, true, softmax(-((fine - shift) ** 2) / 2))
+        return shift, accuracy.Reference(values, true).errors(softmax(-((fine - shift) ** 2) / 2))
 
     def skewness(self, near: np.ndarray | None = None) -> Callable[[np.ndarray], Any]:
         """`integration.most_skewed`, which starts compiling at once."""

@@ -49,7 +49,7 @@ class Quantities:
         sizes = np.abs(errors) / LIMITS
         if not len(failed := np.flatnonzero(sizes.max(axis=1) > 1)):
             return []
-        row = failed[0]
+        row = failed[0] if failed[0] < 2 else sizes.max(axis=1).argmax()
         site, name = self.name(column := int(sizes[row].argmax()))
         error, start = errors[row, column], f"The {method} approximation"
         if row == 1:
