@@ -3,19 +3,17 @@
 from numpyro import deterministic, factor, plate, sample
 from numpyro import distributions as dist
 
-from bayesjax.api.calibrate import calibrate
-from bayesjax.api.compare import compare
-from bayesjax.api.evidence import bayes_factor, evidence
-from bayesjax.api.exact import exact
-from bayesjax.api.find_map import find_map
-from bayesjax.api.find_modes import find_modes
-from bayesjax.api.jeffreys import jeffreys
-from bayesjax.api.laplace import laplace
-from bayesjax.api.marginalize import marginalize
-from bayesjax.api.metropolis import metropolis
-from bayesjax.api.model import Model, from_log_density, model, prior_predictive
+from bayesjax.api.comparing import bayes_factor, calibrate, compare, evidence
+from bayesjax.api.fitting import exact, find_map, find_modes, laplace, metropolis, variational
+from bayesjax.api.model import (
+    Model,
+    from_log_density,
+    jeffreys,
+    marginalize,
+    model,
+    prior_predictive,
+)
 from bayesjax.api.nuts import nuts
-from bayesjax.api.variational import variational
 from bayesjax.core.findings import Finding
 from bayesjax.core.pickling import restore
 from bayesjax.frontend.datasets import shared

@@ -1,4 +1,6 @@
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 import bayesjax
@@ -78,3 +80,8 @@ def test_methods_never_ask_which_target_they_hold():
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance"
     ]
     assert calls and not [call for call in calls if "Target" in call]
+
+
+def test_importing_the_package_leaves_out_the_slow_libraries():
+    code = "import sys, bayesjax; assert not {'pandas', 'xarray', 'matplotlib'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)

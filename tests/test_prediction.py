@@ -11,9 +11,9 @@ from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 
 import bayesjax as bj
-from bayesjax import dist, prediction, sample
+from bayesjax import dist, sample
 from bayesjax.posterior.draws import at_draws
-from bayesjax.prediction import training
+from bayesjax.prediction import drawing, training
 from tests.problems import assert_moments, flat
 
 N = dist.Normal
@@ -41,7 +41,7 @@ class Draws:
 
     def predict(self, *args, sites=None, **kwargs):
         seed = np.random.SeedSequence(0)
-        return prediction.from_draws(
+        return drawing.from_draws(
             self.posterior.target().model, self.draws, (args, kwargs), seed, sites
         )
 

@@ -62,6 +62,15 @@ def test_a_result_of_another_python_takes_its_own_model_and_no_other(foreign, ke
         result.with_model(models(width=4.9)[key[0]])
 
 
+def test_a_predictor_pickles_with_its_options(fit):
+    predict = fit.predictor(seed=3, draws=20, sites=iter(["y"]))
+    stored = pickle.dumps(predict)
+    assert b"bayesjax." not in stored
+    for restored in (pickle.loads(stored), pickle.loads(stored).with_model(importable)):
+        assert restored(X[:3])["y"].shape == (1, 20, 3)
+        np.testing.assert_array_equal(restored(X[:3])["y"], predict(X[:3])["y"])
+
+
 def test_draws_of_another_python_export_and_go_on(foreign):
     fit = foreign["groups", "nuts"]
     exported = fit.to_arviz(log_likelihood=False).posterior

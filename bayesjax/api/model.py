@@ -1,4 +1,4 @@
-"""`model`, `from_log_density` and `prior_predictive`."""
+"""Make models and posteriors, change those, and draw from their priors."""
 
 from __future__ import annotations
 
@@ -12,16 +12,19 @@ import numpy as np
 import numpyro
 from numpyro.distributions import ImproperUniform, constraints
 
-from bayesjax import prediction
 from bayesjax.core.pickling import Stored
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.definition import Definition
+from bayesjax.frontend.layout import nudged
 from bayesjax.frontend.running import inside_model
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.inference.hierarchies import marginalised
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import ModelTarget
-from bayesjax.posterior.validation import target_of
+from bayesjax.posterior.validation import require_sites, target_of
+from bayesjax.prediction.drawing import from_prior
 from bayesjax.runtime import devices
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import Error, ModelError
@@ -35,8 +38,10 @@ from bayesjax.runtime.options import (
     require_mapping,
     resolve_seed,
     stream,
-)  # fmt: skip
+)
 from bayesjax.storage.parcels import Lost, Parcel, pack, require_packed, unpack
+
+_JEFFREYS = 30  # coordinates at most; every gradient differentiates the model along each of them
 
 
 class Model(Stored):
@@ -51,9 +56,8 @@ class Model(Stored):
         function = self.definition.function
         if inside_model() or isinstance(function, Lost):
             return function(*args, **kwargs)
-        return Posterior(
-            ModelTarget(BoundModel(self.definition, Arguments.snapshot(function, args, kwargs)))
-        )
+        arguments = Arguments.snapshot(function, args, kwargs)
+        return Posterior(ModelTarget(BoundModel(self.definition, arguments)))
 
     def batch(self, /, *args: Any, **kwargs: Any) -> Batch:
         """Bind many data sets, for `find_map`, `laplace` or `nuts` to fit together.
@@ -122,21 +126,18 @@ def model(
         Placement.of(placing["device"], shard == "rows", False)
     for role in require_mapping("factors", factors).values():
         require_choice("role of a factor", role, ["prior", "likelihood"])
-    options = (
-        require_flag("optimize", optimize),
-        {name: list(labels) for name, labels in require_mapping("coords", coords).items()},
-        {
-            site: [axes] if isinstance(axes, str) else list(axes)
-            for site, axes in require_mapping("dims", dims).items()
-        },
-        dict(factors or {}),
-    )
+    optimize, factors = require_flag("optimize", optimize), dict(factors or {})
+    coords = {name: list(labels) for name, labels in require_mapping("coords", coords).items()}
+    dims = {
+        site: [axes] if isinstance(axes, str) else list(axes)
+        for site, axes in require_mapping("dims", dims).items()
+    }
 
     def decorate(function: Callable[..., Any]) -> Model:
         if not callable(function):
             raise Error(f"`bj.model` takes a function, not {type(function).__name__}.")
         inner = function.definition.function if isinstance(function, Model) else function
-        return Model(Definition(inner, *options, **placing))
+        return Model(Definition(inner, optimize, coords, dims, factors, **placing))
 
     return decorate if fn is None else decorate(fn)
 
@@ -168,9 +169,8 @@ def from_log_density(fn: Callable[[Any], Any], init: Any) -> Posterior:
             raise ModelError(f"The log density has shape {np.shape(value)}. Sum it to a scalar.")
         numpyro.factor("log density", value)
 
-    return Posterior(
-        ModelTarget(BoundModel(Definition(log_density, start=start), Arguments((), {}, ())))
-    )
+    definition = Definition(log_density, start=start)
+    return Posterior(ModelTarget(BoundModel(definition, Arguments((), {}, ()))))
 
 
 @checked_names
@@ -193,4 +193,69 @@ def prior_predictive(
     """
     model = target_of(posterior).model
     random = stream(resolve_seed(seed), Stream.PREDICT)
-    return prediction.from_prior(model, require_count("draws", draws), random, sites)
+    return from_prior(model, require_count("draws", draws), random, sites)
+
+
+@checked_names
+@serial_blas
+def marginalize(posterior: Posterior, sites: Collection[str] | None = None) -> Posterior:
+    """Integrate latent sites out of a posterior by Laplace's method, as lme4 and TMB do.
+
+    Every method accepts the result, and its modes and fits hold the integrated sites again, with
+    their uncertainty. The integral is exact where those sites are Gaussian given the rest.
+
+    Args:
+        sites: By default the random effects: Normal, multivariate Normal, log-normal and random
+            walk sites whose scale is a parameter, centred or not.
+
+    Raises `ModelError` if there are none, or if they are too many to treat as dense and have no
+    structure.
+
+    Example:
+        >>> mode = bj.find_map(bj.marginalize(schools(effects, errors)))
+    """
+    target = target_of(posterior)
+    model = target.model
+    if not (names := model.effects if sites is None else require_sites(model, sites)):
+        known = ", ".join(site.name for site in model.trace.latents)
+        raise ModelError(
+            f"{model.name} has no random effects to integrate out: no Gaussian site whose "
+            f"scale is a parameter. To name others, pass `sites` from: {known}."
+        )
+    return Posterior(marginalised(target, names))
+
+
+@checked_names
+@serial_blas
+def jeffreys(posterior: Posterior, sites: Collection[str] | None = None) -> Posterior:
+    """The same posterior with Jeffreys' prior in place of the priors of `sites`, by default all.
+
+    The prior is derived from the Fisher information of the observed sites, on the supports that the
+    model declares. It is not normalised, so the result has no evidence.
+
+    Raises `ModelError` if the information of an observed site is unknown or singular.
+
+    Example:
+        >>> fit = bj.nuts(bj.jeffreys(coin([1, 0, 1])))  # Beta(2.5, 1.5)
+    """
+    target = target_of(posterior)
+    model, layout = target.model, target.layout
+    model.require_all_rows("Jeffreys' prior")
+    if target.integrated or model.trace.discretes:
+        raise ModelError(
+            "Jeffreys' prior needs a likelihood with no site integrated or summed out."
+        )
+    names = require_sites(model, model.trace.unknowns if sites is None else sites)
+    if not 0 < (size := layout.coordinates_of(names).sum()) <= _JEFFREYS:
+        raise Error(
+            f"Jeffreys' prior is for 1 to {_JEFFREYS} coordinates, and these sites have {size}."
+        )
+    result = target.with_priors("jeffreys", names)
+    priors = [term.elements for term in result.model.trace.terms if term.name in names]
+    trials = [nudged(target.centre, size) for size in (0, 0.1, 1e-9)]
+    if not any(np.isfinite(sum(map(np.sum, evaluate(priors, layout.point(x))))) for x in trials):
+        raise ModelError(
+            f"The Fisher information of {', '.join(map(repr, names))} is singular: the data do not "
+            "determine them all. Remove the redundant parameter, or name fewer `sites`."
+        )
+    return Posterior(result)

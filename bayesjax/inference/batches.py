@@ -6,6 +6,7 @@ fitted alone, which either mends them or gives the message that a single fit wou
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ from bayesjax.runtime.memory import require_memory
 from bayesjax.runtime.options import Stream, stream
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
+_CHECKS = ("max_r_hat", "min_ess", "divergences")
 _BLOCK = importance.CHECKED // 4  # points, so that draws and probes share their compiled code
 
 
@@ -55,17 +57,13 @@ class _Table:
 
     def write(self, indices: Any, values: Mapping[str, np.ndarray]) -> None:
         for name, value in values.items():
-            old = self.arrays.get(name)
-            shape = (
-                value.shape[1:] if old is None else tuple(map(max, old.shape[1:], value.shape[1:]))
-            )
-            if old is None or old.shape[1:] != shape:
-                require_memory(
-                    self.count * np.prod(shape), f"'{name}' of every data set", "Split the batch."
-                )
+            old = self.arrays.get(name, value[:0])
+            shape = tuple(map(max, old.shape[1:], value.shape[1:]))
+            if old.shape != (self.count, *shape):
+                what = f"'{name}' of every data set"
+                require_memory(self.count * np.prod(shape), what, "Split the batch.")
                 self.arrays[name] = np.full((self.count, *shape), np.nan)
-                if old is not None:
-                    self.arrays[name][tuple(map(slice, old.shape))] = old
+                self.arrays[name][tuple(map(slice, old.shape))] = old
             self.arrays[name][(indices, *map(slice, value.shape[1:]))] = value
 
 
@@ -73,6 +71,7 @@ class _Chunk(NamedTuple):
     """Data sets of one group, the last repeated if there are too few, with a random stream."""
 
     group: Group
+    indices: np.ndarray  # without the repeats
     rows: list[Any]
     rng: np.random.Generator
 
@@ -87,9 +86,8 @@ class _Chunk(NamedTuple):
         starts = [example.placed(init, hints.centre)[0]]
         starts += [] if hints.concave else dispersed(self.rng, density, hints, None)
         limits = Limits(np.int32(min(max_steps, _STEPS)), reach(density, hints.kinds))
-        return self.run(
-            Solve(jacobian), (self.rows, np.tile(starts, (len(self.rows[0]), 1, 1))), limits
-        )
+        tiled = np.tile(starts, (len(self.rows[0]), 1, 1))
+        return self.run(Solve(jacobian), (self.rows, tiled), limits)
 
     def named(self, arrays: list[np.ndarray]) -> Arrays:
         return dict(zip(self.group.example.model.trace.reported, arrays))
@@ -100,9 +98,7 @@ class _Chunk(NamedTuple):
         return self.named(self.run(_sites, (self.rows, positions, bits)))
 
 
-type Answer = tuple[
-    list[Arrays], list[Finding]
-]  # for each table its arrays, and a data set's findings
+type Answer = tuple[list[Arrays], list[Finding]]  # a data set's row of each table, and its findings
 type AtOnce = Callable[[_Chunk], tuple[np.ndarray, list[Arrays], dict[int, list[Finding]]]]
 
 
@@ -111,9 +107,10 @@ def _sites(rows: Any, template: Template) -> Any:
 
 
 def _slopes(rows: Any, template: Template) -> Any:
-    return jax.vmap(lambda own, at: jax.vmap(template.member(own).density.value_and_gradient)(at))(
-        *rows
-    )
+    def one(own: Any, positions: Any) -> Any:
+        return jax.vmap(template.member(own).density.value_and_gradient)(positions)
+
+    return jax.vmap(one)(*rows)
 
 
 def _values(rows: Any, template: Template) -> Any:
@@ -123,23 +120,19 @@ def _values(rows: Any, template: Template) -> Any:
     return jax.vmap(one)(*rows)
 
 
-def _chunks(
-    group: Group, seed: int, numbers: int, most: int
-) -> Iterator[tuple[np.ndarray, _Chunk]]:
+def _chunks(group: Group, seed: int, numbers: int) -> Iterator[_Chunk]:
     """Each holds about 30 MB on a CPU or 2 GB elsewhere, given the `numbers` of a data set's
     result."""
     placement, count = group.example.placement, len(group.indices)
     each = numbers + 20 * group.density.size * (group.density.traits.footprint + group.density.size)
-    size = min(
-        2**28 // each if placement.accelerated else min(2**22 // each, most),
-        2 ** (count - 1).bit_length(),
-    )
+    most = 2**28 // each if placement.accelerated else min(2**22 // each, 256)
+    size = min(most, 2 ** (count - 1).bit_length())
     size = -(-max(size, 1) // placement.replicas) * placement.replicas
     for start in range(0, count, size):
         chosen = np.arange(start, start + size).clip(max=count - 1)
         indices = group.indices[start : start + size]
         rng = np.random.default_rng([*stream(seed, Stream.DRAWS).generate_state(4), indices[0]])
-        yield indices, _Chunk(group, [array[chosen] for array in group.rows], rng)
+        yield _Chunk(group, indices, [array[chosen] for array in group.rows], rng)
 
 
 def _is_plain(example: SiteTarget) -> bool:
@@ -160,23 +153,16 @@ def _fit(
     tables, left = [_Table(len(batch)) for _ in range(3)], list(batch.unstacked)
     said, failures = {i: list(own) for i, own in batch.findings.items()}, dict(batch.failures)
     for group in batch.groups:
-        numbers = draws * (
-            4 * group.density.size
-            + sum(n.size for n in group.example.model.trace.reported.values())
-        )
-        require_memory(
-            len(batch) * numbers / 4,
-            "The results of the batch",
-            "Ask for fewer draws, or split it.",
-        )
+        sites = group.example.model.trace.reported.values()
+        numbers = draws * (4 * group.density.size + sum(node.size for node in sites))
+        remedy = "Ask for fewer draws, or split it."
+        require_memory(len(batch) * numbers / 4, "The results of the batch", remedy)
         if at_once is None or not _is_plain(group.example):
             left += group.indices.tolist()
             continue
-        chunks = _chunks(group, seed, numbers, 256)
-        while wave := [chunk for _, chunk in zip(range(4 * cores()), chunks)]:
-            for (indices, _), (clean, arrays, found) in zip(
-                wave, in_parallel(at_once, [c for _, c in wave])
-            ):
+        for wave in itertools.batched(_chunks(group, seed, numbers), 4 * cores()):
+            for chunk, (clean, arrays, found) in zip(wave, in_parallel(at_once, wave)):
+                indices = chunk.indices
                 kept = np.flatnonzero(clean[: len(indices)])
                 for table, own in zip(tables, arrays):
                     table.write(indices[kept], {name: array[kept] for name, array in own.items()})
@@ -184,11 +170,9 @@ def _fit(
                     said.setdefault(int(indices[row]), []).extend(found[row])
                 left += np.delete(indices, kept).tolist()
     for index in sorted(left):
+        own_seed = int(np.random.default_rng([seed, index]).integers(2**32))
         try:
-            arrays, findings = alone(
-                quiet_member(batch, index),
-                int(np.random.default_rng([seed, index]).integers(2**32)),
-            )
+            arrays, findings = alone(quiet_member(batch, index), own_seed)
         except Error as error:
             failures[index] = str(error)
             continue
@@ -232,10 +216,8 @@ def batch_map(batch: Batch, seed: int, options: Options) -> BatchMode:
 
     by_newton = options.prior and options.method in ("auto", "newton")
     fields, (params, errors, heights) = _fit(batch, seed, 2, at_once if by_newton else None, one)
-    return BatchMode(
-        **fields, method=options.method, params=params, standard_errors=errors,
-        log_density=heights[""],
-    )  # fmt: skip
+    fields |= {"params": params, "standard_errors": errors, "log_density": heights[""]}
+    return BatchMode(**fields, method=options.method)
 
 
 def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: bool) -> BatchFit:
@@ -277,81 +259,53 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
     return BatchFit(**fields, method="laplace", draws=found, checks=checks, periods=_periods(batch))
 
 
-def _checks(found: Any) -> Arrays:
-    return {
-        name: np.asarray(getattr(found, name)) for name in ("max_r_hat", "min_ess", "divergences")
-    }
-
-
-class _Checks(NamedTuple):
-    max_r_hat: np.ndarray
-    min_ess: np.ndarray
-    divergences: np.ndarray
-
-
 @np.errstate(all="ignore")
 def _sample(chunk: _Chunk, settings: Settings, init: Init) -> Any:
     found, example, chains = chunk.modes(True, init), chunk.group.example, settings.chains
     count, size = found.position.shape
     factors = np.where(found.clean[:, None, None], found.factor, np.eye(size))
-    starts = (
-        np.nan_to_num(found.position)[:, None]
-        + 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
-    )
+    offsets = 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
     placed, fixed = example.placed(init, example.centre)
-    starts = np.where(fixed, placed, starts)
+    starts = np.where(fixed, placed, np.nan_to_num(found.position)[:, None] + offsets)
     points = Point(starts, *chunk.run(_slopes, (chunk.rows, starts)))
     usable = found.clean & np.isfinite(points.log_density + points.gradient.sum(axis=2)).all(axis=1)
     if not usable.any():
         return usable, [], {}
     # A data set without sound starts runs as a copy of one that has them.
     stand_in = np.where(usable, np.arange(count), usable.argmax())
-    rows, points, factors = jax.tree.map(
-        lambda array: array[stand_in], (chunk.rows, points, factors)
-    )
-    chunk = chunk._replace(
-        rows=example.placement.put(rows) if example.placement.replicas == 1 else rows
-    )
-    own: Any = chunk.rows
+    rows, points, factors = jax.tree.map(lambda a: a[stand_in], (chunk.rows, points, factors))
+    own = example.placement.put(rows) if example.placement.replicas == 1 else rows
+    chunk = chunk._replace(rows=own)
     if has_angles := bool(example.layout.circular.any()):
         centres = example.layout.centres(found.position[stand_in])
         own, points = (own, centres), batched.confined(points, centres)
     function = batched.Advance(example.placement.accelerated, has_angles)
-    positions, _, stats, _ = batched.sample_batch(
-        chunk.rng,
-        lambda packed, factors: chunk.run(function, (packed, own, factors)),
-        points,
-        factors,
-        settings,
-    )
+
+    def advance(packed: Any, factors: Any) -> Any:
+        return chunk.run(function, (packed, own, factors))
+
+    positions, _, stats, _ = batched.sample_batch(chunk.rng, advance, points, factors, settings)
     draws = chunk.draws(positions)
-    latent = [
-        draws[site.name].reshape(count, chains, settings.draws, -1)
-        for site in example.model.trace.latents
-    ]
-    columns = np.moveaxis(np.concatenate(latent, axis=3), 0, 2).reshape(chains, settings.draws, -1)
+    sites = [draws[site.name] for site in example.model.trace.latents]
+    latent = np.concatenate([array.reshape(*array.shape[:3], -1) for array in sites], axis=3)
+    columns = np.moveaxis(latent, 0, 2).reshape(chains, settings.draws, -1)
     r_hat, bulk, tail = (array.reshape(count, -1) for array in convergence(columns))
-    checks = _Checks(
-        np.fmax.reduce(r_hat, 1),
-        np.fmin.reduce(np.fmin(bulk, tail), 1),
-        stats.diverging.sum((1, 2)),
-    )
+    worst, least = np.fmax.reduce(r_hat, 1), np.fmin.reduce(np.fmin(bulk, tail), 1)
+    checks = dict(zip(_CHECKS, (worst, least, stats.diverging.sum((1, 2)))))
     cut_short = np.mean(stats.n_steps == 2**settings.max_depth - 1, axis=(1, 2))
     healthy, mixed = diagnostics.screen(checks, stats.energy, cut_short, r_hat.shape[1])
-    text = (
-        "The draws are too few for their checks (R-hat {r_hat:.3f}; ESS {ess:.0f}). Ask for more."
-    )
     findings = {}
     for row in np.flatnonzero(~mixed):
-        numbers = {"r_hat": checks.max_r_hat[row], "ess": checks.min_ess[row]}
-        findings[row] = [warning("too_few_draws", text.format(**numbers), (), **numbers)]
-    return usable & healthy, [draws, _checks(checks)], findings
+        figures = f"R-hat {worst[row]:.3f}; ESS {least[row]:.0f}"
+        text = f"The draws are too few for their checks ({figures}). Ask for more."
+        findings[row] = [warning("too_few_draws", text, r_hat=worst[row], ess=least[row])]
+    return usable & healthy, [draws, checks], findings
 
 
 def batch_nuts(batch: Batch, seed: int, settings: Settings, init: Init) -> BatchFit:
     def one(target: SiteTarget, seed: int) -> Answer:
         fit = nuts(target, seed, settings, init, progress=False)
-        return [fit.draws, _checks(fit.diagnostics)], fit.findings
+        return [fit.draws, {name: getattr(fit.diagnostics, name) for name in _CHECKS}], fit.findings
 
     at_once = partial(_sample, settings=settings, init=init)
     fields, (draws, checks, _) = _fit(batch, seed, settings.chains * settings.draws, at_once, one)

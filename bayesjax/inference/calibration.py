@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpyro import handlers
 
-from bayesjax import prediction
 from bayesjax.frontend.datasets import shared
 from bayesjax.inference.batches import batch_laplace, batch_nuts
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.posterior.batch import Batch
 from bayesjax.posterior.target import Target
+from bayesjax.prediction.drawing import from_prior
 from bayesjax.results.calibration import RANKS, Calibration
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.options import Stream, stream
@@ -29,7 +29,7 @@ def calibrate(target: Target, seed: int, method: str, count: int) -> Calibration
             "Calibration simulates the observed sites of a whole model, so it needs some, and no "
             "`factor`. Bind the model to any observations of the right shape."
         )
-    truth = prediction.from_prior(model, count, stream(seed, Stream.PREDICT), observed + latent)
+    truth = from_prior(model, count, stream(seed, Stream.PREDICT), observed + latent)
     function = model.definition.function
 
     def simulated(observations: Any, args: Any, kwargs: Any) -> None:
@@ -52,8 +52,7 @@ def calibrate(target: Target, seed: int, method: str, count: int) -> Calibration
     for name in latent:
         draws = fits.draws[name].reshape(count, -1, *truth[name].shape[2:])
         spaced = draws[:, np.linspace(0, draws.shape[1] - 1, RANKS - 1).astype(int)]
-        below, equal = (
-            compare(spaced, truth[name][0][:, None]).sum(axis=1) for compare in (np.less, np.equal)
-        )
+        value = truth[name][0][:, None]
+        below, equal = np.sum(spaced < value, axis=1), np.sum(spaced == value, axis=1)
         ranks[name] = (below + rng.integers(equal + 1))[fitted]  # A constant ties with every draw.
     return Calibration(ranks, fits.status, fits.messages, method, seed, fits.labels)

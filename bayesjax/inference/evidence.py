@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesjax import prediction
 from bayesjax.approximate import nested
 from bayesjax.approximate.normaliser import Estimate, by_bridge, by_importance
 from bayesjax.core import policy
 from bayesjax.core.findings import warning, warnings_in
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
-from bayesjax.inference.exact import solve
 from bayesjax.inference.modes import FoundModes, all_modes
 from bayesjax.inference.multimodality import REAL_MASS
 from bayesjax.inference.nuts import nuts, resumed
@@ -25,6 +23,7 @@ from bayesjax.inference.variational import variational
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import Verdict, log_densities
 from bayesjax.posterior.target import ModelTarget, SiteTarget
+from bayesjax.prediction.drawing import from_prior
 from bayesjax.results.convergence import ess_mean
 from bayesjax.results.evidence import Evidence
 from bayesjax.results.fit import Fit
@@ -49,7 +48,7 @@ class _Methods:
         return all_modes(self.target, self.seed)
 
     def exact(self) -> Estimate:
-        value = solve(self.target.model)[0]
+        value = self.target.model.solve()[0]
         return Estimate(value, 1e-12 * (1000 + abs(value)))  # rounding
 
     def importance(self) -> Estimate:
@@ -100,7 +99,7 @@ class _Methods:
         prior, likelihood = whole.compilation.apart()
         for count in (needed, 10 * needed, 100 * needed):
             sites = [site.name for site in whole.trace.latents]
-            draws = prediction.from_prior(whole, count, stream(self.seed, Stream.PREDICT), sites)
+            draws = from_prior(whole, count, stream(self.seed, Stream.PREDICT), sites)
             starts = whole.positions_of(draws)[0]
             # Points with no likelihood are a plateau, which only counting can measure.
             alive = np.isfinite(log_densities(likelihood, starts) + starts.sum(axis=1))

@@ -70,9 +70,8 @@ class Template:
 
     def member(self, own: Sequence[Any], jacobian: bool = True) -> Member:
         given = iter(own)
-        member = jax.tree.unflatten(
-            self.treedef, [next(given) if x is None else x for x in self.leaves]
-        )
+        leaves = [next(given) if leaf is None else leaf for leaf in self.leaves]
+        member = jax.tree.unflatten(self.treedef, leaves)
         return member._replace(density=member.density.configured(jacobian=jacobian))
 
 
@@ -90,14 +89,13 @@ def _member(
     compilation: Compilation, density: Density, data: Sequence[Node], finish: Any = None
 ) -> Member:
     bits, variables = variable((2,), np.uint32), [*compilation.trace.variables, *data]
-    sites = [compilation.reported(given) for given in (None, bits)]
-    nodes = [[finish(*item) if finish else item[1] for item in own.items()] for own in sites]
-    placement = compilation.placement
-    return Member(
-        density,
-        close(nodes[0], variables, placement),
-        close(nodes[1], [bits, *variables], placement),
-    )
+
+    def sites(bits: Node | None, inputs: list[Node]) -> Closure:
+        reported = compilation.reported(bits).items()
+        nodes = [finish(name, node) if finish else node for name, node in reported]
+        return close(nodes, inputs, compilation.placement)
+
+    return Member(density, sites(None, variables), sites(bits, [bits, *variables]))
 
 
 def _masked(setting: tuple[tuple[int, ...], int, float], array: Any, length: Any) -> Any:
@@ -143,11 +141,8 @@ def _outputs(trace: Trace) -> list[Node]:
 
 def _require_same_sites(trace: Trace, other: Trace) -> None:
     def sites(own: Trace) -> Any:
-        unknowns = [
-            *(s.position.shape for s in own.latents),
-            *(s.value.shape for s in own.discretes),
-        ]
-        return unknowns, [term.name for term in own.terms], list(own.reported)
+        shapes = [s.position.shape for s in own.latents] + [s.value.shape for s in own.discretes]
+        return shapes, [term.name for term in own.terms], list(own.reported)
 
     if sites(trace) != sites(other):
         raise ModelError("The sites depend on the data set.")
@@ -230,10 +225,7 @@ class Batch:
         trace = shortest.model.rebind(arguments)
         padding = _Padding(shortest.model.trace, length, int(data[length].max()))
         masked = padding.masked(trace)
-        point, outputs = (
-            _point(trace, shortest.model.trace, nudged(shortest.centre)),
-            _outputs(masked),
-        )
+        point, outputs = _point(trace, padding.shortest, nudged(shortest.centre)), _outputs(masked)
         if may_overflow(outputs, {n: largest(a) for n, a in data.items() if a.dtype.kind in "iu"}):
             raise ModelError("Only the data sets themselves can show whether integers overflow.")
 
@@ -279,15 +271,11 @@ class Batch:
         tests = [holds(condition) for term in trace.terms for condition in term.conditions]
         lookups = varying_indices(_outputs(trace))
         tests += [apply(_in_range, index, np.int64(size)) for index, size in lookups]
-        own = [
-            t
-            for t in tests
-            if t.varies and all(n in data for n in varying([t]) if n.op == "variable")
-        ]
+        tests = [test for test in tests if test.varies]
+        own = [t for t in tests if all(n in data for n in varying([t]) if n.op == "variable")]
         finite = [np.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data.values()]
-        flags = at_draws(
-            {"": apply(_all, own)}, {n: a[None] for n, a in data.items()}, "Split the batch."
-        )
+        given = {node: array[None] for node, array in data.items()}
+        flags = at_draws({"": apply(_all, own)}, given, "Split the batch.")
         return np.all(finite, axis=0) & flags[""][0]
 
     def _concrete(self, indices: np.ndarray) -> None:
@@ -296,14 +284,9 @@ class Batch:
         for index in map(int, indices):
             with self._noting(index):
                 target = self._target(index)
-                leaves, treedef = jax.tree.flatten(
-                    _member(target.model.compilation, target.density, ())
-                )
-                key = (
-                    treedef,
-                    tuple(target.model.trace.reported),
-                    *((a.shape, a.dtype) for a in leaves),
-                )
+                model = target.model
+                leaves, treedef = jax.tree.flatten(_member(model.compilation, target.density, ()))
+                key = treedef, tuple(model.trace.reported), *((a.shape, a.dtype) for a in leaves)
                 found.setdefault(key, []).append((index, list(map(np.asarray, leaves))))
                 examples.setdefault(key, target)
         for key, members in found.items():
@@ -313,19 +296,10 @@ class Batch:
             if all(same):
                 self.unstacked += own
                 continue
-            shared = examples[key].placement.put(
-                [c[0] if flag else None for c, flag in zip(columns, same)]
-            )
+            example, shared = examples[key], [c[0] if s else None for c, s in zip(columns, same)]
+            template = Template(example.placement.put(shared), key[0])
             rows = [np.stack(column) for column, flag in zip(columns, same) if not flag]
-            self.groups.append(
-                Group(
-                    np.array(own),
-                    rows,
-                    Template(shared, key[0]),
-                    examples[key],
-                    examples[key].density,
-                )
-            )
+            self.groups.append(Group(np.array(own), rows, template, example, example.density))
 
 
 def quiet_member(batch: Batch, index: int) -> ModelTarget:
@@ -360,10 +334,8 @@ def _ignores_padding(
     for node in ragged:
         array, own = data[node], np.arange(node.shape[0]) < lengths[:, None]
         own = own.reshape(own.shape + (1,) * (node.ndim - 1))
-        other = np.nan if array.dtype.kind == "f" else ~array
-        given[node] = np.stack(
-            [np.where(own, array, x) for x in (array, np.zeros_like(array), other)]
-        )
+        fillings = array, np.zeros_like(array), np.nan if array.dtype.kind == "f" else ~array
+        given[node] = np.stack([np.where(own, array, filling) for filling in fillings])
     totals = at_draws({"": apply(_total, outputs)}, given, "Split the batch.")[""]
     return np.isclose(totals, totals[0], 1e-12, 0).all(axis=(0, 2))
 
@@ -389,7 +361,6 @@ def _require_equal(
             filled = np.full(found.shape, np.nan)
             filled[tuple(map(slice, expected.shape))] = expected
             expected = filled
-        if found.shape != expected.shape or not np.allclose(
-            found, expected, 1e-11, 1e-11, equal_nan=True
-        ):
+        fits = found.shape == expected.shape
+        if not (fits and np.allclose(found, expected, 1e-11, 1e-11, equal_nan=True)):
             raise ModelError("Padding or abstract data change the model.")

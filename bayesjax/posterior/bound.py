@@ -13,6 +13,9 @@ import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.priors import require_normalised, with_jeffreys, without_priors
+from bayesjax.conjugacy.enumeration import enumerate_states
+from bayesjax.conjugacy.reading import Law
+from bayesjax.conjugacy.solution import Solution
 from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding, warning
 from bayesjax.frontend.arguments import Arguments
@@ -28,7 +31,7 @@ from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.draws import at_draws, random_bits
 from bayesjax.runtime.devices import Placement
-from bayesjax.runtime.errors import ModelError
+from bayesjax.runtime.errors import DataError, ModelError
 from bayesjax.runtime.execution import serial_blas
 from bayesjax.runtime.memory import require_memory
 from bayesjax.storage import fingerprints, records
@@ -106,13 +109,15 @@ class BoundModel:
             if term.value is not None and not term.value.varies
         }
 
+    def mask(self, site: str) -> np.ndarray | None:
+        """The mask of a site, if it has one that depends only on the data."""
+        mask = next((term.mask for term in self.trace.terms if term.name == site), None)
+        return None if mask is None or mask.varies else value_of(mask)
+
     def unmasked(self, site: str) -> np.ndarray | None:
         """The observations of a site, with NaN for those that a mask leaves out."""
-        values = self.observed.get(site)
-        mask = next((term.mask for term in self.trace.terms if term.name == site), None)
-        if values is None or mask is None or mask.varies:
-            return values
-        return np.where(value_of(mask), values, np.nan)
+        values, mask = self.observed.get(site), self.mask(site)
+        return values if values is None or mask is None else np.where(mask, values, np.nan)
 
     @cached_property
     def span(self) -> float:
@@ -171,6 +176,18 @@ class BoundModel:
         given = {node: draws[name] for name, node in values.items()}
         pieces = at_draws(nodes, given, "Ask for fewer draws.").values()
         return np.dstack([piece.reshape(*piece.shape[:2], -1) for piece in pieces])
+
+    def solve(self) -> tuple[float, dict[str, Law], Solution | None]:
+        """The exact log evidence and marginal laws, or a `ModelError` that says why not."""
+        self.require_priors()
+        self.require_all_rows("An exact answer")
+        if self.trace.latents or not self.trace.discretes:
+            solution = Solution(self.trace)
+            return solution.log_evidence, solution.laws, solution
+        log_evidence, laws = enumerate_states(self.trace, self.layout.trial_points(np.zeros(0)))
+        if not log_evidence > -np.inf:
+            raise DataError("The observations are impossible in every state of the latent sites.")
+        return log_evidence, laws, None
 
     @serial_blas
     def record(self, positions: np.ndarray) -> records.Record:

@@ -34,16 +34,12 @@ def at_draws(
         largest = max(computed, key=lambda name: computed[name].size)
         needed = count * sum(node.size for node in nodes)
         require_memory(needed, f"Storing {count:,} draws of '{largest}'", remedy)
-        footprint = max(node.size for node in [*nodes, *varying(nodes)])
-        size = int(
-            np.clip(_BATCH_ELEMENTS // max(footprint, 1), 1, _MOST_ROWS if count > 500 else 500)
-        )
+        footprint = max(1, *(node.size for node in [*nodes, *varying(nodes)]))
+        size = int(np.clip(_BATCH_ELEMENTS // footprint, 1, _MOST_ROWS if count > 500 else 500))
         rows = [array.reshape(count, *node.shape) for node, array in draws.items()]
         arrays = in_batches(_vectorised, rows, size, close(nodes, list(draws)), large=True)
         results = {name: a.reshape(shape + a.shape[1:]) for name, a in zip(computed, arrays)}
-    return {
-        name: results[name] if name in results else draws[node] for name, node in outputs.items()
-    }
+    return {name: results[name] if name in results else draws[n] for name, n in outputs.items()}
 
 
 def random_bits(seed: np.random.SeedSequence, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,3 @@ rests on experiments: `changes` lays out training rows and new rows together, `p
 model on each layout at two draws, and `planning` and `new_rows` compare the results to find a
 simulation that leaves the training rows as they were fitted. `drawing` then runs that one.
 """
-
-from bayesjax.prediction.drawing import Draws, from_draws, from_prior, in_closed_form, select
-
-__all__ = ["Draws", "from_draws", "from_prior", "in_closed_form", "select"]

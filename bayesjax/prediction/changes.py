@@ -56,20 +56,14 @@ class Change:
         self.responses = training.responses - set(read)
         self.training, self.arguments = training, arguments
         self.new = tables.leaves(arguments)
-        self.old = {
-            n: training.leaf_like(n, v) for n, v in self.new.items() if n in training.leaves
-        }
+        shared = [name for name in self.new if name in training.leaves]
+        self.old = {name: training.leaf_like(name, self.new[name]) for name in shared}
         self._shapes = self._spans()
         self.spans = self._replaced()
         self.axes = {name: axes for name in self._shapes if (axes := self._row_axes(name))}
         self._check_rows()
-        resized = {n for n, own in self._shapes.items() if any(a != b for a, b in own)}
-        self.extended = [
-            name
-            for name in self._shapes
-            if name in resized - self.axes.keys()
-            if name in self.responses or self._extends(name)
-        ]
+        grown = [n for n in self._shapes if n not in self.axes and self._resized(n)]
+        self.extended = [name for name in grown if name in self.responses or self._extends(name)]
         others = self._shapes.keys() - {*self.axes, *self.extended, *self.responses}
         self.tables = [name for name in self._shapes if name in others and not self._extends(name)]
         integers = {
@@ -80,13 +74,14 @@ class Change:
         self.counts = {name: span for name, span in integers.items() if span in self.spans}
         if self.counts and self.has_same_length():
             self._check_counts()
-        self.integers = {
-            name: span
-            for name, span in integers.items()
-            if span[0] != span[1] and name not in self.counts
-        }
+        changed = {name: span for name, span in integers.items() if span[0] != span[1]}
+        self.integers = {name: span for name, span in changed.items() if name not in self.counts}
         self.added: list[str] = []
         self._add_arrays()
+
+    def _resized(self, *names: str) -> list[Span]:
+        """The axes of these arrays whose lengths have changed."""
+        return [(old, new) for name in names for old, new in self._shapes[name] if old != new]
 
     def _runs_on_all_rows(self) -> bool:
         try:
@@ -99,8 +94,7 @@ class Change:
     def _add_arrays(self) -> None:
         """An array for each new row, such as an offset that the fit went without, lends its values
         to the training rows. One that suits any number of rows is a setting."""
-        extensions = [(a, b) for name in self.extended for a, b in self._shapes[name] if a != b]
-        counts = {now: old for old, now in [*extensions, *self.spans]}
+        counts = {now: old for old, now in [*self._resized(*self.extended), *self.spans]}
         shapes = {
             name: shape
             for name, leaf in self.new.items()
@@ -192,14 +186,13 @@ class Change:
         covered = {span for name in inputs for span in self._shapes[name]}
         for name in (name for name in changed if name not in inputs):
             spans, is_filler = self._shapes[name], tables.is_constant(self.new[name])
-            if any(a != b for a, b in spans) or not (is_filler or found.intersection(spans)):
+            if self._resized(name) or not (is_filler or found.intersection(spans)):
                 found.update(self._row_spans(name, covered))
         return found
 
     def _row_spans(self, name: str, excluded: Collection[Span]) -> list[Span]:
         """The axes along which a changed array has other rows: those resized, or else the first."""
-        spans = self._shapes[name]
-        resized = [span for span in spans if span[0] != span[1]]
+        spans, resized = self._shapes[name], self._resized(name)
         if not resized and len(spans) > 1 and tables.has_equal_rows(self.old[name]):
             spans = spans[1:]  # Times that all subjects share do not tell the subjects apart.
         candidates = [span for span in resized or spans if span not in excluded]
@@ -210,10 +203,7 @@ class Change:
     def changed_responses(self) -> list[str]:
         """The responses that have other values, although the rows are the training rows."""
         leaves = [name for name in self._shapes if name not in (*self.axes, *self.extended)]
-        old, new = (
-            {c: column for name in leaves for c, column in tables.columns(name, own[name]).items()}
-            for own in (self.old, self.new)
-        )
+        old, new = (tables.all_columns({n: own[n] for n in leaves}) for own in (self.old, self.new))
         shared = self.responses & old.keys() & new.keys()
         return [name for name in shared if not tables.equal(old[name], new[name])]
 
@@ -235,15 +225,16 @@ class Change:
     @property
     def is_padded(self) -> bool:
         """Whether a matrix has gained columns as well as other rows."""
-        return any(self._is_wider(name) for name in self.axes.keys() - self.responses)
+        return not self.spans.issuperset(self._resized(*self.axes.keys() - self.responses))
 
-    def _is_wider(self, name: str) -> bool:
-        return any(a != b for a, b in self._shapes[name] if (a, b) not in self.spans)
+    @property
+    def fitted_lengths(self) -> set[int]:
+        """The training lengths of the axes that have other rows."""
+        return {old for old, _ in self.spans}
 
     def row_lengths(self) -> set[int]:
-        """The training lengths of the axes that have other rows, or more."""
-        spans = [span for name in self.extended for span in self._shapes[name]]
-        return {old for old, _ in self.spans} | {old for old, new in spans if old != new}
+        """Those, and of the axes that have more rows."""
+        return self.fitted_lengths | {old for old, _ in self._resized(*self.extended)}
 
     def resized_lengths(self) -> set[int]:
         """Those, and the training values of changed integers that may count rows."""
@@ -253,10 +244,6 @@ class Change:
     def has_axis(self, lengths: Collection[int]) -> bool:
         """Whether some array now has an axis that had one of these lengths at the fit."""
         return any(old in lengths for spans in self._shapes.values() for old, _ in spans)
-
-    def is_by_row(self, site: str) -> bool:
-        """Whether a latent site has an axis as long as the observations."""
-        return not self.training.lengths.isdisjoint(self.training.points[0][site].shape)
 
     def is_by_group(self, name: str) -> bool:
         """Whether a table has an entry for each element of a latent site, or value of an index."""
@@ -277,17 +264,13 @@ class Change:
     def completed_tables(self) -> Named:
         """The tables of groups that are too short for the training rows, each followed by the
         training entries that it lacks."""
-        lengths = {name: self._shapes[name][0] for name in self.tables if self.spans}
-        sizes = {size for value in self.training.points[0].values() for size in value.shape}
-        return {
-            name: tables.join(
-                [self.new[name], tables.take(self.old[name], {0: slice(now, None)})],
-                [0],
-                self.new[name],
-            )
-            for name, (old, now) in lengths.items()
-            if now < old and old not in sizes and self.is_by_group(name)
-        }
+        found = {}
+        for name in self.tables if self.spans else ():
+            (old, now), table = self._shapes[name][0], self.new[name]
+            if now < old and old not in self.training.latent_lengths and self.is_by_group(name):
+                rest = tables.take(self.old[name], {0: slice(now, None)})
+                found[name] = tables.join([table, rest], [0], table)
+        return found
 
     def is_length(self, name: str) -> bool:
         """Whether an integer has changed as the length of an extended array has."""
@@ -295,11 +278,9 @@ class Change:
 
     def _row_inputs(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The columns along the rows that are not responses, at the fit and now."""
-        for name, axes in self.axes.items():
-            for pair in (
-                self._inputs(name, {}) if name not in (*self.responses, *self.added) else ()
-            ):
-                old, new = (np.moveaxis(tables.values(own), min(axes), 0) for own in pair)
+        for name in (name for name in self.axes if name not in (*self.responses, *self.added)):
+            for pair in self._inputs(name, {}):
+                old, new = (np.moveaxis(tables.values(a), min(self.axes[name]), 0) for a in pair)
                 yield from zip(old.reshape(len(old), -1).T, new.reshape(len(new), -1).T)
 
     def has_same_length(self) -> bool:
@@ -332,16 +313,12 @@ class Change:
 
     def has_other_flags(self) -> bool:
         """Whether the new rows have gaps elsewhere, or other integers, flags or labels."""
-        return not all(
-            tables.equal(old != old, new != new)
-            if old.dtype.kind == "f"
-            else tables.equal(old, new)
-            for old, new in self._row_inputs()
-        )
+        pairs = ((a != a, b != b) if a.dtype.kind == "f" else (a, b) for a, b in self._row_inputs())
+        return not all(tables.equal(*pair) for pair in pairs)
 
     def _laid_out(self, name: str, layout: Sequence[Rows]) -> Any:
         old, new, axes = self.old[name], self.new[name], self.axes[name]
-        if len(layout) == 1 and layout[0] is OLD and not self._is_wider(name):
+        if len(layout) == 1 and layout[0] is OLD and self.spans.issuperset(self._resized(name)):
             return old
         if tables.are_frames(old, new):
             new = tables.select(new, tables.column_names(old))

@@ -14,20 +14,11 @@ from bayesjax.graph.evaluate import value_of
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.draws import at_draws, random_bits
 from bayesjax.prediction.planning import Call, plan
-from bayesjax.runtime.errors import DataError, Error, ModelError, suggestion
+from bayesjax.runtime.errors import DataError, Error, ModelError
 from bayesjax.runtime.memory import require_memory
-from bayesjax.runtime.options import require_names
+from bayesjax.runtime.options import select
 
 type Draws = dict[str, np.ndarray]
-
-
-def select[T](values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
-    """The entries that the user's `sites` option names."""
-    names = values if sites is None else require_names("sites", sites)
-    for name in names:
-        if name not in values:
-            raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
-    return {name: values[name] for name in names}
 
 
 def _run(
@@ -92,7 +83,6 @@ def from_draws(
     sites: Collection[str] | None,
 ) -> Draws:
     """The observed and deterministic sites, for the arguments in `call` or the training data."""
-    sites = None if sites is None else require_names("sites", sites)
     simulation = plan(model, draws, call, sites).simulation
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
     shape = draws[model.trace.unknowns[0]].shape[:2]

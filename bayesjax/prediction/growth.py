@@ -58,13 +58,9 @@ class Comparison:
         simulation = with_training_statistics(before.simulation, after.simulation, names, align)
         return Probe(simulation, after.points)
 
-    def grown(self, probe: Probe) -> list[str]:
-        """The latent sites that have gained elements."""
-        return [name for name in probe.simulation.given if probe.sites[name].kind == "drawn"]
-
     def refusal(self, name: str, cause: str, probe: Probe) -> DataError:
         """The error for a site whose training rows move when `cause` changes."""
-        grown = [own for own in self.grown(probe) if not probe.sites[own].in_loop]
+        grown = [own for own in probe.grown if not probe.sites[own].in_loop]
         if grown:
             why = (
                 f"The model ties the elements of '{grown[0]}' together, as a mean, a softmax or a "
@@ -149,14 +145,13 @@ class Comparison:
         if all(after.sites[name].kind == "deterministic" for name in resized):  # a finer grid, say
             names = [name for name in names if name not in resized]
         ends = [leading, trailing] if after.simulation.has_reversed_scan else [leading]
-        moved = differing(before.values(names), after.values(names), *ends)
-        if not moved:
-            self.check_factors(after, self.grown(after), (Role.PRIOR, Role.UNLABELLED))
-            return Plan(after.simulation)
+        lost = moved = differing(before.values(names), after.values(names), *ends)
+        probe = after
         # A site that only sums over the rows has no training value to go back to.
-        if restore and (self.grown(after) or set(moved) <= set(resized)):
-            restored = self.restored(before, after, leading)
-            if not differing(before.values(names), restored.values(names), *ends):
-                self.check_factors(restored, self.grown(after), (Role.PRIOR, Role.UNLABELLED))
-                return Plan(restored.simulation, FROM_ALL_ROWS)
-        raise self.refusal(moved[0], cause, after)
+        if moved and restore and (after.grown or set(moved) <= set(resized)):
+            probe = self.restored(before, after, leading)
+            lost = differing(before.values(names), probe.values(names), *ends)
+        if lost:
+            raise self.refusal(moved[0], cause, after)
+        self.check_factors(probe, after.grown, (Role.PRIOR, Role.UNLABELLED))
+        return Plan(probe.simulation, FROM_ALL_ROWS if moved else "")

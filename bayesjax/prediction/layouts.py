@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from bayesjax.frontend.simulation import Simulation
@@ -17,14 +17,14 @@ from bayesjax.prediction.growth import Comparison, Plan
 from bayesjax.prediction.probes import (
     Alignment,
     Probe,
-    Subset,
     Values,
     close,
     differing,
     leading,
+    subset,
     trailing,
 )
-from bayesjax.prediction.training import stem
+from bayesjax.prediction.training import remembered, stem
 from bayesjax.runtime.errors import DataError
 
 _MANY = 500  # training rows, past which a sample of them is tried first
@@ -78,7 +78,6 @@ class Layouts:
         self.latents = [name for name in self.training.points[0] if name in settled.sites]
         self.local: list[str] = []
         self.error: Exception | None = None
-        self._alone: dict[frozenset[str], Probe | Exception] = {}
 
     def probe(self, *layout: Rows, **known: Any) -> Probe | None:
         """The model on these rows; None if it fails."""
@@ -88,21 +87,19 @@ class Layouts:
             self.error = error
             return None
 
+    @remembered
+    def _alone(self, redrawn: frozenset[str]) -> Probe | Exception:
+        try:
+            return self.training.probe(self.change.arguments, redrawn=redrawn, observed={})
+        except Exception as error:  # It may lack some of the groups, or a statistic.
+            return error
+
     def alone(self, redrawn: Collection[str] = ()) -> Probe | None:
         """The model on the arguments as they were given; None if it fails."""
-        if (key := frozenset(redrawn)) not in self._alone:
-            try:
-                self._alone[key] = self.training.probe(
-                    self.change.arguments, redrawn=redrawn, observed={}
-                )
-            except Exception as error:  # It may lack some of the groups, or a statistic.
-                self._alone[key] = error
-        found = self._alone[key]
-        return found if isinstance(found, Probe) else None
+        return found if isinstance(found := self._alone(frozenset(redrawn)), Probe) else None
 
     def require_alone(self, redrawn: Collection[str] = ()) -> Probe:
-        self.alone(redrawn)
-        if isinstance(found := self._alone[frozenset(redrawn)], Exception):
+        if isinstance(found := self._alone(frozenset(redrawn)), Exception):
             raise found
         return found
 
@@ -123,7 +120,7 @@ class Layouts:
             for levels in (False, True):
                 rows = self.training.sample(count, levels)
                 if size < (size := len(rows)) < count / 2:
-                    yield Rows(False, rows), Subset(rows, count)
+                    yield Rows(False, rows), partial(subset, rows, count)
         yield OLD, leading
 
     def _find_local(self, old: Rows) -> list[str]:
@@ -166,7 +163,7 @@ class Layouts:
     def moved(self, joined: Probe, align: Alignment, local: Collection[str]) -> list[str]:
         """The sites whose training rows are not as they were fitted."""
         names = self.comparison.sites(self.settled, joined)
-        count = min(count for count, _ in self.change.spans)
+        count = min(self.change.fitted_lengths)
         before = self.settled.before_forecast(self.settled.values(names, local), count)
         ends = [align, *[trailing] * (joined.simulation.has_reversed_scan and align is leading)]
         return differing(before, joined.values(names, local), *ends)
@@ -186,7 +183,6 @@ class Layouts:
     def _check_other_units(self) -> None:
         """Refuse rows that differ from the training rows only in how they are measured, as by a
         number of trials or a standard error. They may as well be the fitted units as new ones."""
-        states = {site.name for site in self.training.trace.discretes}
         before, after = self.settled, self.require_alone(self.local)
         names = [name for name in self.training.observed if name in after.sites]
         old, new = (self.values(probe, names) for probe in (before, after))
@@ -197,7 +193,7 @@ class Layouts:
             if first.shape != second.shape or not close(first, second)
         ]
         if changed and not any(node.varies for node in changed):
-            for name in (name for name in self.local if name not in states):
+            for name in (name for name in self.local if name not in self.training.discretes):
                 raise DataError(
                     f"Site '{name}' has a value for each row, and the new {self.change.names} does "
                     "not say whether these are the fitted units or as many new ones. For the "
@@ -212,13 +208,13 @@ class Layouts:
         if redrawn is None:
             redrawn = self.local
             if redrawn and self.is_same_units:
-                counts = {count for count, _ in self.change.spans}
-                partial = [n for n in redrawn if counts.isdisjoint(self.settled.shapes[n])]
-                redrawn = partial if partial and self.change.has_other_flags() else []
+                counts = self.change.fitted_lengths
+                sparse = [n for n in redrawn if counts.isdisjoint(self.settled.shapes[n])]
+                redrawn = sparse if sparse and self.change.has_other_flags() else []
             elif redrawn and self.change.has_same_length():
                 self._check_other_units()
         alone = self.require_alone(redrawn)
-        self.comparison.check_factors(alone, redrawn + self.comparison.grown(alone), [Role.PRIOR])
+        self.comparison.check_factors(alone, redrawn + alone.grown, [Role.PRIOR])
         reason = f"Site '{redrawn[0]}' has a value for each row" if redrawn else ""
         return Plan(alone.simulation, reason)
 

@@ -31,9 +31,8 @@ def plan_new_rows(layouts: Layouts) -> Plan:
     for old, align in layouts.samples():
         if (joined := layouts.joined(old)) is None:
             continue
-        if not any(
-            layouts.has_grown(n, joined) for n in comparison.outputs(layouts.settled, joined)
-        ):
+        outputs = comparison.outputs(layouts.settled, joined)
+        if not any(layouts.has_grown(name, joined) for name in outputs):
             if old is not OLD:
                 continue
             if joined.simulation.outputs.keys() - layouts.settled.sites.keys():
@@ -58,9 +57,8 @@ def _plan_joined(layouts: Layouts, joined: Probe, old: Rows, align: Alignment) -
     comparison, probe = layouts.comparison, joined
     lost = moved = layouts.moved(joined, align, layouts.local)
     # An observed site that only sums over the rows has no training value to go back to.
-    if moved and all(
-        layouts.has_grown(n, joined) for n in layouts.training.observed.keys() & moved
-    ):
+    observed = layouts.training.observed.keys() & moved
+    if moved and all(layouts.has_grown(name, joined) for name in observed):
         probe = comparison.restored(layouts.settled, joined, align)
         lost = layouts.moved(probe, align, layouts.local)
     if not lost and not layouts.has_local_series:
@@ -118,12 +116,10 @@ def _is_rearranged(layouts: Layouts, joined: Probe) -> bool:
     """Whether the model only sorts or stacks its rows, so that `joined` holds the values of the
     training rows and of the new rows alone, in another order. Quantile groups do that too, but not
     for many copies of one row."""
-    count, row = max(count for count, _ in layouts.change.spans), Rows(True, slice(1))
-    alone, one, copies = (
-        layouts.alone(layouts.local),
-        layouts.probe(row, redrawn=layouts.local, observed={}),
-        layouts.probe(OLD, Rows(True, np.zeros(count, int)), redrawn=layouts.local),
-    )
+    count, row = max(layouts.change.fitted_lengths), Rows(True, slice(1))
+    alone = layouts.alone(layouts.local)
+    one = layouts.probe(row, redrawn=layouts.local, observed={})
+    copies = layouts.probe(OLD, Rows(True, np.zeros(count, int)), redrawn=layouts.local)
     if layouts.has_local_series or not (alone and one and copies):
         return False
     names = [n for n in layouts.comparison.sites(layouts.settled, joined) if n in alone.sites]
@@ -148,7 +144,7 @@ def _is_rearranged(layouts: Layouts, joined: Probe) -> bool:
 def _plan_unjoined(layouts: Layouts) -> Plan:
     """The plan for a model that cannot run on more rows than it was fitted to."""
     change, cause = layouts.change, layouts.error
-    count = max(count for count, _ in change.spans)
+    count = max(change.fitted_lengths)
     layouts.require_alone(layouts.local)
     first_two = Rows(False, slice(2))
     if change.has_same_length() and not layouts.probe(first_two, latents={}):

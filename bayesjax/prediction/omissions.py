@@ -14,7 +14,7 @@ from bayesjax.prediction import tables
 from bayesjax.prediction.changes import Change
 from bayesjax.prediction.probes import broadcast, differing
 from bayesjax.prediction.tables import Named
-from bayesjax.prediction.training import Training
+from bayesjax.prediction.training import Training, remembered
 from bayesjax.runtime.errors import DataError
 
 
@@ -42,14 +42,15 @@ def _restored(old: Any, new: Any, names: Collection[str], parent: str = "") -> A
 
 def _without(training: Training, old: Any, names: Collection[str], parent: str = "") -> Any:
     if columns := tables.column_names(old):
-        return training.frame(parent, [c for c in columns if _label(parent, c) not in names])
+        return training.frame(parent, *(c for c in columns if _label(parent, c) not in names))
     if type(old) is not dict:
         return old
     labels = {key: _label(parent, key) for key in old}
     return {k: _without(training, old[k], names, n) for k, n in labels.items() if n not in names}
 
 
-def _matters(training: Training, names: Collection[str]) -> bool:
+@remembered
+def _matters(training: Training, names: frozenset[str]) -> bool:
     """Whether leaving these out changes the law of an observed site in the training rows."""
     whole = training.reference(training.arguments)
     try:
@@ -57,7 +58,7 @@ def _matters(training: Training, names: Collection[str]) -> bool:
     except Exception:  # The model needs them.
         return True
     sites = [name for name in training.observed if name in part.sites]
-    if set(names) <= training.responses:
+    if names <= training.responses:
         # Without its responses a model may read its own draws instead, or take another form.
         sites = [
             name
@@ -72,10 +73,7 @@ def _matters(training: Training, names: Collection[str]) -> bool:
 
 
 def _is_harmless(training: Training, names: Collection[str]) -> bool:
-    key = frozenset(names)
-    if key and key not in training.harmless:
-        training.harmless[key] = not _matters(training, key)
-    return training.harmless.get(key, True)
+    return not (names and _matters(training, frozenset(names)))
 
 
 def completed(training: Training, arguments: Named) -> Named:

@@ -48,16 +48,12 @@ def _anonymous(change: Change) -> list[str]:
     or that have a value for each observation, where no array says which rows those are."""
     training = change.training
     fewer = {old for old, new in change.integers.values() if new < old} & training.lengths
-    unnamed = {
-        y.shape for y in training.observed.values() if y.shape and not change.has_axis(y.shape)
-    }
-    sites = [
-        site.name
-        for site in training.trace.discretes
-        if fewer & set(site.value.shape) or site.value.shape in unnamed
-    ]
-    shapes = training.reference(training.arguments).sites if sites else {}
-    return [name for name in sites if fewer or not shapes[name].in_loop]
+    observed = {y.shape for y in training.observed.values()}
+    unnamed = {shape for shape in observed if shape and not change.has_axis(shape)}
+    shapes = {site.name: site.value.shape for site in training.trace.discretes}
+    names = [name for name, shape in shapes.items() if fewer & set(shape) or shape in unnamed]
+    sites = training.reference(training.arguments).sites if names else {}
+    return [name for name in names if fewer or not sites[name].in_loop]
 
 
 def _with_read_responses(change: Change) -> Change:
@@ -67,9 +63,8 @@ def _with_read_responses(change: Change) -> Change:
         return change
     old = {n: leaf for n, leaf in change.old.items() if set(names) & {*tables.columns(n, leaf)}}
     # A model that centres its input sees no change in a shift, but does in another order.
-    rolled = {
-        n: tables.take(old[n], {0: np.roll(range(len(old[n])), 1)}) for n in old.keys() & names
-    }
+    orders = {name: np.roll(range(len(old[name])), 1) for name in old.keys() & names}
+    rolled = {name: tables.take(old[name], {0: order}) for name, order in orders.items()}
     before, *others = (
         training.reference(change.laid_out(OLD, others=own)).values(training.observed)
         for own in (old, {}, old | rolled)
@@ -89,16 +84,13 @@ def _check_tables(change: Change, comparison: Comparison) -> None:
     given = training.reference(change.laid_out(OLD)).values(training.observed)
     is_read = differing(before.values(training.observed), given, broadcast)
     if is_read and not (change.spans and change.has_same_units()):
-        aligned = [name for name in training.by_single_rows if change.is_by_row(name)]
+        shapes = {name: training.points[0][name].shape for name in training.by_single_rows}
+        aligned = [name for name, shape in shapes.items() if training.lengths.intersection(shape)]
         comparison.check_inherited(f"`{change.tables[0]}`", aligned)
-    sizes = {size for value in training.points[0].values() for size in value.shape}
     for name in filter(change.is_by_group, change.tables):
         old, new = change.old[name], change.new[name]
-        if (
-            is_read
-            and (tables.shape_of(old) or (0,))[0] in sizes
-            and tables.is_relabelled(old, new)
-        ):
+        is_by_latent = (tables.shape_of(old) or (0,))[0] in training.latent_lengths
+        if is_read and is_by_latent and tables.is_relabelled(old, new):
             raise DataError(
                 f"`{name}` lists other groups than the fit's, or lists them in another order, so "
                 "they would get each other's fitted values. Pass the fitted groups first, in their "
@@ -122,7 +114,7 @@ def _with_settings(change: Change, comparison: Comparison) -> Plan:
     anchor = change.laid_out(OLD, reverted=sizes)
     before = training.reference(anchor) if sizes else trace(arguments)
     if not change.is_padded:
-        for name in comparison.grown(before):
+        for name in before.grown:
             raise DataError(
                 f"Latent site '{name}' was fitted with shape {training.points[0][name].shape}, and "
                 f"these arguments give it {before.shapes[name]}. Its size must not change, except "
@@ -150,7 +142,7 @@ def _check_padding(model: BoundModel, change: Change, settled: Probe) -> None:
                 f"The new columns of {change.names} add the site '{name}', which was not fitted. "
                 "Pass the fitted columns."
             )
-    for name in Comparison(change.training, None).grown(settled):
+    for name in settled.grown:
         if name not in model.effects and not any(change.training.trace.plates[name]):
             raise DataError(
                 f"Latent site '{name}' was fitted with shape "
@@ -177,10 +169,7 @@ def _check_ignored(change: Change, found: Simulation, wanted: Collection[str] | 
     sites = {n: site for n, site in change.training.response_sites.items() if site in found.sites}
     if len(set(sites.values())) < 2:
         return
-    old, new = (
-        {c: column for leaf in own.items() for c, column in tables.columns(*leaf).items()}
-        for own in (change.old, change.new)
-    )
+    old, new = tables.all_columns(change.old), tables.all_columns(change.new)
     omitted = {site for name, site in sites.items() if new.get(name) is None}
     noise = {site.noise for site in found.sites.values()}
     for name, site in sites.items():
@@ -211,9 +200,8 @@ def _check_gaps(training: Training, found: Simulation) -> None:
     redrawn = training.points[0].keys() - found.given.keys()
 
     def outputs(simulation: Simulation) -> Outputs:
-        totals = {
-            name: apply(_total, simulation.sites[name].parameters) for name in simulation.outputs
-        }
+        sites = simulation.sites
+        totals = {name: apply(_total, sites[name].parameters) for name in simulation.outputs}
         return Outputs(totals, Probe(simulation, training.points).inputs(0))
 
     def run(arguments: Arguments) -> Outputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,6 +40,11 @@ class Probe:
         self.shapes = {name: site.value.shape for name, site in self.sites.items()}
         self._values: dict[Any, Values] = {}
 
+    @property
+    def grown(self) -> list[str]:
+        """The latent sites that have gained elements."""
+        return [name for name in self.simulation.given if self.sites[name].kind == "drawn"]
+
     def values(
         self, names: Iterable[str], local: Collection[str] = (), varied: bool = False
     ) -> Values:
@@ -55,13 +59,8 @@ class Probe:
 
     def before_forecast(self, values: Values, count: int) -> Values:
         """These values, without the steps of a forecast that follow the first `count`."""
-        is_cut = {
-            name: bool(self.simulation.forecast) and self.sites[name].in_loop for name in values
-        }
-        return {
-            name: [array[:count] if is_cut[name] and array.ndim else array for array in arrays]
-            for name, arrays in values.items()
-        }
+        looped = [n for n in values if self.simulation.forecast and self.sites[n].in_loop]
+        return values | {n: [a[:count] if a.ndim else a for a in values[n]] for n in looped}
 
     def moved_rows(self, other: Values) -> int:
         """The most rows of any site in which `other` differs from the values at the first point."""
@@ -69,14 +68,10 @@ class Probe:
         for name, own in self.values(other).items():
             for first, second in zip(own, other[name]):
                 moved = np.atleast_1d((first != second) & (first == first))
-                if not moved.any():
-                    continue
-                shared = first.shape[:1] != self.shapes[name][:1]
-                counts.append(
-                    self.shapes[name][0]
-                    if shared
-                    else int(moved.reshape(len(moved), -1).any(axis=1).sum())
-                )
+                if moved.any():
+                    is_shared = first.shape[:1] != self.shapes[name][:1]
+                    rows = int(moved.reshape(len(moved), -1).any(axis=1).sum())
+                    counts.append(self.shapes[name][0] if is_shared else rows)
         return max(counts)
 
     def stand_ins(self, names: Iterable[str], level: int, varied: bool = False) -> dict[Node, Any]:
@@ -93,9 +88,8 @@ class Probe:
         """The values of the variables and of the draws at one point."""
         point, simulation = self.points[index], self.simulation
         given = {node: point[name].reshape(node.shape) for name, node in simulation.given.items()}
-        return (
-            given | {simulation.bits: np.full(2, index, np.uint32)} | self.noise(self.sites, index)
-        )
+        given[simulation.bits] = np.full(2, index, np.uint32)
+        return given | self.noise(self.sites, index)
 
     def at(self, names: Sequence[str], index: int, overrides: Mapping[Node, Any]) -> Values:
         """The parameters of these sites at one point."""
@@ -160,16 +154,10 @@ def trailing(first: np.ndarray, second: np.ndarray) -> Any:
     return leading(np.asarray(np.flip(first)), np.asarray(np.flip(second)))
 
 
-@dataclass(frozen=True)
-class Subset:
-    """Pairs some of the `count` rows of one array with the first rows of another."""
-
-    rows: np.ndarray
-    count: int
-
-    def __call__(self, whole: np.ndarray, part: np.ndarray) -> Any:
-        for axis, (size, other) in enumerate(zip(whole.shape, part.shape)):
-            if size == self.count != other and whole.ndim == part.ndim:
-                whole = whole[(slice(None),) * axis + (self.rows,)]
-        fits = all(size <= other for size, other in zip(whole.shape, part.shape))
-        return leading(whole, part) if fits else None
+def subset(rows: np.ndarray, count: int, whole: np.ndarray, part: np.ndarray) -> Any:
+    """Pair some of the `count` rows of one array with the first rows of another."""
+    for axis, (size, other) in enumerate(zip(whole.shape, part.shape)):
+        if size == count != other and whole.ndim == part.ndim:
+            whole = whole.take(rows, axis)
+    fits = all(size <= other for size, other in zip(whole.shape, part.shape))
+    return leading(whole, part) if fits else None

@@ -117,9 +117,8 @@ def plan_series(layouts: Layouts, joined: Probe) -> Plan:
         return _restarted(layouts, [])
     if change.continues() or (layouts.local and _is_process(layouts, names)):
         return _appended(layouts)
-    states = {site.name for site in layouts.training.trace.discretes}
     for name in layouts.local:
-        if name not in states or not joined.sites[name].in_loop:
+        if name not in layouts.training.discretes or not joined.sites[name].in_loop:
             raise _ambiguity(layouts, name)
     # A scan of sites states its own start, and so describes a new series as well as the old.
     is_scan = any(joined.sites[name].in_loop for name in names)

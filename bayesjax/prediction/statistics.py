@@ -109,13 +109,9 @@ def _replaced(simulation: Simulation, new: Mapping[Node, Node]) -> Simulation:
         if node not in rebuilt and any(child in rebuilt for child in node.inputs):
             rebuilt[node] = node.with_inputs([rebuilt.get(child, child) for child in node.inputs])
     sites, parameters, terms = jax.tree.unflatten(structure, [rebuilt.get(n, n) for n in nodes])
-    return simulation._replace(
-        sites={name: sites[name] for name in simulation.sites},
-        drawable={
-            n: own._replace(parameters=parameters[n]) for n, own in simulation.drawable.items()
-        },
-        terms=terms,
-    )
+    sites = {name: sites[name] for name in simulation.sites}  # JAX has sorted them.
+    drawable = {n: own._replace(parameters=parameters[n]) for n, own in simulation.drawable.items()}
+    return simulation._replace(sites=sites, drawable=drawable, terms=terms)
 
 
 @np.errstate(all="ignore")

@@ -12,6 +12,7 @@ import numpy as np
 from bayesjax.frontend import containers
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import as_frame, as_series, as_table, is_labels, is_numbers
+from bayesjax.runtime.lazy import xarray
 
 type Named = dict[str, Any]  # arguments, by the names of their parameters
 
@@ -42,8 +43,12 @@ def select(leaf: Any, names: Sequence[Any]) -> Any:
 
 def columns(name: str, leaf: Any, without: Collection[str] = ()) -> Named:
     """A frame's columns, or else the leaf itself, by name."""
-    found = Arguments((), {name: leaf}, ()).columns
-    return {name: column for name, column in found.items() if name not in without}
+    return {key: column for key, column in all_columns({name: leaf}).items() if key not in without}
+
+
+def all_columns(named: Named) -> Named:
+    """The `leaves`, with each frame taken apart."""
+    return Arguments((), named, ()).columns
 
 
 def shape_of(leaf: Any) -> tuple[int, ...] | None:
@@ -114,12 +119,10 @@ def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
             leaf = containers.in_container(leaf, table[index])
         elif type(leaf) in (list, tuple, range) and not axis:
             leaf = list(leaf[index]) if isinstance(index, slice) else [leaf[i] for i in index]
-        elif containers.is_sparse(leaf) or containers.is_xarray(leaf):
-            leaf = (leaf.tocsr() if hasattr(leaf, "tocsr") else leaf)[
-                (slice(None),) * axis + (index,)
-            ]
         else:
-            leaf = values(leaf)[(slice(None),) * axis + (index,)]
+            if not (containers.is_sparse(leaf) or containers.is_xarray(leaf)):
+                leaf = values(leaf)
+            leaf = (leaf.tocsr() if hasattr(leaf, "tocsr") else leaf)[*[slice(None)] * axis, index]
     return leaf
 
 
@@ -160,8 +163,6 @@ def join(parts: Sequence[Any], axes: Collection[int], like: Any) -> Any:
 
             return sparse.vstack(parts, getattr(like, "format", None))
         if all(map(containers.is_xarray, parts)):
-            import xarray
-
             return xarray.concat(parts, parts[0].dims[0])
     arrays = [values(containers.to_array("", part)) for part in parts]
     along = np.isin(np.arange(shapes.shape[1]), list(axes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -41,6 +41,18 @@ def stem(site: str) -> str:
     return re.sub(r"\d+", "", site)
 
 
+def remembered[T](method: Callable[..., T]) -> Callable[..., T]:
+    """As `functools.cache`, but the results are kept in the first argument, and go when it does."""
+
+    def cached(owner: Any, *key: Any) -> T:
+        results = vars(owner).setdefault("_remembered", {})
+        if (method, key) not in results:
+            results[method, key] = method(owner, *key)
+        return results[method, key]
+
+    return cached
+
+
 def _equal(first: Named, second: Named) -> bool:
     left, right = tables.leaves(first), tables.leaves(second)
     return left.keys() == right.keys() and all(
@@ -67,14 +79,13 @@ class Training:
         self.parameters = inspect.signature(self.function).parameters
         defaults = {n: p.default for n, p in self.parameters.items() if p.default is not p.empty}
         self.leaves = tables.leaves(defaults | self.arguments)
-        likelihoods = [t for t in self.trace.terms if t.role in (Role.LIKELIHOOD, Role.UNLABELLED)]
-        nodes = [node for t in likelihoods for node in (t.elements, t.value) if node is not None]
+        roles = Role.LIKELIHOOD, Role.UNLABELLED
+        self._likelihoods = [term for term in self.trace.terms if term.role in roles]
+        nodes = [node for t in self._likelihoods for node in (t.elements, t.value) if node]
         self.lengths = {size for node in nodes for size in node.shape}  # of the observed axes
-        self.harmless: dict[frozenset[str], bool] = {}  # whether omitting these changes nothing
+        self.latent_lengths = {n for value in self.points[0].values() for n in value.shape}
+        self.discretes = {site.name for site in self.trace.discretes}
         self._references: deque[tuple[Named, Collection[str], Probe]] = deque(maxlen=_KEPT)
-        self._is_rows: dict[int, bool] = {}
-        self._frames: dict[Any, Any] = {}
-        self._samples: dict[tuple[int, bool], np.ndarray] = {}
 
     @classmethod
     def of(cls, model: BoundModel, draws: Mapping[str, np.ndarray]) -> Training:
@@ -95,13 +106,8 @@ class Training:
             if term.role is Role.LIKELIHOOD and term.value is not None and term.value.varies:
                 data = (node for node in frontier([term.value]) if node.dtype.kind == "f")
                 observed += [(term.name, value_of(node)) for node in data]
-        return {
-            name: site
-            for site, y in observed[::-1]
-            for leaf in self.leaves.items()
-            for name, column in tables.columns(*leaf).items()
-            if _holds(column, y)
-        }
+        columns = tables.all_columns(self.leaves).items()
+        return {name: site for site, y in observed[::-1] for name, x in columns if _holds(x, y)}
 
     @cached_property
     def has_reversed_scan(self) -> bool:
@@ -112,7 +118,7 @@ class Training:
         """The lengths of the latent sites' axes, and the ranges of the columns of integers."""
         arrays = (array for _, array in self._given.arrays() if array.ndim and array.size)
         ranges = {int(array.max()) + 1 for array in arrays if array.dtype.kind in "iu"}
-        return ranges | {size for value in self.points[0].values() for size in value.shape}
+        return ranges | self.latent_lengths
 
     @cached_property
     def by_single_rows(self) -> list[str]:
@@ -130,20 +136,18 @@ class Training:
         sites = [name for name, node in probe.simulation.given.items() if node.shape and node.size]
         return [name for name in sites if moves_one_row(name, 0) and moves_one_row(name, -1)]
 
+    @remembered
     def is_rows(self, length: int) -> bool:
         """Whether axes of this length run over the observations, if only after the model has
         lagged, filtered or reshaped them. Others, as of a table of groups, do not."""
-        if length not in self._is_rows:
-            self._is_rows[length] = length in self.lengths or self._gives_more_rows(length)
-        return self._is_rows[length]
+        if length in self.lengths:
+            return True
 
-    def _gives_more_rows(self, length: int) -> bool:
         def doubled(name: str, leaf: Any) -> Any:
             shape = tables.shape_of(leaf) or ()
             return tables.join([leaf] * 2, [shape.index(length)], leaf) if length in shape else leaf
 
-        is_longest = length > max(self.lengths, default=0)
-        terms = [t for t in self.trace.terms if t.role in (Role.LIKELIHOOD, Role.UNLABELLED)]
+        is_longest, terms = length > max(self.lengths, default=0), self._likelihoods
         if is_longest and any(term.is_factor and not term.elements.shape for term in terms):
             return True  # A likelihood that the model sums itself does not show its rows.
         try:
@@ -157,21 +161,18 @@ class Training:
             before.get(t.name) != after.get(t.name) or stem(t.name) in numbered for t in terms
         )
 
-    def frame(self, name: str, columns: Sequence[Any]) -> Any:
+    @remembered
+    def frame(self, name: str, *columns: Any) -> Any:
         """Some columns of a training frame; the same object at every call, so that it compares
         equal at no cost."""
-        whole, key = self.leaves[name], (name, *columns)
-        if columns == tables.column_names(whole):
-            return whole
-        if key not in self._frames:
-            self._frames[key] = tables.select(whole, columns)
-        return self._frames[key]
+        whole = self.leaves[name]
+        return whole if [*columns] == tables.column_names(whole) else tables.select(whole, columns)
 
     def leaf_like(self, name: str, new: Any) -> Any:
         """A training leaf, without the columns that a new frame lacks."""
         old, present = self.leaves[name], tables.column_names(new)
         kept = [column for column in tables.column_names(old) if column in present]
-        return self.frame(name, kept) if kept else old
+        return self.frame(name, *kept) if kept else old
 
     def call(self, arguments: Named) -> Arguments:
         """Arguments by position as far as they can be, and then by keyword."""
@@ -197,21 +198,19 @@ class Training:
         self._references.append((arguments, kept, probe))
         return probe
 
+    @remembered
     def sample(self, count: int, levels: bool) -> np.ndarray:
         """A few of the `count` rows, evenly spaced and at the extremes of each column and index.
         With `levels`, also the first row with each value of an index."""
-        if (count, levels) not in self._samples:
-            data = frontier([term.elements for term in self.trace.terms])
-            rows = [np.linspace(0, count - 1, _SAMPLE).astype(int)]
-            indices = [value_of(n) for n in data if count in n.shape and n.dtype.kind in "iu"]
-            columns = (c for leaf in self.leaves.items() for c in tables.columns(*leaf).values())
-            arrays = (tables.values(c) for c in columns if _is_numeric(c, count))
-            for array in [*indices, *arrays]:
-                rows += _extremes(np.moveaxis(array, array.shape.index(count), 0))
-            for index in (index for index in indices if levels and index.size == count):
-                rows.append(np.unique(index, return_index=True)[1])
-            self._samples[count, levels] = np.unique(np.hstack(rows))
-        return self._samples[count, levels]
+        data = frontier([term.elements for term in self.trace.terms])
+        rows = [np.linspace(0, count - 1, _SAMPLE).astype(int)]
+        indices = [value_of(n) for n in data if count in n.shape and n.dtype.kind in "iu"]
+        columns = tables.all_columns(self.leaves).values()
+        for array in indices + [tables.values(c) for c in columns if _is_numeric(c, count)]:
+            rows += _extremes(np.moveaxis(array, array.shape.index(count), 0))
+        if levels:
+            rows += [np.unique(i, return_index=True)[1] for i in indices if i.size == count]
+        return np.unique(np.hstack(rows))
 
 
 def _holds(column: Any, observations: np.ndarray) -> bool:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayesjax.core.findings import Finding
 from bayesjax.posterior.bound import Labels
-from bayesjax.prediction import select
 from bayesjax.results.convergence import unwrapped
 from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed, element_labels
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bayesjax.runtime.lazy import pd
+from bayesjax.runtime.options import select
 
 type Arrays = dict[str, np.ndarray]
 _SHOWN = 8  # columns, and messages
@@ -66,23 +63,17 @@ class _Batched(Result, Displayed):
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
         """A row for each data set: its status, and the mode or posterior mean of each element of
         `sites`, by default all."""
-        import pandas as pd
-
         estimates = self._estimates(sites)
         labels = [text for name, a in estimates.items() for text in self._names(name, a.shape[1:])]
-        values = np.hstack(
-            [np.zeros((len(self), 0)), *(a.reshape(len(self), -1) for a in estimates.values())]
-        )
-        return pd.concat(
-            [pd.DataFrame({"status": self.status}), pd.DataFrame(values, columns=labels)], axis=1
-        )
+        columns = [array.reshape(len(self), -1) for array in estimates.values()]
+        sites = pd.DataFrame(np.hstack([np.zeros((len(self), 0)), *columns]), columns=labels)
+        return pd.concat([pd.DataFrame({"status": self.status}), sites], axis=1)
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
-        counts = ", ".join(
-            f"{n:,} {word}" for word, n in zip(*np.unique(self.status, return_counts=True))
-        )
-        notes = self.warnings[:_SHOWN]
-        return self.summary().iloc[:, : 1 + _SHOWN], f"{len(self):,} data sets: {counts}", notes
+        words, counts = np.unique(self.status, return_counts=True)
+        tally = ", ".join(f"{count:,} {word}" for word, count in zip(words, counts))
+        table = self.summary().iloc[:, : 1 + _SHOWN]
+        return table, f"{len(self):,} data sets: {tally}", self.warnings[:_SHOWN]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import chdtrc
@@ -11,10 +10,8 @@ from scipy.special import chdtrc
 from bayesjax.core.findings import Finding, warning
 from bayesjax.posterior.bound import Labels
 from bayesjax.results.result import Result
-from bayesjax.results.summary import Displayed, element_labels
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bayesjax.results.summary import Displayed, site_labels
+from bayesjax.runtime.lazy import pd
 
 RANKS = 100
 _BINS = 10
@@ -40,14 +37,8 @@ class Calibration(Result, Displayed):
     def summary(self) -> pd.DataFrame:
         """A row for each element: the mean rank as a share, how often the 90% interval held the
         truth, and the p-value of a chi-squared test that the ranks are uniform."""
-        import pandas as pd
-
         ranks = np.hstack([array.reshape(len(array), -1) for array in self.ranks.values()])
-        labels = [
-            text
-            for name, array in self.ranks.items()
-            for text in element_labels(name, array.shape[1:], self.labels.get(name))
-        ]
+        labels = site_labels({name: array[0] for name, array in self.ranks.items()}, self.labels)
         counts = np.sum(ranks[..., None] * _BINS // RANKS == np.arange(_BINS), axis=0)
         expected = len(ranks) / _BINS
         columns = {

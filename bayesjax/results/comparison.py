@@ -4,26 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayesjax.core.findings import Finding, labelled
-from bayesjax.prediction import select
 from bayesjax.results import plots
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.result import Result
 from bayesjax.results.summary import html_table, text_table
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
+from bayesjax.runtime.lazy import pd
+from bayesjax.runtime.options import select
 
 # In posterior standard deviations. An error of 0.2 in a mean costs a 90% interval under one point
 # of coverage. The ends of intervals carry about three times the Monte Carlo error of a mean.
 _ESTIMATE, _INTERVAL = 0.2, 0.35
 _INITIALS = {"map", "mle", "nuts", "lbfgs", "bfgs", "gd", "sgd"}
+
+
+def _shortfall(estimates: pd.DataFrame, truth: str) -> str:
+    """Why the method that made these estimates is not good enough."""
+    errors = estimates[["estimate_error", "interval_error"]].abs()
+    worst = (errors / [_ESTIMATE, _INTERVAL]).max(axis=1).idxmax()
+    estimate, interval = errors.loc[[worst]].iloc[0]
+    if estimate < _ESTIMATE and interval < _INTERVAL:
+        return f"it agrees with {truth}, but failed its own checks"
+    ends = "" if np.isnan(interval) else f", and an end of its interval by {interval:.2f}"
+    return f"its estimate of {worst} is off by {estimate:.2f} posterior standard deviations{ends}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,8 +75,6 @@ class Comparison(Result):
         """A row for each element and method: the estimate (mode or mean), its sd or standard
         error, a 90% interval, and how far the estimate and the worse end of the interval are from
         the reference, in posterior standard deviations."""
-        import pandas as pd
-
         tables = {method: self._table(result) for method, result in self.results.items()}
         truth = tables[self.reference]
         turns = self._turns()
@@ -103,8 +109,6 @@ class Comparison(Result):
     def methods(self) -> pd.DataFrame:
         """A row for each method: its times in seconds, its worst errors, and whether they are
         small enough for it to stand in for the reference."""
-        import pandas as pd
-
         table = pd.DataFrame(self.seconds, index=["compile_s", "run_s"]).T
         errors = self.estimates.reindex(columns=["estimate_error", "interval_error"])
         table = table.join(errors.abs().groupby("method").max())
@@ -116,10 +120,9 @@ class Comparison(Result):
     def verdict(self) -> str:
         """Whether the cheap answers were good enough, in words."""
         methods, estimates = self.methods, self.estimates
-        if self.reference == "nuts" and self.results["nuts"].warnings:
-            return "NUTS failed its checks, so nothing can be judged against it. " + " ".join(
-                self.results["nuts"].warnings
-            )
+        if self.reference == "nuts" and (warnings := self.results["nuts"].warnings):
+            opening = "NUTS failed its checks, so nothing can be judged against it."
+            return " ".join([opening, *warnings])
         sentences = []
         truth = "NUTS" if self.reference == "nuts" else "the exact answer"
         for method in (method for method in self.seconds if method != self.reference):
@@ -129,25 +132,12 @@ class Comparison(Result):
             elif methods.loc[method, "good_enough"]:
                 sentences.append(f"{name} is good enough: it agrees with {truth}.")
             else:
-                errors = estimates.xs(method, level="method")[
-                    ["estimate_error", "interval_error"]
-                ].abs()
-                worst = (errors / [_ESTIMATE, _INTERVAL]).max(axis=1).idxmax()
-                estimate, interval = errors.loc[[worst]].iloc[0]
-                ends = (
-                    "" if np.isnan(interval) else f", and an end of its interval by {interval:.2f}"
-                )
-                reason = (
-                    f"its estimate of {worst} is off by {estimate:.2f} posterior standard "
-                    f"deviations{ends}"
-                )
-                if estimate < _ESTIMATE and interval < _INTERVAL:
-                    reason = f"it agrees with {truth}, but failed its own checks"
+                reason = _shortfall(estimates.xs(method, level="method"), truth)
                 sentences.append(f"{name} is not good enough: {reason}.")
                 sentences += self.results[method].warnings
         return "\n".join(sentences)
 
-    def plot(self, *, sites: Collection[str] | None = None) -> Figure:
+    def plot(self, *, sites: Collection[str] | None = None) -> plots.Figure:
         """Each method's marginals over the reference's, and its time against its worst error."""
         truth = self.results[self.reference]
         found = plots.elements(truth.unwrapped_draws(self.sites), truth.labels, sites)

@@ -10,7 +10,6 @@ block at a time, and autocovariances are computed only as far as they are needed
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -20,13 +19,13 @@ from scipy.special import ndtri
 
 from bayesjax.core.density import within_half_turn
 from bayesjax.runtime.errors import Error
-from bayesjax.runtime.execution import cores
+from bayesjax.runtime.execution import cores, in_parallel
 
 # With half chains under 5 draws Geyer's sum has no terms, and ESS would ignore the draws.
 MIN_DRAWS = 10
 # Values in a block: enough to hide NumPy's call overhead, few enough to stay in cache.
 _BLOCK_VALUES = 2**17
-# Starting threads costs a fraction of a block, and beyond 4 they mostly wait for the GIL.
+# Waking threads costs a fraction of a block, and beyond 4 they mostly wait for the GIL.
 _BLOCKS_PER_THREAD, _MAX_THREADS = 2, 4
 # Lags tried by dot products, in pairs. Most well-mixed series end within the first number; an FFT
 # costs about as much as the second.
@@ -112,13 +111,8 @@ def _by_blocks(
                 result[:, start + usable] = statistic(block if whole else block[usable])
 
     starts = range(0, columns, width)
-    threads = min(len(starts) // _BLOCKS_PER_THREAD, _MAX_THREADS, cores())
-    if threads > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, starts))
-    else:
-        for start in starts:
-            fill(start)
+    threads = max(1, min(len(starts) // _BLOCKS_PER_THREAD, _MAX_THREADS, cores()))
+    in_parallel(lambda first: [*map(fill, starts[first::threads])], range(threads))
     return result
 
 
@@ -163,9 +157,8 @@ def _nested_rhat(means: np.ndarray, within: np.ndarray, count: int) -> np.ndarra
     so the chains may be short (Margossian et al. 2024)."""
     groups = [means[:, first::count].reshape(len(means), -1) for first in range(count)]
     between = np.var([group.mean(axis=1) for group in groups], axis=0, ddof=1)
-    return np.sqrt(
-        1 + between / (within + np.mean([g.var(axis=1, ddof=1) for g in groups], axis=0))
-    )
+    inside = np.mean([group.var(axis=1, ddof=1) for group in groups], axis=0)
+    return np.sqrt(1 + between / (within + inside))
 
 
 def _ess_of_values(block: np.ndarray) -> np.ndarray:

@@ -70,9 +70,8 @@ def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> _Extreme:
     for name, array in values.items():
         if not np.isnan(array).all():
             index = int(np.nanargmax(array if largest else -array))
-            found.append(
-                _Extreme(float(array.flat[index]), element_name(name, array.shape, index), name)
-            )
+            element = element_name(name, array.shape, index)
+            found.append(_Extreme(float(array.flat[index]), element, name))
     return (max if largest else min)(found, default=_Extreme(np.nan, "", ""))
 
 
@@ -80,9 +79,8 @@ def diagnose(model: BoundModel, draws: Mapping[str, np.ndarray], **run: Any) -> 
     """Of the continuous latent sites among the draws. `run` gives the fields that they do not."""
     latents = {site.name: draws[site.name] for site in model.trace.latents}
     run.setdefault("ebfmi", np.full(len(next(iter(latents.values()))), np.nan))
-    r_hat, ess_bulk, ess_tail = _measure(
-        unwrapped(latents, periods(model.trace)), run.get("superchains", 0)
-    )
+    latents = unwrapped(latents, periods(model.trace))
+    r_hat, ess_bulk, ess_tail = _measure(latents, run.get("superchains", 0))
     return Diagnostics(r_hat, ess_bulk, ess_tail, **run)
 
 
@@ -129,9 +127,8 @@ def _low_ebfmi(energy: np.ndarray) -> np.ndarray:
 
     own = ebfmi(energy.reshape(-1, draws)).reshape(energy.shape[:-1])
     pooled = np.mean(np.diff(energy) ** 2, axis=(-2, -1)) / energy.var(axis=(-2, -1))
-    return np.fmin(
-        np.fmin.reduce(if_low(own, draws, chains), -1), if_low(pooled, chains * draws, 1)
-    )
+    least = np.fmin.reduce(if_low(own, draws, chains), -1)
+    return np.fmin(least, if_low(pooled, chains * draws, 1))
 
 
 def needs_longer(found: Diagnostics, chains: int, draws: int, max_thinning: int) -> bool:
@@ -145,12 +142,14 @@ def needs_longer(found: Diagnostics, chains: int, draws: int, max_thinning: int)
     return short and found.min_ess * room > _ESS / 2
 
 
-def screen(found: Any, energy: np.ndarray, cut_short: np.ndarray, columns: int) -> tuple[Any, Any]:
+def screen(checks: Any, energy: np.ndarray, cut_short: np.ndarray, columns: int) -> tuple[Any, Any]:
     """For many runs, whose checks are arrays and whose `energy` is by (run, chain, draw): which
     have no fault that a fit with more care could mend, and which have mixed."""
     _, chains, draws = energy.shape
-    mixed = (found.max_r_hat <= r_hat_limit(chains, draws, columns)) & (found.min_ess >= _ESS)
-    healthy = (found.divergences == 0) & (cut_short <= _CUT_SHORT) & np.isnan(_low_ebfmi(energy))
+    limit = r_hat_limit(chains, draws, columns)
+    mixed = (checks["max_r_hat"] <= limit) & (checks["min_ess"] >= _ESS)
+    healthy = (checks["divergences"] == 0) & (cut_short <= _CUT_SHORT)
+    healthy &= np.isnan(_low_ebfmi(energy))
     return healthy & (mixed | (chains * draws < 4 * _ESS)), mixed
 
 

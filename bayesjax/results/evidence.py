@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -12,9 +12,7 @@ from scipy.special import softmax
 from bayesjax.core.findings import Finding, labelled
 from bayesjax.results.result import Result
 from bayesjax.results.summary import Displayed
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bayesjax.runtime.lazy import pd
 
 # Jeffreys (1961), appendix B, in round numbers.
 _SCALE = {100: "decisive", 30: "very strong", 10: "strong", 10**0.5: "substantial"}
@@ -48,9 +46,8 @@ class Evidence(Result):
     def __repr__(self) -> str:
         what = "Lower bound on the log evidence" if self.is_bound else "Log evidence"
         error = "" if self.method == "exact" else f" ± {self.error:.2g}"
-        return "\n".join(
-            [f"{what}: {self.log_evidence:.4f}{error} ({self.method})", *self.warnings]
-        )
+        title = f"{what}: {self.log_evidence:.4f}{error} ({self.method})"
+        return "\n".join([title, *self.warnings])
 
 
 def _reading(log_factor: float) -> str:
@@ -118,8 +115,6 @@ class BayesFactor(Result, Displayed):
 
     def summary(self) -> pd.DataFrame:
         """A row for each model."""
-        import pandas as pd
-
         rows = [(own.log_evidence, own.error, own.method) for own in self.evidence.values()]
         table = pd.DataFrame(rows, list(self.evidence), ["log_evidence", "error", "method"])
         return table.assign(prior=self.prior, probability=list(self.probabilities.values()))
@@ -130,7 +125,5 @@ class BayesFactor(Result, Displayed):
             f"{self.log_factor:.3f} ± {self.error:.2g}); for {self.favoured}, {self.reading}"
         )
         ends = {_reading(self.log_factor + sign * 2 * self.error) for sign in (-1, 1)}
-        doubt = ["Within its error, the factor could have another reading."] * (
-            ends != {self.reading}
-        )
-        return self.summary(), title, self.warnings + doubt
+        doubt = "Within its error, the factor could have another reading."
+        return self.summary(), title, self.warnings + ([] if ends == {self.reading} else [doubt])

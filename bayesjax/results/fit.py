@@ -6,47 +6,45 @@ import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from bayesjax import prediction
 from bayesjax.approximate import importance
 from bayesjax.conjugacy.reading import Law
 from bayesjax.conjugacy.solution import distribution
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
 from bayesjax.core.gaussian import Gaussian
-from bayesjax.graph.evaluate import value_of
+from bayesjax.core.pickling import Stored
 from bayesjax.graph.nodes import variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.bound import Labels
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
-from bayesjax.prediction import Draws
+from bayesjax.prediction.drawing import Draws, from_draws, in_closed_form
 from bayesjax.results import export, plots
-from bayesjax.results.adoption import check_density, checked_positions
 from bayesjax.results.convergence import unwrapped
 from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose
+from bayesjax.results.external import check_density, checked_positions
 from bayesjax.results.mode import Mode, require_dense
 from bayesjax.results.result import announced
 from bayesjax.results.storage import Source, WithModel
 from bayesjax.results.summary import Displayed, summarise
 from bayesjax.runtime.errors import Error, ModelError, warn
 from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.lazy import pd
 from bayesjax.runtime.options import (
     Stream,
     checked_names,
     require_count,
     require_flag,
+    require_names,
     resolve_seed,
+    select,
     stream,
 )
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
 
 _SHOWN = 200  # elements of a site, past which a display leaves it out rather than summarise it
 
@@ -103,10 +101,8 @@ class Fit(WithModel, Displayed):
         model, own = target.model, checked_positions(target, positions)
         model.require_priors()
         model.require_room(own.shape[0] * own.shape[1])
-        rng, rows = (
-            np.random.default_rng(stream(seed, Stream.EFFECTS)),
-            own.reshape(-1, target.size),
-        )
+        rng = np.random.default_rng(stream(seed, Stream.EFFECTS))
+        rows = own.reshape(-1, target.size)
         values, lifted = log_densities(target.density, rows), target.lift(own, rng)
         draws = model.draws_at(lifted, stream(seed, Stream.DISCRETE))
         diagnostics = diagnose(model, draws, start="not recorded")
@@ -129,9 +125,8 @@ class Fit(WithModel, Displayed):
     @cached_property
     def distributions(self) -> dict[str, Any]:
         """For an exact fit, each latent site's marginal posterior, as a NumPyro distribution."""
-        return {
-            name: distribution(law) for name, law in self._exact_laws("`distributions`").items()
-        }
+        laws = self._exact_laws("`distributions`")
+        return {name: distribution(law) for name, law in laws.items()}
 
     @property
     def log_evidence(self) -> float:
@@ -146,7 +141,7 @@ class Fit(WithModel, Displayed):
         """For an exact fit, the predictive distribution of each element of each observed site, as
         NumPyro distributions. It takes arguments as `predict` does."""
         self._exact_laws("`predictive`")
-        return prediction.in_closed_form(self.source.get().model, (args, kwargs), self.draws)
+        return in_closed_form(self.source.get().model, (args, kwargs), self.draws)
 
     def _typical_positions(self) -> np.ndarray:
         chains, length, _ = self.positions.shape
@@ -157,7 +152,7 @@ class Fit(WithModel, Displayed):
 
     def unwrapped_draws(self, sites: Collection[str] | None = None) -> Draws:
         """The draws of `sites`, with those of an angle kept together across its seam."""
-        return unwrapped(prediction.select(self.draws, sites), self.source.periods)
+        return unwrapped(select(self.draws, sites), self.source.periods)
 
     def _laplace_mode(self, what: str) -> Mode:
         if self.pareto_k is None or self.mode is None:
@@ -185,11 +180,9 @@ class Fit(WithModel, Displayed):
         """For Laplace, standard errors on the declared scale, by the delta method. For the other
         approximations, the standard deviations of the draws."""
         mode = self._laplace_mode("`standard_errors`")
-        if self.method != "laplace":
-            return {
-                name: np.asarray(a.std(axis=(0, 1))) for name, a in self.unwrapped_draws().items()
-            }
-        return mode.standard_errors
+        if self.method == "laplace":
+            return mode.standard_errors
+        return {name: np.asarray(a.std(axis=(0, 1))) for name, a in self.unwrapped_draws().items()}
 
     @serial_blas
     def corrected(self) -> Fit:
@@ -259,22 +252,16 @@ class Fit(WithModel, Displayed):
     ) -> Callable[..., Draws]:
         """A `predict` with its own `seed` (by default the fit's), that uses only `draws` evenly
         spaced draws of each chain, or returns only `sites`."""
-        random = stream(self.seed if seed is None else resolve_seed(seed), Stream.PREDICT)
+        seed = self.seed if seed is None else resolve_seed(seed)
         values = self.draws
         if draws is not None:
             available = self.positions.shape[1]
             kept = np.linspace(0, available - 1, min(require_count("draws", draws), available))
             values = {name: array[:, kept.astype(int)] for name, array in values.items()}
+        sites = None if sites is None else require_names("sites", sites)
+        return Predictor(self, values, seed, sites)
 
-        @serial_blas
-        def predict(*args: Any, **kwargs: Any) -> Draws:
-            return prediction.from_draws(
-                self.source.get().model, values, (args, kwargs), random, sites
-            )
-
-        return predict
-
-    def plot_pairs(self, *, sites: Collection[str] | None = None) -> Figure:
+    def plot_pairs(self, *, sites: Collection[str] | None = None) -> plots.Figure:
         """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
         the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
         the sites that are among its coordinates."""
@@ -292,7 +279,9 @@ class Fit(WithModel, Displayed):
             return None
         return plots.Ellipses(target.layout.constrain, mode.position, factor)
 
-    def plot_predictive(self, site: str, x: Any = None, predictions: Draws | None = None) -> Figure:
+    def plot_predictive(
+        self, site: str, x: Any = None, predictions: Draws | None = None
+    ) -> plots.Figure:
         """The median and the 50% and 90% bands of a vector site against `x`: from the result of
         `predict`, or by default for replicated data, with the observations on top. Counts show
         their mean, and a site of zeros and ones only that."""
@@ -302,7 +291,7 @@ class Fit(WithModel, Displayed):
         draws = plots.vector(self.draws if predictions is None else predictions, site)
         return plots.bands(site, draws, x, None)
 
-    def plot_shrinkage(self, site: str, unpooled: Any) -> Figure:
+    def plot_shrinkage(self, site: str, unpooled: Any) -> plots.Figure:
         """For each group of a vector site, how far its posterior lies from an `unpooled` estimate,
         such as the mean of its own data. A Series is matched to the site's labels by its index."""
         draws = plots.vector(self.draws, site)
@@ -314,28 +303,21 @@ class Fit(WithModel, Displayed):
         data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
         the model."""
         dims, coords, observed = self.source.export(self.labels)
-        counted: dict[str, np.ndarray] = {}
-        groups = {
-            "posterior": self.draws,
-            "sample_stats": self.sample_stats,
-            "observed_data": observed,
-        }
+        groups = dict(posterior=self.draws, sample_stats=self.sample_stats, observed_data=observed)
         if require_flag("posterior_predictive", posterior_predictive):
             groups["posterior_predictive"] = self.predictor(sites=list(observed))()
-        if require_flag("log_likelihood", log_likelihood):
-            groups["log_likelihood"] = pointwise = self._pointwise()
-            counted = {name: self._counted(name, array) for name, array in pointwise.items()}
-        attrs = {"inference_library": "bayesjax", "method": self.method, "seed": str(self.seed)}
-        return export.to_arviz(groups, dims, coords, attrs, counted)
+        pointwise = self._pointwise() if require_flag("log_likelihood", log_likelihood) else {}
+        counted = {name: self._counted(name, array) for name, array in pointwise.items()}
+        attrs = {"inference_library": "bayesjax", "method": self.method, "seed": self.seed}
+        return export.to_arviz(groups | {"log_likelihood": pointwise}, dims, coords, attrs, counted)
 
     def _counted(self, site: str, pointwise: np.ndarray) -> np.ndarray:
         """Which elements are observations. One that is masked or padded has a log likelihood of
         zero at every draw, or of rounding error if a discrete site was summed out of it."""
-        counted, terms = pointwise.any(axis=(0, 1)), self.source.get().model.trace.terms
-        mask = next(term.mask for term in terms if term.name == site)
-        if mask is not None and not mask.varies and mask.ndim <= counted.ndim:
+        counted, mask = pointwise.any(axis=(0, 1)), self.source.get().model.mask(site)
+        if mask is not None:
             with contextlib.suppress(ValueError):  # It is a mask of elements within an event.
-                return counted & np.broadcast_to(value_of(mask), counted.shape)
+                return counted & np.broadcast_to(mask, counted.shape)
         return counted
 
     def _pointwise(self) -> Draws:
@@ -377,3 +359,22 @@ class Fit(WithModel, Displayed):
         if large:
             notes.insert(0, f"Not shown, but in summary(): {', '.join(large)}.")
         return self.summary(sites=[name for name in self.draws if name not in large]), title, notes
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor(Stored):
+    """What `Fit.predictor` returns: `predict`, at these `draws` of the fit."""
+
+    fit: Fit = field(repr=False)
+    draws: Draws = field(repr=False)
+    seed: int
+    sites: list[str] | None
+
+    @serial_blas
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Draws:
+        model, random = self.fit.source.get().model, stream(self.seed, Stream.PREDICT)
+        return from_draws(model, self.draws, (args, kwargs), random, self.sites)
+
+    def with_model(self, model: Any) -> Predictor:
+        """This predictor with its model's code given again, as `Fit.with_model` does it."""
+        return replace(self, fit=self.fit.with_model(model))

@@ -15,8 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.conjugacy.enumeration import enumerate_states
-from bayesjax.conjugacy.solution import Solution
 from bayesjax.core.findings import Finding, labelled, warning
 from bayesjax.core.pickling import restore
 from bayesjax.frontend.definition import Definition
@@ -24,7 +22,7 @@ from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.reparameterised import with_coordinates
 from bayesjax.posterior.target import ModelTarget, SiteTarget
-from bayesjax.results.scores import misfit
+from bayesjax.results.external import misfit
 from bayesjax.runtime.errors import ModelError
 from bayesjax.runtime.execution import serial_blas
 from bayesjax.storage import records
@@ -32,8 +30,6 @@ from bayesjax.storage.fingerprints import require_density, require_params
 from bayesjax.storage.parcels import missing, unlabelled
 
 _ROUGH = 0.1  # the error of a log density in float32, or with its kinks and walls rounded off
-
-
 # Attributes that have other names now. The rest have at most lost their underscore.
 _RENAMED = {"_state": "sampler", "_log_evidence": "evidence", "_history": "steps"}
 
@@ -101,10 +97,8 @@ def upgraded(kind: str, old: dict[str, Any]) -> dict[str, Any]:
     if "warnings" in state:
         state["findings"] = _findings(state.pop("warnings"))
     if kind in ("BatchFit", "BatchMode"):
-        messages = state["messages"].items()
-        state["findings"] = [
-            f for i, m in messages for f in labelled(i, _findings([m]), data_set=i)
-        ]
+        said = state["messages"].items()
+        state["findings"] = [f for i, m in said for f in labelled(i, _findings([m]), data_set=i)]
     if state.get("sampler") is not None:
         state["sampler"] = _sampler(state["sampler"])
     if "source" in state:
@@ -166,12 +160,7 @@ def _verify_chains(state: Mapping[str, Any], target: SiteTarget) -> None:
 
 
 def _verify_exact(state: Mapping[str, Any], target: SiteTarget) -> None:
-    trace = target.model.trace
-    if trace.latents:
-        solution = Solution(trace)
-        evidence, laws = solution.log_evidence, solution.laws
-    else:
-        evidence, laws = enumerate_states(trace, target.layout.trial_points(np.zeros(0)))
+    evidence, laws, _ = target.model.solve()
     if not isinstance(state["evidence"], str):
         require_density(state["evidence"], evidence)
     for site, (family, parameters) in state["laws"].items():

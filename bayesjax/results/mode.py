@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +14,14 @@ from bayesjax.frontend.layout import nudged
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.posterior.bound import Labels
-from bayesjax.prediction import select
 from bayesjax.results import plots
 from bayesjax.results.storage import Source, WithModel
-from bayesjax.results.summary import Displayed, element_labels
+from bayesjax.results.summary import Displayed, site_labels
 from bayesjax.runtime.errors import ConvergenceError, warn
 from bayesjax.runtime.execution import serial_blas
+from bayesjax.runtime.lazy import pd
 from bayesjax.runtime.memory import require_memory
-from bayesjax.runtime.options import checked_names
-
-if TYPE_CHECKING:
-    import pandas as pd
-    from matplotlib.figure import Figure
+from bayesjax.runtime.options import checked_names, select
 
 
 def require_dense(size: int) -> None:
@@ -82,18 +78,12 @@ class Mode(WithModel, Displayed):
     def history(self) -> pd.DataFrame:
         """A row for each iteration: the solver, the log density before the step, the estimated
         `distance` to the mode in standard deviations, and the step length."""
-        import pandas as pd
-
-        rows = np.concatenate([rows for _, rows in self.steps])
+        height, decrement, step = np.concatenate([rows for _, rows in self.steps]).T[:3]
         solvers = [name for name, rows in self.steps for _ in rows]
-        columns = {
-            "log_density": rows[:, 0],
-            "distance": rows[:, 1] ** 0.5,
-            "step_length": rows[:, 2],
-        }
+        columns = {"log_density": height, "distance": decrement**0.5, "step_length": step}
         return pd.DataFrame({"solver": solvers, **columns}).rename_axis("iteration")
 
-    def plot(self) -> Figure:
+    def plot(self) -> plots.Figure:
         """The `history` of the search."""
         return plots.history(self.history)
 
@@ -120,9 +110,8 @@ class Mode(WithModel, Displayed):
         require_dense(self.position.size)
         start = np.where(self.on_boundary, np.clip(self.position, -30, 30), self.position)
         target = self.source.get()
-        solver = make_solver(
-            target.density.configured(jacobian=self.jacobian), target.hints, "dense", 20
-        )
+        density = target.density.configured(jacobian=self.jacobian)
+        solver = make_solver(density, target.hints, "dense", 20)
         outcome = solver.inspect(start)
         # One Hessian is enough, unless it is so ill-conditioned that a second can add digits.
         if outcome.factor is not None and outcome.definite and outcome.inflation().max() < 1e3:
@@ -161,15 +150,8 @@ class Mode(WithModel, Displayed):
         return self._table({"estimate": params, "std_error": errors})
 
     def _table(self, columns: dict[str, dict[str, np.ndarray]]) -> pd.DataFrame:
-        import pandas as pd
-
-        index = [
-            label
-            for name, value in columns["estimate"].items()
-            for label in element_labels(name, value.shape, self.labels.get(name))
-        ]
         flat = {k: np.concatenate([[], *map(np.ravel, v.values())]) for k, v in columns.items()}
-        return pd.DataFrame(flat, index=index, dtype=float)
+        return pd.DataFrame(flat, index=site_labels(columns["estimate"], self.labels), dtype=float)
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
         scale = "unconstrained density" if self.jacobian else "declared parameters"
@@ -179,9 +161,6 @@ class Mode(WithModel, Displayed):
             f"Mode of the {scale}: log density {self.log_density:.6g}, "
             f"{self.iterations} iterations of {self.method}"
         )
-        cheap = self.factor is not None
-        return (
-            self.summary() if cheap else self._table({"estimate": self.params}),
-            title,
-            self.warnings,
-        )
+        has_errors = self.factor is not None  # Otherwise they take a Hessian, which is slow.
+        table = self.summary() if has_errors else self._table({"estimate": self.params})
+        return table, title, self.warnings

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayesjax.core.findings import Finding
 from bayesjax.results.mode import Mode
 from bayesjax.results.result import Result
-from bayesjax.results.summary import Displayed, element_labels
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bayesjax.results.summary import Displayed, site_labels
+from bayesjax.runtime.lazy import pd
+from bayesjax.runtime.options import select
 
 _SHOWN = 12  # columns of parameters
 
@@ -58,27 +57,15 @@ class Modes(Result, Displayed, Sequence[Mode]):
 
     def summary(self) -> pd.DataFrame:
         """A row for each mode: its mass, log density and solution, and the latent sites there."""
-        import pandas as pd
-
-        first, heights = self.modes[0], [mode.log_density for mode in self.modes]
-        labels = [
-            label
-            for name in self.sites
-            for label in element_labels(name, first.params[name].shape, first.labels.get(name))
-        ]
-        values = [
-            np.concatenate([m.params[name].ravel() for name in self.sites]) for m in self.modes
-        ]
-        own = pd.DataFrame(
-            {"mass": self.masses, "log_density": heights, "solution": self.solutions}
-        )
-        return pd.concat([own, pd.DataFrame(values, columns=labels)], axis=1)
+        params = [select(mode.params, self.sites) for mode in self.modes]
+        values = [np.concatenate([*map(np.ravel, own.values())]) for own in params]
+        sites = pd.DataFrame(values, columns=site_labels(params[0], self.modes[0].labels))
+        heights = [mode.log_density for mode in self.modes]
+        columns = {"mass": self.masses, "log_density": heights, "solution": self.solutions}
+        return pd.concat([pd.DataFrame(columns), sites], axis=1)
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
-        notes = list(self.warnings)
-        if self.label_switching:
-            notes.append(
-                "Modes of one solution differ only by label switching. Order the parameters."
-            )
+        advice = "Modes of one solution differ only by label switching. Order the parameters."
+        notes = [*self.warnings, advice] if self.label_switching else self.warnings
         title = f"{len(self)} mode{'s' * (len(self) > 1)} from {self.modes[0].starts} starts"
         return self.summary().iloc[:, : 3 + _SHOWN], title, notes

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesjax.frontend.containers import to_array
-from bayesjax.prediction import select
 from bayesjax.results.summary import element_labels
 from bayesjax.runtime.errors import Error
-from bayesjax.runtime.options import require_names
+from bayesjax.runtime.lazy import pd
+from bayesjax.runtime.options import require_names, select
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.figure import Figure
 
 _MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
@@ -183,8 +182,6 @@ def vector(draws: Any, site: str) -> np.ndarray:
 
 def _along(name: str, values: Any, site: str, draws: np.ndarray) -> np.ndarray:
     """An argument with a number or a time for each element of a vector site."""
-    import pandas as pd
-
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, pd.PeriodDtype):
         values = pd.PeriodIndex(values).to_timestamp()
@@ -223,8 +220,6 @@ def _quantiles(draws: np.ndarray, shares: list[float]) -> np.ndarray:
 
 def _by_label(values: Any, site: str, groups: Sequence[Any] | None, size: int) -> Any:
     """A Series in the order of the groups, if its index says anything of that."""
-    import pandas as pd
-
     if not isinstance(values, pd.Series):
         return values
     wanted, index = pd.Index(range(size) if groups is None else groups), values.index

@@ -77,12 +77,9 @@ class Source:
         if self._record:
             return self._record
         target = self.get()
-        exports = {
-            "periods": self.periods,
-            "dims": target.model.dims,
-            "observed": target.model.observed,
-        }
-        return target.model.record(positions()) | target.state | exports
+        model = target.model
+        exports = {"periods": self.periods, "dims": model.dims, "observed": model.observed}
+        return model.record(positions()) | target.state | exports
 
 
 class WithModel(Result):

@@ -8,20 +8,18 @@ import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from bayesjax.results.convergence import convergence, ess_mean
-from bayesjax.runtime.errors import Error, suggestion
-
-if TYPE_CHECKING:
-    import pandas as pd
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.lazy import pd
+from bayesjax.runtime.options import require_choice
 
 # The coordinate labels of each axis of a site; None numbers an axis from zero.
 type AxisLabels = Sequence[Sequence[Any] | None]
 
-_INTERVALS = ("eti", "hdi")
 _MCMC_COLUMNS = ("mcse_mean", "ess_bulk", "ess_tail", "r_hat")
 # Values summarised at once: 8 MB, which is enough for `convergence` to use its threads.
 _BLOCK_VALUES = 2**20
@@ -53,6 +51,11 @@ def element_labels(
     return [f"{name}[{', '.join(index)}]" for index in itertools.product(*axes)]
 
 
+def site_labels(sites: Mapping[str, Any], labels: Mapping[str, AxisLabels]) -> list[str]:
+    """The labels of all the elements of these sites, from one value of each."""
+    return [text for n, a in sites.items() for text in element_labels(n, a.shape, labels.get(n))]
+
+
 def _coordinate_texts(coords: Any) -> list[str]:
     """Labels as text, with dates shown without a time of day when all fall at midnight."""
     dtype = getattr(coords, "dtype", None)
@@ -61,13 +64,6 @@ def _coordinate_texts(coords: Any) -> list[str]:
         if np.all(times == times.astype("datetime64[D]")):
             return np.datetime_as_string(times, unit="auto").tolist()
     return [str(label) for label in coords]
-
-
-def _check_interval(prob: float, kind: str) -> None:
-    if not isinstance(prob, Real) or not 0 < prob < 1:
-        raise Error(f"prob must lie strictly between 0 and 1, such as 0.9, not {prob!r}.")
-    if kind not in _INTERVALS:
-        raise Error(f"Unknown interval {kind!r}. {suggestion(kind, _INTERVALS)}")
 
 
 def _sorted_columns(values: np.ndarray) -> np.ndarray:
@@ -110,9 +106,9 @@ def summarise(
     The columns are `mean`, `sd`, `median` and the interval's ends: `5%` and `95%`, or
     `hdi_90%_low` and `hdi_90%_high`. `mcmc` adds `mcse_mean`, `ess_bulk`, `ess_tail` and `r_hat`.
     """
-    import pandas as pd
-
-    _check_interval(prob, interval)
+    if not isinstance(prob, Real) or not 0 < prob < 1:
+        raise Error(f"prob must lie strictly between 0 and 1, such as 0.9, not {prob!r}.")
+    require_choice("interval", interval, ("eti", "hdi"))
     columns = ["mean", "sd", "median", *_interval_names(prob, interval)]
     if mcmc:
         columns += _MCMC_COLUMNS
@@ -126,9 +122,7 @@ def summarise(
                 f"one draw, not {values.dtype} {values.shape}."
             )
         index += element_labels(name, values.shape[2:], (labels or {}).get(name))
-        blocks += [
-            _statistics(block, prob, interval, mcmc, superchains) for block in _blocks(values)
-        ]
+        blocks += [_statistics(own, prob, interval, mcmc, superchains) for own in _blocks(values)]
     return pd.DataFrame(np.concatenate(blocks, axis=1).T, index=index, columns=columns)
 
 
@@ -214,7 +208,7 @@ def html_table(frame: pd.DataFrame, title: str = "", notes: Sequence[str] = ()) 
 
 def _footer(omitted: int, notes: Sequence[str]) -> list[str]:
     cut = [f"... {omitted:,} more row{'s' * (omitted > 1)} not shown"] if omitted else []
-    return cut + [_printable(note) for note in ([notes] if isinstance(notes, str) else notes)]
+    return cut + [_printable(note) for note in notes]
 
 
 def _cells(frame: pd.DataFrame) -> tuple[list[list[str]], int]:

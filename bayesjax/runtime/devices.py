@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 from bayesjax.runtime.errors import Error
 
@@ -82,9 +82,8 @@ class Placement:
 
     def put(self, arrays: Any) -> Any:
         """A copy on each device. Arrays that are sharded already stay as they are."""
-        where = NamedSharding(self._mesh, PartitionSpec()) if len(self.devices) > 1 else None
+        where = NamedSharding(self._mesh, jax.P()) if len(self.devices) > 1 else None
         where = where or next(iter(self.devices), None)
-
         with jax.enable_x64():
             homes = jax.tree.map(lambda a: a.sharding if is_sharded(a) else where, arrays)
             return jax.device_put(arrays, homes if self.rows else where)
@@ -100,16 +99,13 @@ class Placement:
 
     def padded(self, count: int) -> int:
         """How many rows each process must hold, if this one has `count`."""
-        local = (
-            sum(one.process_index == jax.process_index() for one in self.devices)
-            if self.rows
-            else 1
-        )
+        own = sum(one.process_index == jax.process_index() for one in self.devices)
+        local = own if self.rows else 1
         return -(-int(self.gathered(count).max()) // local) * local
 
     def shard(self, array: np.ndarray, axis: int) -> Any:
         """This process's rows, as its part of an array whose `axis` runs over all the devices."""
-        sharding = NamedSharding(self._mesh, PartitionSpec(*[None] * axis, _AXIS))
+        sharding = NamedSharding(self._mesh, jax.P(*[None] * axis, _AXIS))
         with jax.enable_x64():
             return jax.make_array_from_process_local_data(sharding, array)
 
@@ -132,7 +128,7 @@ class _Spread:
     __name__ = "spread"
 
     def __call__(self, rows: Any, *shared: Any) -> Any:
-        own, everywhere = PartitionSpec(_AXIS), [PartitionSpec()] * len(shared)
+        own, everywhere = jax.P(_AXIS), [jax.P()] * len(shared)
         return jax.shard_map(
             self.function,
             mesh=self.mesh,

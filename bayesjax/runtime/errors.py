@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -37,13 +36,11 @@ class InferenceWarning(UserWarning):
 
 def warn(*messages: str) -> None:
     """Issue the messages, if any, as one `InferenceWarning` that points at the user's line."""
-    if not messages:
-        return
-    inside = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(inside):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(" ".join(messages), InferenceWarning, stacklevel=level)
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    decorators = contextlib.__file__.removesuffix(".py")  # A prefix must be shorter than the path.
+    if messages:
+        text = " ".join(messages)
+        warnings.warn(text, InferenceWarning, 2, skip_file_prefixes=(package, decorators))
 
 
 def suggestion(given: object, known: Collection[str]) -> str:

@@ -70,11 +70,8 @@ def in_parallel[T](
     be `worth` the tenth of a millisecond that handing them over costs. Processes that work
     together must make their calls in one order, and so use no threads."""
     items = list(items)
-    alone = (
-        threading.current_thread().name.startswith("bayesjax-run")
-        or jax.distributed.is_initialized()
-    )
-    if not worth or len(items) == 1 or alone:
+    is_worker = threading.current_thread().name.startswith("bayesjax-run")
+    if not worth or len(items) == 1 or is_worker or jax.distributed.is_initialized():
         return [function(item) for item in items]
     return list(_pool("run").map(function, items))
 
@@ -179,10 +176,8 @@ def _compile(function: Any, leaves: list[Any], homes: Any, large: bool) -> Futur
     """`homes` are the shardings of the arguments that are tied to devices."""
     devices = homes[0].device_set if homes else jax.local_devices()[:1]
     # Every process must be able to read the results.
-    whole_copy = (
-        None if not homes or homes[0].is_fully_addressable else homes[0].update(spec=jax.P())
-    )
-    function = jax.jit(function, out_shardings=whole_copy)
+    is_local = not homes or homes[0].is_fully_addressable
+    function = jax.jit(function, out_shardings=None if is_local else homes[0].update(spec=jax.P()))
     options = compiler_options(next(iter(devices)).platform, large)
     ready = function.lower(*leaves)
     return _pool("compile").submit(lambda: (ready.compile(options), "_callback" in ready.as_text()))

@@ -41,11 +41,8 @@ def resolve_seed(seed: Any) -> int:
 
 
 def require_count(name: str, value: Any, least: int = 1, most: float = np.inf) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_integer and least <= int(value) <= most):
         bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
         raise Error(f"`{name}` must be an integer {bounds}, not {value!r}.")
     return int(value)
@@ -62,6 +59,15 @@ def require_names(name: str, value: Any) -> list[str]:
     if not all(isinstance(item, str) for item in names):
         raise Error(f"`{name}` must be a name or a list of names, not {reprlib.repr(value)}.")
     return list(dict.fromkeys(map(str, names)))
+
+
+def select[T](values: Mapping[str, T], sites: Collection[str] | None) -> dict[str, T]:
+    """The entries that the user's `sites` option names."""
+    names = values if sites is None else require_names("sites", sites)
+    for name in names:
+        if name not in values:
+            raise Error(f"There is no site '{name}' here. {suggestion(name, values)}")
+    return {name: values[name] for name in names}
 
 
 def require_mapping(name: str, value: Any) -> Mapping[Any, Any]:

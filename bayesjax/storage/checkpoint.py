@@ -21,6 +21,7 @@ from bayesjax.runtime.errors import Error
 
 FORMAT = 2
 _APPLICATION = 0x62616A78  # marks the file as ours
+_INSERT = "INSERT INTO records (rowid, kind, checksum, payload) VALUES (?, ?, ?, ?)"
 
 
 def _encoded(value: Any) -> bytes:
@@ -96,10 +97,8 @@ class Checkpoint:
     def _verify(self) -> None:
         rows = "SELECT rowid, kind, checksum, CAST(payload AS BLOB) FROM records ORDER BY rowid"
         for number, kind, checksum, payload in self.query(rows):
-            sound = number == len(self._kinds) + 1 and checksum == _checksum(
-                number, kind, payload or b""
-            )
-            if sound and not self.damaged:
+            is_next = number == len(self._kinds) + 1 and not self.damaged
+            if is_next and checksum == _checksum(number, kind, payload or b""):
                 self._kinds.append(kind)
             else:
                 self.damaged += 1
@@ -126,10 +125,7 @@ class Checkpoint:
             file.execute("DELETE FROM records WHERE rowid > ?", [len(self._kinds)])
             for number, (kind, value) in enumerate(records, len(self._kinds) + 1):
                 payload = _encoded(value)
-                row = number, kind, _checksum(number, kind, payload), payload
-                file.execute(
-                    "INSERT INTO records (rowid, kind, checksum, payload) VALUES (?, ?, ?, ?)", row
-                )
+                file.execute(_INSERT, (number, kind, _checksum(number, kind, payload), payload))
         self._kinds += [kind for kind, _ in records]
 
     def close(self) -> None:

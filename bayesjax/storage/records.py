@@ -42,9 +42,8 @@ def contents(record: Record) -> Contents:
         if options.pop("spans_hosts", False):
             arguments = Lost(_SHARED)
     else:
-        function, options, arguments = (
-            unpack(record[part]) for part in ("function", "options", "arguments")
-        )
+        function, options = unpack(record["function"]), unpack(record["options"])
+        arguments = unpack(record["arguments"])
     definition = Definition(function, **({} if isinstance(options, Lost) else options))
     definition = replace(definition, **record.get("overrides", {}))
     try:

@@ -1,21 +1,31 @@
-"""`evidence` and `bayes_factor`."""
+"""Compare models by their evidence, and methods by their answers."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from bayesjax.inference import calibration, comparison
 from bayesjax.inference import evidence as inference
 from bayesjax.posterior.posterior import Posterior
+from bayesjax.posterior.target import Init, ModelTarget
 from bayesjax.posterior.validation import target_of
+from bayesjax.results.calibration import Calibration
+from bayesjax.results.comparison import Comparison
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import serial_blas
-from bayesjax.runtime.options import checked_names, require_choice, resolve_seed
+from bayesjax.runtime.options import (
+    checked_names,
+    require_choice,
+    require_count,
+    require_names,
+    resolve_seed,
+)
 from bayesjax.storage.records import Detached
 
 
@@ -55,10 +65,7 @@ def evidence(
 @checked_names
 @serial_blas
 def bayes_factor(
-    *models: Any,
-    prior: Any = None,
-    method: str = "auto",
-    seed: int | None = None,
+    *models: Any, prior: Any = None, method: str = "auto", seed: int | None = None
 ) -> BayesFactor:
     """Compare two or more models of the same observations by their evidence.
 
@@ -101,3 +108,62 @@ def bayes_factor(
     result = BayesFactor(dict(zip(names, results)), odds / odds.sum(), seed)
     inference.require_comparable(result.evidence)
     return announced(result)
+
+
+@checked_names
+@serial_blas
+def compare(
+    posterior: Posterior,
+    methods: Collection[str] = comparison.DEFAULT,
+    *,
+    init: Init = None,
+    seed: int | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Run several methods, and say whether each was good enough.
+
+    They are measured against the exact answer if there is one, and otherwise against NUTS. A method
+    that gives no answer is reported in the result, not raised. Code that one method compiles is
+    reused by the next, and counts towards the first.
+
+    Args:
+        methods: Any of "map", "mle", "laplace", "variational", "metropolis", "nuts" and "exact",
+            and any `method` of `find_map`, `variational` or `metropolis`.
+
+    Example:
+        >>> print(bj.compare(coin([1, 0, 1] * 100), ["map", "laplace"]).verdict)
+        MAP is good enough: it agrees with the exact answer.
+        Laplace is good enough: it agrees with the exact answer.
+    """
+    target = target_of(posterior)
+    target.model.require_continuous()
+    runs = comparison.runs(target, resolve_seed(seed), init, progress)
+    methods = require_names("methods", methods)
+    for method in methods:
+        require_choice("method", method, runs)
+    whole = ModelTarget(target.model)
+    whole.placed(init, whole.centre)  # A bad `init` is an error, and no failure of a method.
+    result = comparison.compare(target, runs, methods)
+    announced(result.results[result.reference])
+    return result
+
+
+@checked_names
+@serial_blas
+def calibrate(
+    posterior: Posterior, *, method: str = "nuts", simulations: int = 200, seed: int | None = None
+) -> Calibration:
+    """Simulation-based calibration (Talts et al. 2018) of a model and a method, "nuts" or
+    "laplace".
+
+    It draws parameters from the prior and observations from them, keeping the posterior's other
+    data; fits all those data sets as one batch; and ranks each true value among its draws. If all
+    is well the ranks are uniform. Warns if they are not.
+
+    Example:
+        >>> bj.calibrate(coin([1, 0, 1])).passed
+        True
+    """
+    target, count = target_of(posterior), require_count("simulations", simulations, least=50)
+    require_choice("method", method, ["nuts", "laplace"])
+    return announced(calibration.calibrate(target, resolve_seed(seed), method, count))
