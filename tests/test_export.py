@@ -114,6 +114,21 @@ def test_summed_event_axes_keep_the_leading_dimensions():
     assert not hasattr(data, "sample_stats")
 
 
+def test_gaps_leave_whole_events_and_broadcast_observations():
+    kept = np.array([True, False, True])
+    groups = {
+        "log_likelihood": {"y": normal(3), "z": normal(3), "n": normal(3)},
+        "observed_data": {"y": np.eye(3, 2), "z": np.eye(3, 2), "n": 4, "whole": np.ones(3)},
+    }
+    dims = {"y": ["row", "event"], "whole": ["row"]}
+    observed = to_arviz(groups, dims, {}, {}, dict.fromkeys("yzn", kept)).observed_data
+    assert observed["y"].dims == ("y_observation", "event")
+    assert observed["z"].dims == ("z_dim_0", "z_dim_1")
+    assert_array_equal(observed["y"], np.eye(3, 2)[kept])
+    assert_array_equal(observed["z"], np.eye(3, 2)[kept])
+    assert observed["n"] == 4 and observed["whole"].shape == (3,)
+
+
 DAYS = pd.date_range("2024-01-01", periods=2)
 
 

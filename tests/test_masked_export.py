@@ -63,3 +63,22 @@ def test_masked_rows_stay_out_of_the_log_likelihood(likelihood):
     np.testing.assert_array_equal(found[found.dims[-1]], np.flatnonzero(SEEN))
     assert az.loo(data, var_name="y", reff=1.0).n_data_points == SEEN.sum()
     assert "none" not in data.log_likelihood and not data.log_likelihood.dataset.isnull().any()["y"]
+
+
+@pytest.mark.parametrize("likelihood", [by_handler, padded, beside_another_site])
+def test_observations_and_predictions_pair_with_the_log_likelihood(likelihood):
+    model = bj.model(lambda y: likelihood(bj.sample("mu", dist.Normal(0, 10)), y))
+    fit = bj.laplace(model(np.where(SEEN, Y, np.nan)), draws=2000, seed=0)
+    data, whole = fit.to_arviz(posterior_predictive=True), fit.predict()["y"]
+    np.testing.assert_array_equal(data.observed_data["y"], Y[SEEN])
+    np.testing.assert_array_equal(
+        data.posterior_predictive["y"], whole.reshape(1, -1, 24)[..., SEEN]
+    )
+    # Without one row, the others give a normal posterior, and so a normal prediction of that row.
+    total, precision = Y[SEEN].sum(), SEEN.sum() - 1 + 10**-2
+    if likelihood is beside_another_site:
+        total, precision = total + Y.sum(), precision + Y.size
+    exact = stats.norm((total - Y[SEEN]) / precision, (1 + 1 / precision) ** 0.5).cdf(Y[SEEN])
+    np.testing.assert_allclose(az.loo_pit(data)["y"], exact, atol=4 * 0.5 / 2000**0.5)
+    unpaired = fit.to_arviz(log_likelihood=False, posterior_predictive=True)
+    np.testing.assert_array_equal(unpaired.posterior_predictive["y"], whole)

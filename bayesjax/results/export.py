@@ -16,15 +16,17 @@ from typing import Any
 import numpy as np
 
 from bayesjax.runtime.errors import Error
+from bayesjax.runtime.lazy import pd, xarray
 
 _SAMPLE_DIMS = ("chain", "draw")
+_PAIRED = ("log_likelihood", "observed_data", "posterior_predictive")
 
 
 def to_arviz(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, Sequence[str | None]],
     coords: Mapping[str, Sequence[Any]],
-    attrs: Mapping[str, str | int | float],
+    attrs: Mapping[str, object],
     counted: Mapping[str, np.ndarray] | None = None,
 ) -> Any:
     """An `xarray.DataTree` for ArviZ.
@@ -32,50 +34,55 @@ def to_arviz(
     `groups` maps ArviZ's group names to arrays by site, shaped `(chain, draw, ...)` except in
     `observed_data`. Empty groups are left out. `dims[site]` names the axes after chain and draw,
     from the left, and `coords[dim]` labels a dimension. An unnamed axis is `<site>_dim_<i>`.
-    `attrs` go on the result and on each group. The arrays are shared, not copied. The log
-    likelihood of a site keeps only the elements that are `counted`.
+    `attrs` go on the result and each group, as text. The arrays are shared, not copied. The
+    log likelihood, observations and predictions of a site keep only its `counted` elements.
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
-    import xarray
-
     # Sampler statistics are not sites, even where a model has a site called `energy`.
     sites = _site_names(s for g, arrays in groups.items() if g != "sample_stats" for s in arrays)
     # ArviZ stacks chain and draw into a dimension called `sample`.
     reserved = {*_SAMPLE_DIMS, "sample", *sites.values()}
     axes = _Axes(dims, coords, reserved)
-    stored = {key: _attribute(value) for key, value in attrs.items()}
-    datasets = {}
-    for group, arrays in groups.items():
-        if group == "sample_stats":
-            dataset = _dataset(group, arrays, _site_names(arrays), _Axes({}, {}, ()))
-        else:
-            dataset = _dataset(group, arrays, sites, axes)
-        if group == "log_likelihood" and counted:
-            dataset = _without_gaps(dataset, {sites[site]: kept for site, kept in counted.items()})
-        if dataset.data_vars:
-            datasets[group] = dataset.assign_attrs(stored)
-    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **datasets})
+    datasets = {
+        group: _dataset(group, arrays, _site_names(arrays), _Axes({}, {}, ()))
+        if group == "sample_stats"
+        else _dataset(group, arrays, sites, axes)
+        for group, arrays in groups.items()
+    }
+    if counted:
+        datasets |= _without_gaps(datasets, {sites[site]: kept for site, kept in counted.items()})
+    # netCDF has no integers beyond 64 bits, and a seed may be one.
+    stored = {key: str(value) for key, value in attrs.items()}
+    children = {group: own.assign_attrs(stored) for group, own in datasets.items() if own.data_vars}
+    return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **children})
 
 
-def _without_gaps(dataset: Any, counted: Mapping[str, np.ndarray]) -> Any:
-    """A vector keeps its dimension, with fewer labels, unless another site needs it whole. Any
-    other site gets a dimension of its own, labelled by the flat indices of what is left."""
-    import xarray
+def _without_gaps(datasets: Mapping[str, Any], counted: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The groups that ArviZ pairs by element, each with the same elements left out.
 
-    arrays = {}
+    A vector keeps its dimension, with fewer labels, unless another site needs it whole. Any other
+    site gets a dimension of its own, labelled by the flat indices of what is left.
+    """
+    paired = {group: dict(datasets[group]) for group in _PAIRED if group in datasets}
+    users = [(name, set(array.dims)) for own in paired.values() for name, array in own.items()]
     for name, kept in counted.items():
-        array, dims = dataset[name], dataset[name].dims[2:]
-        others = [own for key, own in counted.items() if {*dims} & {*dataset[key].dims}]
         if kept.all():
-            arrays[name] = array
-        elif kept.any() and kept.ndim == 1 and all(np.array_equal(kept, own) for own in others):
-            arrays[name] = array[..., kept]
-        elif kept.any():
-            coords = {dim: array[dim].values for dim in _SAMPLE_DIMS}
-            coords[f"{name}_observation"] = np.flatnonzero(kept)
-            arrays[name] = xarray.DataArray(array.values[:, :, kept], coords, list(coords))
-    return xarray.Dataset(arrays)
+            continue
+        dims = datasets["log_likelihood"][name].dims[2:]
+        others = [counted.get(other) for other, own in users if own.intersection(dims)]
+        keeps_dim = kept.ndim == 1 and all(np.array_equal(kept, own) for own in others)
+        labels = {f"{name}_observation": np.flatnonzero(kept)}
+        index = {d: xarray.DataArray(i, labels) for d, i in zip(dims, np.argwhere(kept).T)}
+        for arrays in (own for own in paired.values() if name in own):
+            array = arrays[name]
+            if not kept.any():
+                del arrays[name]
+            elif tuple(map(array.sizes.get, dims)) == kept.shape:  # Observations may be broadcast.
+                arrays[name] = (
+                    array.isel({dims[0]: kept}) if keeps_dim else array.isel(index).drop_vars(dims)
+                )
+    return {group: xarray.Dataset(arrays) for group, arrays in paired.items()}
 
 
 def _site_names(sites: Iterable[str]) -> dict[str, str]:
@@ -136,8 +143,6 @@ class _Axes:
 def _dataset(
     group: str, arrays: Mapping[str, np.ndarray], names: Mapping[str, str], axes: _Axes
 ) -> Any:
-    import xarray
-
     leading = () if group == "observed_data" else _SAMPLE_DIMS
     variables, coords, owners = {}, dict[str, Any](), dict[str, str]()
     for site, array in arrays.items():
@@ -159,8 +164,6 @@ def _dataset(
 
 def _labels(given: Any) -> np.ndarray:
     """Labels that netCDF can store: numbers, times (in UTC if they had a zone), or else text."""
-    import pandas as pd
-
     index = pd.Index(given, tupleize_cols=False)
     if index.dtype == object or isinstance(index, pd.CategoricalIndex | pd.MultiIndex):
         index = pd.Index(list(index), tupleize_cols=False)  # Infers the type of the values.
@@ -168,12 +171,3 @@ def _labels(given: Any) -> np.ndarray:
         index = index.tz_convert(None)
     values = index.to_numpy()
     return values if values.dtype.kind in "biufmM" else np.array([str(v) for v in index], dtype=str)
-
-
-def _attribute(value: object) -> object:
-    """netCDF has no booleans or None, and no integers beyond 64 bits: those become text."""
-    if isinstance(value, bool | np.bool_):
-        return int(value)
-    if isinstance(value, int):
-        return value if -(2**63) <= value < 2**64 else str(value)
-    return value if isinstance(value, float | np.number) else str(value)
