@@ -83,9 +83,8 @@ def _says_nothing(base: Any, x: Any, end: str) -> Any:
     lie past an end that is computed, but past a fixed one it is a mistake in the data."""
     is_past = at_ends(base, x)[end == "upper_bound"]
     bound = getattr(base.support, end, -jnp.inf if end == "lower_bound" else jnp.inf)
-    return (
-        is_past if isinstance(bound, jax.core.Tracer) else is_past & ((x == bound) | jnp.isinf(x))
-    )
+    is_computed = isinstance(bound, jax.core.Tracer)
+    return is_past if is_computed else is_past & ((x == bound) | jnp.isinf(x))
 
 
 def left_checked(fn: Any, value: Any) -> Any:

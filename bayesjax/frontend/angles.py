@@ -106,9 +106,8 @@ def _joins_its_ends(site: Latent, terms: list[Node], point: dict[Node, Any]) -> 
     for step in (-3, -1, 1, 3):
         share = (step - lag) * _STEP % 1
         rows.append(evaluate_shared(terms, {**point, site.position: np.log(share / (1 - share))}))
-    sizes = [
-        np.abs(np.nan_to_num(far, neginf=0)).max(initial=1) for far in evaluate_shared(terms, point)
-    ]
+    usual = evaluate_shared(terms, point)
+    sizes = [np.abs(np.nan_to_num(far, neginf=0)).max(initial=1) for far in usual]
     with np.errstate(all="ignore"):
         return all(
             np.all(np.abs(np.diff(near, 2, axis=0)) < _SMOOTH * np.abs(near).max(initial=size))
@@ -176,6 +175,12 @@ def oriented(layout: Layout, position: np.ndarray) -> np.ndarray:
     return position
 
 
+def _lined_up(node: Node, site: Latent) -> np.ndarray:
+    """In a scan a bound has a leading axis for the steps, and the site's other axes follow it."""
+    between = (1,) * (site.value.ndim - node.ndim) if site.scanned else ()
+    return value_of(node).reshape(node.shape[:1] + between + node.shape[1:])
+
+
 def periods(trace: Trace) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """The middle and the length of the circle, for each reported site that is on a fixed one."""
     radians = np.zeros(()), np.array(2 * np.pi)
@@ -183,14 +188,6 @@ def periods(trace: Trace) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     for site in trace.latents:
         circle = site.transform
         if isinstance(circle, Wrap) and not (circle.middle.varies or circle.period.varies):
-            # In a scan they have a leading axis for the steps, and the site's other axes follow it.
-            middle, period = (
-                value_of(node).reshape(
-                    node.shape[:1] + (1,) * (site.value.ndim - node.ndim) + node.shape[1:]
-                    if site.scanned
-                    else node.shape
-                )
-                for node in (circle.middle, circle.period)
-            )
+            middle, period = _lined_up(circle.middle, site), _lined_up(circle.period, site)
             found[site.name] = found[site.name.removesuffix("_unwrapped")] = middle, period
     return found

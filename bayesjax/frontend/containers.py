@@ -301,6 +301,8 @@ def values(name: str, value: Any, labels: Sequence[Any] | None = None) -> np.nda
     array: Any = None
     if isinstance(value, StandIn):
         return value._as_array()
+    if isinstance(value, jax.Array):  # It needs no reading, and narwhals is slow to refuse it.
+        return None
     if isinstance(value, np.ndarray) and value.dtype != object:
         array = unmasked(value) if isinstance(value, np.ma.MaskedArray) else value
     elif isinstance(value, np.ndarray):

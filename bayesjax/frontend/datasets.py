@@ -45,13 +45,9 @@ class _Each:
         own = list(value) if isinstance(value, tuple) else value
         self.items: Any = Arguments((own,), {}, (name,)).copied().args[0]
         self._given = self.items  # A data set's own list stays one.
-        if isinstance(self.items, list) and all(
-            isinstance(x, list | int | float) for x in self.items
-        ):
-            self.items = [
-                np.asarray(to_array(name, np.array(x, float if None in np.ravel(x) else None)))
-                for x in self.items
-            ]
+        if isinstance(own, list) and all(isinstance(x, list | int | float) for x in self.items):
+            arrays = (np.array(x, float if None in np.ravel(x) else None) for x in self.items)
+            self.items = [np.asarray(to_array(name, array)) for array in arrays]
 
     def __getitem__(self, index: int) -> Any:
         item = self._given[index]
@@ -62,10 +58,8 @@ class _Each:
         """Of the items, if they are arrays of numbers that differ in nothing else."""
         if not isinstance(self.items, list):
             return np.zeros(len(self.items), int) if _is_numbers(self.items) else None
-        if (
-            not all(map(_is_numbers, self.items))
-            or len({(x.ndim, x.shape[1:]) for x in self.items}) > 1
-        ):
+        kinds = {(x.ndim, x.shape[1:]) if _is_numbers(x) else None for x in self.items}
+        if None in kinds or len(kinds) > 1:
             return None
         lengths = np.array([len(x) if x.ndim else 0 for x in self.items])
         return lengths * (np.ptp(lengths) > 0)

@@ -45,9 +45,10 @@ def check_indices(
             if index.varies:
                 continue
             indices = value_of(index)
-            if lenient and not _is_one_based(indices, size):
+            low, high = indices.min(initial=0), indices.max(initial=0)
+            if (low >= 0 and high < size) or (lenient and not _is_one_based(indices, size)):
                 continue
-            is_outside = indices.max(initial=0) >= size or indices.min(initial=0) < -size
+            is_outside = high >= size or low < -size
             if is_outside and point and _is_discarded(node, [n for _, n in outputs], point):
                 continue
             counted = masks[site] if site in masks and masks[site].shape == indices.shape else True
@@ -91,8 +92,7 @@ def _lookups(
             index = _as_given(lookup.indices)
             if outer and index.op == "dynamic_slice":  # a loop that reads them one at a time
                 index = index.inputs[0]
-            index = outer.get(index, index)
-            yield node, lookup._replace(indices=index)
+            yield node, lookup._replace(indices=outer.get(index, index))
 
 
 def _indices(node: Node) -> list[_Lookup]:
@@ -135,8 +135,6 @@ def _as_given(index: Node) -> Node:
 def _check(
     site: str, node: Node, indices: np.ndarray, counted: Any, size: int, arguments: Arguments
 ) -> None:
-    if indices.min(initial=0) >= 0 and indices.max(initial=0) < size:
-        return
     outside, negative = ((indices >= size) | (indices < -size)) & counted, (indices < 0) & counted
     if not (outside.any() or negative.any()):
         return

@@ -24,14 +24,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from bayesjax.frontend import containers
-from bayesjax.frontend.containers import (
-    AmbiguousData,
-    StandIn,
-    as_frame,
-    as_series,
-    is_categorical,
-    is_pandas,
-)
+from bayesjax.frontend.containers import StandIn, as_frame, as_series, is_categorical, is_pandas
 from bayesjax.frontend.integers import ARITHMETIC, check_result, watched
 from bayesjax.graph.nodes import is_user_file
 from bayesjax.runtime.errors import DataError
@@ -186,16 +179,16 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
         return function(*_plain(args), **_plain(kwargs))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return self._call(function, function, args, kwargs)
+
+    def _call(self, function: Any, in_numpy: Any, args: Any, kwargs: Any) -> Any:
+        """Call a function or a method, which NumPy has as `in_numpy`."""
         if self._is_coded and not _mentions_text(args[1:]):
             return function(*_plain(args), **_plain(kwargs))
-        self._watch(function, args, kwargs)
-        return self._either(function, *args, **kwargs)
-
-    def _watch(self, function: Any, args: Any, kwargs: Any) -> None:
-        """Raise if a function that sums or multiplies overflows on the numbers."""
-        if function in ARITHMETIC and isinstance(self, Labelled) and self.dtype.kind in "iu":
+        if in_numpy in ARITHMETIC and isinstance(self, Labelled) and self.dtype.kind in "iu":
             with contextlib.suppress(TypeError, ValueError):  # Its options are not NumPy's.
-                function(*_plain(args), **_plain(kwargs))
+                in_numpy(*_plain(args), **_plain(kwargs))  # This raises if the numbers overflow.
+        return self._either(function, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if isinstance(target := kwargs.get("out", [None])[0], _Forwarding):
@@ -235,7 +228,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
         if not (is_pandas(left) and is_pandas(right)) or left.shape != right.shape:
             return
         if not left.index.equals(right.index):
-            raise AmbiguousData(
+            raise containers.AmbiguousData(
                 f"The model combines `{self._origin.name}` with the same rows in another order, "
                 "which pandas pairs by label and arrays by position. Say which: `reindex` one of "
                 "them, or take its `.to_numpy()`."
@@ -271,13 +264,9 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             return getattr(self._as_array(), attribute)
         return self._part(getattr(self._source, attribute), attribute)
 
-    def _part(self, value: Any, key: Any) -> Any:
-        origin = self._origin
-        if (
-            isinstance(key, str)
-            and (frame := as_frame(self._source)) is not None
-            and key in frame.columns
-        ):
+    def _part(self, value: Any, key: str) -> Any:
+        origin, frame = self._origin, as_frame(self._source)
+        if frame is not None and key in frame.columns:
             origin = replace(origin, name=f"{origin.name}[{key!r}]")
         part = stand_in(value, origin)
         if type(part) is Proxy and not containers.is_labelled(value):
@@ -307,7 +296,7 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
             return
         is_both = np.isin(keys, index).all() and np.all((keys >= 0) & (keys < len(index)))
         if is_both and not np.array_equal(index[keys], keys):
-            raise AmbiguousData(
+            raise containers.AmbiguousData(
                 f"The model indexes `{self._origin.name}` by integers, which are labels to pandas "
                 "and positions to an array, and here those are different rows. Say which, with "
                 "`.loc` or `.iloc`."
@@ -319,10 +308,8 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._require_editable()
-        keys = key if type(key) is tuple else (key,)
-        is_position = all(
-            isinstance(k, int | slice | np.integer | np.ndarray) for k in _native(keys)
-        )
+        keys = _native(key if type(key) is tuple else (key,))
+        is_position = all(isinstance(k, int | slice | np.integer | np.ndarray) for k in keys)
         by_position = is_position and self._has_own_rows and len(keys) == self._source.ndim
         if by_position and len(keys) == 1:
             self._require_one_row(_plain(key))
@@ -339,8 +326,8 @@ class _Forwarding(StandIn, NDArrayOperatorsMixin):
     def __iter__(self) -> Iterator[Any]:
         if self._source is None or self._is_coded:
             return iter(self._as_array())
-        if containers.as_series(self._source) is not None:
-            return iter(as_series(self._source).to_list())  # type: ignore[union-attr]
+        if (column := as_series(self._source)) is not None:
+            return iter(column.to_list())
         return (stand_in(item, self._origin) for item in self._source)
 
     def __contains__(self, item: Any) -> bool:
@@ -367,10 +354,9 @@ def _shared_method(name: str) -> Callable[..., Any]:
     def method(self: _Forwarding, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("inplace"):
             self._require_editable()
-        if self._is_coded and name not in ("copy", "tolist") and not _mentions_text(args):
-            return invoke(self._as_array(), *_plain(args), **kwargs)
-        self._watch(getattr(np, name, None), (self, *args), kwargs)
-        return self._either(invoke, self, *args, **kwargs)
+        if name in ("copy", "tolist"):  # These keep the labels of a categorical column.
+            return self._either(invoke, self, *args, **kwargs)
+        return self._call(invoke, getattr(np, name, None), (self, *args), kwargs)
 
     return method
 

@@ -92,11 +92,10 @@ def _check_shapes(site: dict[str, Any]) -> None:
     except ValueError:
         raise DataError(f"{both}. {advice}") from None
     padded = (1,) * (len(shape) - len(observed)) + observed
-    planned = {len(shape) - site["fn"].event_dim + f.dim for f in site["cond_indep_stack"]}
+    rank = len(shape) - site["fn"].event_dim
+    planned = {rank + frame.dim for frame in site["cond_indep_stack"]}
     repeated = [axis for axis, size in enumerate(shape) if size > padded[axis]]
-    batch_axes = {
-        axis for axis, n in enumerate(shape[: len(shape) - site["fn"].event_dim]) if n > 1
-    }
+    batch_axes = {axis for axis, size in enumerate(shape[:rank]) if size > 1}
     meant = np.prod(observed) > 1 and planned >= batch_axes | {*repeated}
     if observed and repeated and not meant:
         raise DataError(
@@ -119,10 +118,9 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
     for fn in [] if stacked else [base, *inner]:
         for name, value in fn.get_args().items():
             open_ended = name in ("low", "high")  # where infinity is a sound value
-            if not (
-                value is None or open_ended or constraints.is_dependent(fn.arg_constraints[name])
-            ):
-                found.append((name, fn, fn.arg_constraints[name], value))
+            if value is None or open_ended or constraints.is_dependent(fn.arg_constraints[name]):
+                continue
+            found.append((name, fn, fn.arg_constraints[name], value))
     for name, constraint in base.arg_constraints.items() if stacked else ():
         if constraint is constraints.boolean:  # Other bad parameters give NaN, and so are caught.
             found.append((name, base, constraint, base.get_args()[name]))
@@ -141,11 +139,6 @@ def conditions(site: dict[str, Any], base: Any, mask: Any) -> list[Condition]:
         width, name = family.width(base, site["value"]), type(base).__name__
         kept.append(Condition("width", name, constraints.nonnegative, width, mask, True))
     return kept
-
-
-def _numeric(value: Any, support: Any, is_index: bool) -> Any:
-    dtype = jnp.int64 if support.is_discrete and is_index else jnp.float64
-    return jnp.asarray(value) if jnp.iscomplexobj(value) else jnp.asarray(value).astype(dtype)
 
 
 def _check_site(site: dict[str, Any], base: Any) -> None:
@@ -213,11 +206,11 @@ def _unmasked(log_prob: Any, base: Any, value: Any, mask: Any, shape: tuple[int,
 def _traced(site: dict[str, Any], base: Any, mask: Any, shape: tuple[int, ...]) -> Any:
     """A site's elements, from its distribution's own `log_prob`."""
     value = site["value"]
-    is_index = np.dtype(jnp.result_type(value)).kind != "f" or isinstance(
-        base.support, constraints.integer_interval
-    )
+    is_float = np.dtype(jnp.result_type(value)).kind == "f"
+    is_index = not is_float or isinstance(base.support, constraints.integer_interval)
     base = _validating(base, "_control_flow_done" in site and type(base) is not dist.Unit)
-    value = _numeric(value, base_constraint(base.support), is_index)
+    dtype = jnp.int64 if is_index and base_constraint(base.support).is_discrete else jnp.float64
+    value = jnp.asarray(value) if jnp.iscomplexobj(value) else jnp.asarray(value).astype(dtype)
     try:
         return _unmasked(base.log_prob, base, value, mask, shape).astype(float)
     except NotImplementedError as error:
@@ -247,9 +240,9 @@ def describe(site: dict[str, Any], role: Role) -> Term:
     term = Term(name, role, zeros, event_dims, is_factor, value=value)
     if mask is False or (type(base) is dist.ImproperUniform and not site["is_observed"]):
         return term if site["is_observed"] else replace(term, role=Role.IMPROPER)
-    required = [] if is_factor else conditions(site, base, mask)
-    term = replace(term, mask=mask, scale=scale, conditions=required)
+    term = replace(term, mask=mask, scale=scale)
     if not is_factor:
+        term = replace(term, conditions=conditions(site, base, mask))
         readable = _is_known(site, base) or "_control_flow_done" not in site
         given = base.get_args() if readable else {}
         arguments = {name: array for name, array in given.items() if array is not None}
@@ -366,8 +359,7 @@ def finish(term: Term) -> Term:
     parameters take an observation out of its support or make a distribution invalid."""
     elements, margins = _refined(term) if term.family is None else _written_out(term), []
     for condition in term.conditions:
-        walls = _walls(condition)
-        if walls:
+        if walls := _walls(condition):
             inside = holds(condition)
             elements = apply(_inside if condition.aligned else _inside_all, elements, inside)
             margins += walls

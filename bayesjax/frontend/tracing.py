@@ -58,8 +58,7 @@ class _Binder(Recorder):
     ) -> None:
         super().__init__(declare)
         self.factors, self.angles = factors, angles
-        self.kinds: dict[str, np.ndarray] = {}
-        self.scanned: dict[str, bool] = {}
+        self.traits: dict[str, tuple[bool, np.ndarray]] = {}  # a `Latent`'s `scanned` and `kinds`
         self.details: dict[str, Any] = {}
         self.initial: dict[str, Any] = {}
 
@@ -96,8 +95,7 @@ class _Binder(Recorder):
                 value = transform(position)
                 log_det = jnp.sum(transform.log_abs_det_jacobian(position, value))
             details = (log_det, transform)
-            self.kinds[name] = _kinds(support, declared, steps + shape)
-            self.scanned[name] = bool(steps)
+            self.traits[name] = bool(steps), _kinds(support, declared, steps + shape)
         if self.in_control_flow:
             numpyro.deterministic(_SMUGGLED + name, details)
         else:
@@ -114,9 +112,8 @@ class _Binder(Recorder):
                 f"'{name}' is a numpyro.param site that cannot be estimated. Declare it outside "
                 "any `scan` or `cond`."
             )
-        fn = ImproperUniform(
-            site["kwargs"].get("constraint", constraints.real), (), np.shape(initial)
-        )
+        support = site["kwargs"].get("constraint", constraints.real)
+        fn = ImproperUniform(support, (), np.shape(initial))
         latent = {
             **site, "type": "sample", "fn": fn, "kwargs": {"sample_shape": ()}, "infer": {},
             "is_observed": False, "scale": None, "cond_indep_stack": [],
@@ -192,11 +189,11 @@ def _bind(definition: Definition, arguments: Arguments, angles: Collection[str])
         raise ModelError(f"The model has no factor called '{name}'. {suggestion(name, known)}")
     latents, discretes = [], []
     for name, node in binder.variables.items():
-        if name not in binder.kinds:
+        if name not in binder.traits:
             discretes.append(Discrete(name, node, details[name]))
         else:
             log_det, transform = details[name]
-            traits = binder.scanned[name], binder.kinds[name], initial.get(name)
+            traits = *binder.traits[name], initial.get(name)
             latents.append(Latent(name, node, values[name], log_det, transform, *traits))
     reported = {name: values[name] for name in binder.sites if name in values}
     plates = {name: _plates_of(site) for name, site in binder.sites.items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -83,7 +83,9 @@ def constant(value: Any, op: str = "constant") -> Node:
         immutable = isinstance(value, jax.Array)
         value = np.asarray(value)
         if not (immutable or is_frozen(value)):
-            value = np.broadcast_to(compact(value).copy(), value.shape)
+            own = compact(value).copy()
+            own.flags.writeable = False
+            value = np.broadcast_to(own, value.shape) if value.ndim else own
     node = Node(op, (), value)
     node.value = value
     return node
@@ -137,17 +139,18 @@ def ancestors(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = Non
     """The outputs and all that they need, inputs first, without looking past `stop` nodes."""
     seen: set[Node] = set()
     ordered: list[Node] = []
-    stack = [(node, False) for node in reversed(list(outputs))]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, iter(outputs))]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            ordered.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if stop is None or not stop(node):
-                stack.extend((child, False) for child in reversed(node.inputs))
-    return ordered
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if node.inputs and not (stop and stop(node)):
+                    stack.append((node, iter(node.inputs)))
+                    break
+                ordered.append(node)
+        else:
+            ordered.append(stack.pop()[0])
+    return ordered[:-1]
 
 
 def varying(outputs: Iterable[Node]) -> list[Node]:
