@@ -152,10 +152,8 @@ class Run:
         if not gain:
             origin = max(c.first + c.window.positions.shape[1] for own, c in stored if own[2])
             length = max(last.first + int(left) - origin, settings.draws)
-            thinning = (
-                1 if settings.target_ess else 2 ** math.ceil(math.log2(length / settings.draws))
-            )
             count = length if settings.target_ess else settings.draws
+            thinning = 2 ** int(math.log2(length / count))  # An odd count left a transition over.
             state |= {"origin": origin, "draws": count, "thinning": thinning}
         self._write(setup, state, [chunk for _, chunk in stored])
 

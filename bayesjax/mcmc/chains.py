@@ -105,7 +105,9 @@ class _Threads:
 
     def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """This borrows the kernel, to spare compiling a gradient."""
-        parts = np.split(positions, range(self.capacity, len(positions), self.capacity))
+        parts = [
+            positions[at : at + self.capacity] for at in range(0, len(positions), self.capacity)
+        ]
         results = [self.kernel.start(*self._probe(density, part)) for part in parts]
         rows = np.concatenate([np.asarray(rows)[: len(part)] for rows, part in zip(results, parts)])
         return unpack(rows, self.size)[0][1:]
@@ -224,15 +226,10 @@ class Chains:
 
     def _advance(self, control: Control, metric: Factor) -> np.ndarray:
         def advance(chains: Any) -> np.ndarray:
-            point, own = Point(*(part[chains] for part in self.points)), control.step_size[chains]
+            point = Point(*(part[chains] for part in self.points))
             momenta = self._momenta(chains, control.count)
-            packed = pack(
-                point,
-                control._replace(step_size=own),
-                self._seeds[chains],
-                self.transitions,
-                momenta,
-            )
+            own = control._replace(step_size=control.step_size[chains])
+            packed = pack(point, own, self._seeds[chains], self.transitions, momenta)
             rows = self._runner.kernel(packed, self.density, metric)
             return rows.reshape(-1, *rows.shape[-2:])[:, : control.count]
 

@@ -280,12 +280,9 @@ def pack(point: Point, control: Control, seed: Any, first: int, momenta: np.ndar
 
 def unpack(rows: np.ndarray, size: int) -> tuple[Point, Stats, np.ndarray]:
     """The points, statistics and next step sizes in the rows that `run_chunk` returns."""
-    stats = Stats(*np.moveaxis(rows[..., 2 * size : -1], -1, 0))
-    return (
-        Point(rows[..., :size], stats.log_density, rows[..., size : 2 * size]),
-        stats,
-        rows[..., -1],
-    )
+    stats = Stats(*(rows[..., column] for column in range(2 * size, rows.shape[-1] - 1)))
+    points = Point(rows[..., :size], stats.log_density, rows[..., size : 2 * size])
+    return points, stats, rows[..., -1]
 
 
 class Packed(NamedTuple):
