@@ -16,6 +16,7 @@ from jax.lax import GatherScatterMode
 from bayesjax.compiler.passes import Declined
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import MOVES, compute, value_of
+from bayesjax.graph.lookups import numbered
 from bayesjax.graph.nodes import Node, ancestors, compact
 
 _MOST_LOOKUPS = 64  # beyond this, the user's own array operations are faster than lookups
@@ -45,11 +46,20 @@ class Affine(NamedTuple):
     offset: np.ndarray
 
 
+def is_all(array: np.ndarray, number: float) -> bool:
+    """Whether an array is this one number, broadcast."""
+    return compact(array).size == 1 and array.flat[0] == number
+
+
 def _times(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    for one, other in ((left, right), (right, left)):
-        if compact(one).size == 1 and one.flat[0] == 1:
-            return other
+    if is_all(left, 1) or is_all(right, 1):
+        return right if is_all(left, 1) else left
     return np.broadcast_to(compact(left) * compact(right), left.shape)
+
+
+def _plus(left: Affine, right: Affine) -> Affine:
+    offset = np.broadcast_to(compact(left.offset) + compact(right.offset), left.offset.shape)
+    return Affine(left.lookups + right.lookups, left.products + right.products, offset)
 
 
 def _moved(form: Affine, move: Callable[[np.ndarray], np.ndarray], keeps_order: bool) -> Affine:
@@ -88,25 +98,18 @@ def _only_at(form: Affine, rows: np.ndarray) -> Affine:
     return Affine(lookups, products if rows.any() else [], offset)
 
 
-def _is_zero(array: np.ndarray) -> bool:
-    return compact(array).size == 1 and array.flat[0] == 0
-
-
 def _scalar(form: Affine) -> Node | None:
     """The node whose one number every element of a form is, if there is such a node."""
-    if len(form.lookups) != 1 or form.products or not _is_zero(form.offset):
+    if len(form.lookups) != 1 or form.products or not is_all(form.offset, 0):
         return None
     source, _, weight = form.lookups[0]
-    plain = source.size == 1 and compact(weight).size == 1 and weight.flat[0] == 1
-    return apply(jnp.squeeze, source) if plain else None
+    return apply(jnp.squeeze, source) if source.size == 1 and is_all(weight, 1) else None
 
 
 def _scaled_by_node(form: Affine, scalar: Node) -> Affine:
-    lookups = [
-        part._replace(source=apply(jnp.multiply, part.source, scalar)) for part in form.lookups
-    ]
+    lookups = [Lookup(apply(jnp.multiply, s, scalar), *rest) for s, *rest in form.lookups]
     products = [Product(apply(jnp.multiply, s, scalar), matrix) for s, matrix in form.products]
-    if not _is_zero(form.offset):
+    if not is_all(form.offset, 0):
         lookups.append(Lookup(scalar, np.broadcast_to(0, form.offset.shape), form.offset))
     return Affine(lookups, products, np.broadcast_to(_ZERO, form.offset.shape))
 
@@ -135,7 +138,7 @@ def _summed(form: Affine, axis: int) -> Affine:
         else:
             lookups += [Lookup(source, *columns) for columns in zip(index.T, weight.T)]
     zero = np.broadcast_to(_ZERO, form.offset.shape[:1])
-    return Affine(lookups, products, zero if _is_zero(form.offset) else form.offset.sum(axis=1))
+    return Affine(lookups, products, zero if is_all(form.offset, 0) else form.offset.sum(axis=1))
 
 
 def _dot(node: Node, forms: dict[Node, Affine]) -> Affine:
@@ -158,14 +161,11 @@ def _form(node: Node, forms: dict[Node, Affine]) -> Affine:
         left, right = (_spread(forms[child], node) for child in node.inputs)
         if op in ("mul", "div"):
             return _product(node, left, right)
-        right = _scaled(right, -_ONE) if op == "sub" else right
-        offset = np.broadcast_to(compact(left.offset) + compact(right.offset), node.shape)
-        return Affine(left.lookups + right.lookups, left.products + right.products, offset)
+        return _plus(left, _scaled(right, -_ONE) if op == "sub" else right)
     if op == "neg":
         return _scaled(forms[first], -_ONE)
     if (op in MOVES and len(node.inputs) == 1) or (op == "gather" and not node.inputs[1].varies):
         indices = [value_of(child) for child in node.inputs[1:]]
-
         fills = op == "gather" and node.params["mode"] == GatherScatterMode.FILL_OR_DROP
         if fills and np.any(compute(node, [np.full(first.shape, np.pi), *indices]) != np.pi):
             raise Declined("it fills in for indices that are out of range")
@@ -187,12 +187,10 @@ def _form(node: Node, forms: dict[Node, Affine]) -> Affine:
     if op == "select_n" and not first.varies and first.dtype == bool:
         chosen = np.broadcast_to(value_of(first), node.shape)
         other, picked = (_spread(forms[child], node) for child in node.inputs[1:])
-        other, picked = _only_at(other, ~chosen), _only_at(picked, chosen)
-        lookups, products = other.lookups + picked.lookups, other.products + picked.products
-        return Affine(lookups, products, other.offset + picked.offset)
-    raise Declined(
-        "each row has a parameter of its own" if op == "variable" else f"it applies `{op}` to rows"
-    )
+        return _plus(_only_at(other, ~chosen), _only_at(picked, chosen))
+    if op == "variable":
+        raise Declined("each row has a parameter of its own")
+    raise Declined(f"it applies `{op}` to rows")
 
 
 def affine_form(output: Node) -> Affine:
@@ -211,9 +209,8 @@ def affine_form(output: Node) -> Affine:
             elif node.dtype != np.float64:
                 raise Declined("it is not in double precision throughout")
             elif is_source(node):
-                index = np.arange(node.size).reshape(node.shape)
                 one, zero = (np.broadcast_to(number, node.shape) for number in (_ONE, _ZERO))
-                forms[node] = Affine([Lookup(node, index, one)], [], zero)
+                forms[node] = Affine([Lookup(node, numbered(node.shape), one)], [], zero)
             else:
                 forms[node] = _form(node, forms)
                 if len(forms[node].lookups) > _MOST_LOOKUPS:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler import kinks
-from bayesjax.compiler.derivatives import may_lack_derivatives
-from bayesjax.compiler.discrete.summing import SummedOut, sum_out
+from bayesjax.compiler.concavity import is_log_concave
+from bayesjax.compiler.discrete.summing import SummedOut
 from bayesjax.compiler.latent import LatentStructure, latent_structure
 from bayesjax.compiler.lowering import Knobs, cost, lower, total
 from bayesjax.compiler.passes import Declined, attempt
@@ -20,16 +20,18 @@ from bayesjax.compiler.reparameterisation import Reparameterisation
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.core.density import Density
+from bayesjax.core.findings import listed
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import Node, substitute
-from bayesjax.graph.operations import LEAK
+from bayesjax.graph.operations import LEAK, is_opaque
 from bayesjax.graph.program import operations
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import ModelError
 
 type Point = Mapping[Node, Any]
+type Smoothed = tuple[Density, Callable[[Point, float], str | None]]
 
 
 class Compilation:
@@ -40,11 +42,19 @@ class Compilation:
 
     @cached_property
     def summed(self) -> SummedOut:
-        return sum_out(self.trace)
+        return SummedOut(self.trace)
 
     @cached_property
     def structure(self) -> LatentStructure:
         return latent_structure(self.trace, self.notes)
+
+    def stepwise_sites(self) -> list[str]:
+        step = partial(kinks.stepwise_sites, self.trace)
+        return attempt("search for steps", step, self.notes) or []
+
+    def is_log_concave(self) -> bool:
+        step = partial(is_log_concave, self.trace)
+        return attempt("test of log-concavity", step, self.notes) or False
 
     @cached_property
     def rewritten(self) -> dict[str, tuple[Node, list[str]]]:
@@ -98,7 +108,7 @@ class Compilation:
     @property
     def is_opaque(self) -> bool:
         """Whether some mode or order of derivative may be missing."""
-        return may_lack_derivatives([term.elements for term in self.trace.terms])
+        return is_opaque(operations([term.elements for term in self.trace.terms]))
 
     @cached_property
     def density(self) -> Density:
@@ -131,26 +141,17 @@ class Compilation:
         gaps = attempt("search for kinks", lambda: kinks.find_kinks(roots), self.notes)
         return total(roots), gaps or {}, margins
 
-    def smoothed(
-        self, points: Sequence[Point]
-    ) -> tuple[Density, Callable[[Point, float], str | None]] | None:
+    def smoothed(self, points: Sequence[Point]) -> Smoothed | None:
         """The density without kinks or walls, if it has any, at a scale that suits `points`; and a
         function that says which of the two a mode found at some width is pressed against."""
         return attempt("smoothing of kinks", lambda: self._smoothed(points), self.notes)
 
-    def _smoothed(
-        self, points: Sequence[Point]
-    ) -> tuple[Density, Callable[[Point, float], str | None]] | None:
+    def _smoothed(self, points: Sequence[Point]) -> Smoothed | None:
         whole, gaps, margins = self._rough
         if not (gaps or margins) or self.placement.spans_hosts:
             return None
         sizes, width = kinks.typical_gaps(gaps, points), self._knobs.smoothing
-        density = lower(
-            self.trace.variables,
-            kinks.smoothed(whole, sizes, margins, width),
-            self._totals[1],
-            self._knobs,
-        )
+        rounded = kinks.smoothed(whole, sizes, margins, width)
 
         def locate(point: Point, width: float) -> str | None:
             # The mode stays within some widths of what holds it, and far from all the rest.
@@ -161,7 +162,7 @@ class Compilation:
             closed = any(np.abs(v).min() < 1e4 * width * s for v, s in zip(values, sizes.values()))
             return "kink" if closed else None
 
-        return density, locate
+        return lower(self.trace.variables, rounded, self._totals[1], self._knobs), locate
 
     def reported(self, bits: Node | None) -> dict[str, Node]:
         """The latent and deterministic sites. Discrete ones are drawn with `bits`, or take their
@@ -174,12 +175,30 @@ class Compilation:
         untouched = {term.name: term.elements for term in self.summed.terms}
         elements = {**untouched, **self.summed.pointwise}
         return {
-            term.name: apply(_SumLast(term.event_dims), elements[term.name])
+            term.name: apply(jnp.sum, elements[term.name], axis=tuple(range(-term.event_dims, 0)))
             for term in self.trace.terms
             if term.role is Role.LIKELIHOOD and term.name in elements
         }
 
-
-class _SumLast(int):
-    def __call__(self, elements: Any) -> Any:
-        return jnp.sum(elements, axis=tuple(range(-self, 0)))
+    def explanation(self) -> Iterator[str]:
+        """What the compiler found, in lines of text."""
+        traits, latents = self.density.traits, {site.name: site for site in self.trace.latents}
+        for term in self.trace.terms:
+            family = f"{term.family} " if term.family else ""
+            yield f"  {term.name}: {family}{term.role}, shape {term.elements.shape}"
+            if term.name in latents and latents[term.name].kinds.any():
+                yield f"    transformed by {type(latents[term.name].transform).__name__}"
+            yield from (f"    {note}" for note in self.rewritten.get(term.name, (0, []))[1])
+        yield from self.summed.notes
+        if self.structure.field:
+            parts = zip(["Random effects", "Fixed effects", "Hyperparameters"], self.structure[:3])
+            yield " ".join(f"{title}: {listed(names)}." for title, names in parts if names)
+        self.stepwise_sites()  # for its note, if it declines
+        concave = self.is_log_concave()
+        declined = dict.fromkeys([*self.summed.declined, *self.notes])
+        yield from (f"{note[0].upper()}{note[1:]}." for note in declined)
+        if not self.optimize:
+            yield "Rewrites are off (optimize=False)."
+        if concave:
+            yield "The density is log-concave, so one start finds its mode."
+        yield f"Gradient: {traits.first} mode. Second derivatives: {traits.second}."

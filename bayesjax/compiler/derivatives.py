@@ -15,19 +15,15 @@ from bayesjax.core.density import Density
 from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import body_of
-from bayesjax.graph.nodes import Node, user_line, varying
+from bayesjax.graph.nodes import Node, is_inexact, user_line, varying
 from bayesjax.graph.operations import is_opaque
-from bayesjax.graph.program import Program, held_by, operations, run
+from bayesjax.graph.program import Program, held_by, run
 from bayesjax.runtime.errors import ModelError
 
 _MODES = [
     ("reverse", "forward"), ("reverse", "reverse"), ("forward", "forward"),
     ("reverse", "differences"), ("forward", "differences"),
 ]  # fmt: skip
-
-
-def may_lack_derivatives(outputs: Sequence[Node]) -> bool:
-    return is_opaque(operations(outputs))
 
 
 def operation_name(node: Node) -> str:
@@ -41,23 +37,20 @@ def operation_name(node: Node) -> str:
 
 def _missing_modes(node: Node) -> dict[str, Exception]:
     """The modes in which JAX cannot differentiate one operation, with its complaints."""
-    real = [
-        child.varies and getattr(child.dtype, "kind", "") in ("f", "c") for child in node.inputs
-    ]
+    real = [i for i, child in enumerate(node.inputs) if child.varies and is_inexact(child.dtype)]
 
     def slope(differentiate: Any, *inputs: Any) -> Any:
-        def result(moving: list[Any]) -> Any:
-            given = iter(moving)
-            operands = [next(given) if moves else x for x, moves in zip(inputs, real)]
+        def result(moved: dict[int, Any]) -> Any:
+            operands = (moved.get(index, operand) for index, operand in enumerate(inputs))
             results = jax.tree.leaves(run(node.op, node.function, node.params, *operands))
-            return sum(jnp.sum(x).real for x in results if jnp.issubdtype(x.dtype, jnp.inexact))
+            return sum(jnp.sum(x).real for x in results if is_inexact(x.dtype))
 
-        return differentiate(result)([x for x, moves in zip(inputs, real) if moves])
+        return differentiate(result)({index: inputs[index] for index in real})
 
     ways = {"forward": lambda f: lambda x: jax.jvp(f, (x,), (x,)), "reverse": jax.grad}
     types = [jax.ShapeDtypeStruct(child.shape, child.dtype) for child in node.inputs]
     missing = {}
-    for mode, differentiate in ways.items() if any(real) else ():
+    for mode, differentiate in ways.items() if real else ():
         try:
             with jax.enable_x64():
                 jax.jit(partial(slope, differentiate)).lower(*types)

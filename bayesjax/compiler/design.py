@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import lapack
 
-from bayesjax.compiler.affine import Affine, Lookup, without_unread
+from bayesjax.compiler.affine import Affine, Lookup, is_all, without_unread
 from bayesjax.compiler.passes import Declined
 from bayesjax.graph.capture import apply
+from bayesjax.graph.lookups import flat_take
 from bayesjax.graph.nodes import Node, call, compact, owned
 from bayesjax.runtime.execution import in_parallel
 
@@ -41,26 +42,18 @@ def _joined(sources: Sequence[Any]) -> Any:
     return jnp.concatenate([jnp.zeros(0), *(source.ravel() for source in sources)])
 
 
-def _take(source: Any, index: Any) -> Any:
-    return source.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _plus_taken(fine: Any, coarse: Any, index: Any) -> Any:
-    return fine.ravel() + _take(coarse, index)
-
-
-def _is_plain(lookup: Lookup) -> bool:
-    return compact(lookup.weight).size == 1 and lookup.weight.flat[0] == 1
+    return fine.ravel() + flat_take(coarse, index)
 
 
 def _folded(lookups: list[Lookup]) -> list[Lookup]:
     """Add each effect into any finer one that is nested in it, so that rows look up only that."""
     kept: list[Lookup] = []
     for coarse in sorted(lookups, key=lambda lookup: -lookup.source.size):
-        for position, fine in enumerate(kept if _is_plain(coarse) else []):
+        for position, fine in enumerate(kept if is_all(coarse.weight, 1) else []):
             parents = np.zeros(fine.source.size, np.int32)
             parents[fine.index] = coarse.index
-            if _is_plain(fine) and np.array_equal(parents[fine.index], coarse.index):
+            if is_all(fine.weight, 1) and np.array_equal(parents[fine.index], coarse.index):
                 source = apply(_plus_taken, fine.source, coarse.source, parents)
                 kept[position] = fine._replace(source=source)
                 break
@@ -74,47 +67,34 @@ def design(form: Affine) -> Design:
     matrices: dict[Node, np.ndarray] = {}
     scalars = [(s, weight[:, None]) for s, _, weight in form.lookups if s.size == 1]
     for source, matrix in [*form.products, *scalars]:
-        matrices[source] = (
-            np.add(matrices[source], matrix, dtype=float) if source in matrices else matrix
-        )
+        block = np.asarray(matrix, float)
+        matrices[source] = matrices[source] + block if source in matrices else block
     lookups = _folded([lookup for lookup in form.lookups if lookup.source.size > 1])
-    blocks = [np.asarray(matrix, float) for matrix in matrices.values()]
-    return Design(apply(_joined, list(matrices)), blocks, lookups, form.offset)
+    return Design(apply(_joined, list(matrices)), list(matrices.values()), lookups, form.offset)
 
 
-def _predictor(coefficients: Any, matrix: Any, lookups: Any, offset: Any) -> Any:
-    total = coefficients @ matrix if matrix is not None else 0.0
+def _predictor(coefficients: Any, matrix: Any, lookups: Any, offset: Any, wide: bool) -> Any:
+    total = 0.0 if matrix is None else matrix @ coefficients if wide else coefficients @ matrix
     for source, index, weight in lookups:
-        total += _take(source, index) if weight is None else _take(source, index) * weight
+        total += flat_take(source, index) if weight is None else flat_take(source, index) * weight
     return total if offset is None else total + offset
-
-
-def _wide_predictor(coefficients: Any, matrix: Any, lookups: Any, offset: Any) -> Any:
-    return matrix @ coefficients + _predictor(coefficients, None, lookups, offset)
 
 
 def laid_out(parts: Design) -> tuple[Node, str]:
     """The predictor, computed in the fastest way that we know, and a note of it."""
     lookups = [
-        (
-            part.source,
-            owned(part.index.astype(np.int32)),
-            None if _is_plain(part) else owned(part.weight),
-        )
-        for part in parts.lookups
+        (source, owned(index.astype(np.int32)), None if is_all(weight, 1) else owned(weight))
+        for source, index, weight in parts.lookups
     ]
     offset = owned(parts.offset) if compact(parts.offset).any() else None
     note = f"predictor: {parts.width} columns and {len(lookups)} group lookups"
-    if parts.width >= _NARROW:
-        if len(parts.offset) * parts.width > 2**24:
-            raise Declined("its matrix is too large to copy")
-        return apply(
-            _wide_predictor, parts.coefficients, owned(parts.dense()), lookups, offset
-        ), note
-    matrix = owned(np.ascontiguousarray(parts.dense().T)) if parts.width else None
-    return apply(
-        _predictor, parts.coefficients, matrix, lookups, offset
-    ), f"{note}, stored by column"
+    wide = parts.width >= _NARROW
+    if wide and len(parts.offset) * parts.width > 2**24:
+        raise Declined("its matrix is too large to copy")
+    stored = parts.dense() if wide else np.ascontiguousarray(parts.dense().T)
+    matrix = owned(stored) if parts.width else None
+    predictor = apply(_predictor, parts.coefficients, matrix, lookups, offset, wide=wide)
+    return predictor, note if wide else f"{note}, stored by column"
 
 
 def _triangle(matrix: np.ndarray) -> np.ndarray:

@@ -65,13 +65,9 @@ def poisson(log_rate: Array, counts: Array, exposure: Array) -> tuple[Array, Arr
     return jnp.sum(_times(counts, log_rate) - expected), counts - expected
 
 
-@jax.custom_jvp
-def normal_mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> Array:
-    """The log likelihood of a vector under a mixture of Normals with the same parameters."""
-    return _mixture(log_weights, loc, scale, values)[0]
-
-
-def _mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> tuple[Array, Any]:
+def normal_mixture(components: tuple[Array, ...], values: Array) -> tuple[Array, Any]:
+    """For a vector under a mixture of Normals with the same parameters."""
+    log_weights, loc, scale = components
     # A vector for each component, since XLA is slow along a short last axis.
     heights = log_weights - jnp.log(scale) - 0.5 * np.log(2 * np.pi)
     scores = [(values - mean) * precision for mean, precision in zip(loc, 1 / scale)]
@@ -85,10 +81,17 @@ def _mixture(log_weights: Array, loc: Array, scale: Array, values: Array) -> tup
     return jnp.sum(top) + _sum_of_logs(total), (counts, first / scale, (second - counts) / scale)
 
 
-@normal_mixture.defjvp
-def _normal_mixture_jvp(primals: Any, tangents: Any) -> Any:
-    value, gradients = _mixture(*primals)
-    return value, sum(gradient @ tangent for gradient, tangent in zip(gradients, tangents))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(kernel: Callable[..., Any], parameters: Any, *data: Any) -> Array:
+    """The kernel's value, which JAX differentiates by the kernel's gradient in the parameters."""
+    return kernel(parameters, *data)[0]
+
+
+@_fused.defjvp
+def _fused_jvp(kernel: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, gradient = kernel(*primals)
+    changes = jax.tree.map(lambda slope, step: jnp.sum(slope * step), gradient, tangents[0])
+    return value, jax.tree.reduce(jnp.add, changes)
 
 
 @dataclass(frozen=True)
@@ -99,25 +102,12 @@ class Mixture:
     def cost(self) -> tuple[int, int]:
         return 8 * self.terms, self.terms
 
-    def __call__(self, *arrays: Array) -> Array:
-        return normal_mixture(*arrays)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fused(kernel: Kernel, predictor: Array, first: Array, second: Array) -> Array:
-    return kernel(predictor, first, second)[0]
-
-
-@_fused.defjvp
-def _fused_jvp(kernel: Kernel, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, gradient = kernel(*primals)
-    return value, jnp.sum(gradient * tangents[0])
+    def __call__(self, log_weights: Array, loc: Array, scale: Array, values: Array) -> Array:
+        return _fused(normal_mixture, (log_weights, loc, scale), values)
 
 
 @dataclass(frozen=True)
 class Fused:
-    """The kernel's value, as a function that JAX differentiates by the kernel's gradient."""
-
     kernel: Kernel
     rows: int
 
@@ -168,7 +158,7 @@ class Blocked:
         return self.rows * (self.width + 8), self.width**2
 
     def __call__(self, coefficients: Array, *data: Array) -> Array:
-        return _blocked(self, coefficients, data)
+        return _fused(partial(_blocked_gradient, self), coefficients, data)
 
     def over_blocks(
         self, size: int, stride: Array, data: Any, zero: Any, term: Callable[..., Any]
@@ -184,17 +174,14 @@ class Blocked:
         def add(index: Array, total: Any) -> Any:
             wanted = index * stride * size
             start = jnp.minimum(wanted, self.rows - size)  # The last block overlaps the one before.
-            cut = partial(
-                lax.dynamic_slice_in_dim,
-                start_index=start,
-                slice_size=size,
-                allow_negative_indices=False,
-            )
+
+            def cut(array: Array) -> Array:
+                return lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+
             new = (start + jnp.arange(size) >= wanted) * (parts * blocks / count)
             matrix = jnp.hstack(list(map(cut, matrices))) - means
-            return jax.tree.map(
-                jnp.add, total, term(matrix, cut(offset), new * cut(first), new * cut(second))
-            )
+            own = term(matrix, cut(offset), new * cut(first), new * cut(second))
+            return jax.tree.map(jnp.add, total, own)
 
         return lax.fori_loop(count * part // parts, count * (part + 1) // parts, add, zero)
 
@@ -217,25 +204,13 @@ class Blocked:
             scaled = jnp.column_stack([matrix, ones]) * jnp.sqrt(jnp.abs(weights))[:, None]
             return -scaled.T @ scaled
 
-        return self.over_blocks(
-            _GRAM_ROWS, Rows(*data[0]).hessian_stride, data, jnp.zeros((self.width + 1,) * 2), term
-        )
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _blocked(term: Blocked, coefficients: Array, data: Any) -> Array:
-    return term.first_order(coefficients, data)[0]
+        zero = jnp.zeros((self.width + 1,) * 2)
+        return self.over_blocks(_GRAM_ROWS, Rows(*data[0]).hessian_stride, data, zero, term)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _blocked_gradient(term: Blocked, coefficients: Array, data: Any) -> tuple[Array, Array]:
     return term.first_order(coefficients, data)
-
-
-@_blocked.defjvp
-def _blocked_jvp(term: Blocked, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, gradient = _blocked_gradient(term, *primals)
-    return value, gradient @ tangents[0]
 
 
 @_blocked_gradient.defjvp

@@ -8,7 +8,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.passes import analysis
 from bayesjax.frontend.sites import Role, Trace
 from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import evaluate_all, value_of
@@ -18,7 +17,6 @@ _COMPARISONS = {"gt": 1.0, "ge": 1.0, "lt": -1.0, "le": -1.0}  # the sign of the
 _STEPS = {"floor", "ceil", "round", "sign"}
 
 
-@analysis("search for steps", otherwise=list)
 def stepwise_sites(trace: Trace) -> list[str]:
     """The latent sites that the likelihood depends on, but with a gradient of zero everywhere."""
     terms = [term for term in trace.terms if term.role is Role.LIKELIHOOD]
@@ -62,30 +60,25 @@ def _is_guard(bound: Node) -> bool:
     if bound.varies:
         return False
     size = np.abs(compact(value_of(bound)))
-    return bool(
-        np.all((size > 1e300) | ((size > 0) & (size < 1e-30)) | ((size < 1) & (size > 1 - 1e-15)))
-    )
+    is_tiny, is_nearly_one = (size > 0) & (size < 1e-30), (size < 1) & (size > 1 - 1e-15)
+    return bool(np.all((size > 1e300) | is_tiny | is_nearly_one))
 
 
 def _gap(node: Node) -> Node | None:
     """The quantity that is zero at a node's kink, if it has one."""
-    if node.dtype is None or not node.varies:
-        return None
     if node.op == "pick" and custom_name(node.inputs[0]) == "relu":
         return node.inputs[0].inputs[0]
-    if node.op == "sqrt" and node.dtype == np.float64:  # as in a norm
+    if node.dtype != np.float64:
+        return None
+    if node.op == "sqrt":  # as in a norm
         return node
-    if node.op in ("select_n", "convert_element_type") and node.dtype == np.float64:
+    if node.op in ("select_n", "convert_element_type"):
         test = node.inputs[0]
         if test.op in _COMPARISONS and test.varies and test.inputs[0].dtype == np.float64:
             return apply(jnp.subtract, *test.inputs)
     if node.op == "abs" and node.inputs[0].dtype == np.float64:
         return node.inputs[0]
-    if (
-        node.op in ("max", "min")
-        and node.dtype == np.float64
-        and not any(map(_is_guard, node.inputs))
-    ):
+    if node.op in ("max", "min") and not any(map(_is_guard, node.inputs)):
         return apply(jnp.subtract, *node.inputs)
     return None
 

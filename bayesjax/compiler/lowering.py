@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.derivatives import may_lack_derivatives, with_modes
+from bayesjax.compiler.derivatives import with_modes
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.core.density import Density, Rows, Settings, Traits
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, body_of
 from bayesjax.graph.closure import close
 from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.graph.operations import is_opaque
+from bayesjax.graph.program import operations
 from bayesjax.runtime.devices import Placement
 
 
@@ -66,15 +68,13 @@ def lower(
     outputs = one_sided([log_density, log_det])
     function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     work, footprint = cost(outputs)
-    shapes = tuple(node.shape for node in variables)
-    thins = knobs.thinning in varying(outputs)
     traits = Traits(
-        shapes,
+        tuple(node.shape for node in variables),
         work=work,
         footprint=footprint,
-        thins=thins,
+        thins=knobs.thinning in varying(outputs),
         single=knobs.placement.single,
         accelerated=knobs.placement.accelerated,
     )
     density = Density(function, Settings(), traits).supplied(*supplies.values())
-    return with_modes(density, knobs.terms) if may_lack_derivatives(outputs) else density
+    return with_modes(density, knobs.terms) if is_opaque(operations(outputs)) else density

@@ -12,15 +12,10 @@ from bayesjax.compiler.lowering import Knobs, lower, total
 from bayesjax.core.density import Density
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.capture import apply
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import variable
 from bayesjax.graph.rows import NotRowWise, Rows
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import ModelError
-
-
-def _rows_along(axis: int, batch: Any) -> Any:
-    return jnp.moveaxis(batch, 0, axis)
 
 
 def _weighted(share: Any, rest: Any, weights: Any, elements: list[Any]) -> Any:
@@ -31,11 +26,8 @@ def minibatches(compilation: Compilation, batch: int) -> tuple[Density, list[np.
     """The density of `optimize.stochastic.Rows`, and its columns. The rows are the leading axis of
     the longest likelihoods."""
     summed = compilation.summed
-    terms = [
-        t
-        for t in summed.terms
-        if t.role in (Role.LIKELIHOOD, Role.UNLABELLED) and t.elements.varies
-    ]
+    observed = (Role.LIKELIHOOD, Role.UNLABELLED)
+    terms = [term for term in summed.terms if term.role in observed and term.elements.varies]
     count = max((term.elements.shape[0] for term in terms if term.elements.shape), default=0)
     chosen = [term for term in terms if term.elements.shape[:1] == (count,)]
     try:
@@ -53,16 +45,12 @@ def minibatches(compilation: Compilation, batch: int) -> tuple[Density, list[np.
     columns = rows.columns()
     share, weights = variable(()), variable((batch,))
     given = [variable((batch, *column.shape[1:]), column.dtype) for column in columns]
-    leaves = [apply(Static(_rows_along, axis), node) for node, (_, axis) in zip(given, rows.leaves)]
+    axes = [axis for _, axis in rows.leaves]
+    leaves = [apply(jnp.moveaxis, x, source=0, destination=axis) for x, axis in zip(given, axes)]
     names = {term.name for term in chosen}
     rest = total([*(t.elements for t in summed.terms if t.name not in names), *summed.parts])
-    value = apply(_weighted, share, rest, weights, rows.rebuild(leaves, batch, lambda node: node))
+    value = apply(_weighted, share, rest, weights, rows.rebuild(leaves, batch))
     log_det = apply(jnp.multiply, share, total([site.log_det for site in summed.trace.latents]))
     supplies = {node: np.zeros(node.shape, node.dtype) for node in [share, weights, *given]}
-    return lower(
-        compilation.trace.variables,
-        value,
-        log_det,
-        Knobs.new(Placement(compilation.placement.devices[:1])),
-        supplies,
-    ), columns
+    knobs = Knobs.new(Placement(compilation.placement.devices[:1]))
+    return lower(compilation.trace.variables, value, log_det, knobs, supplies), columns

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 from bayesjax.runtime.errors import Error
 
@@ -38,28 +36,3 @@ def attempt[T](name: str, step: Callable[[], T], notes: list[str]) -> T | None:
         summary = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         notes.append(f"no {name}: it met something that it does not know ({summary})")
     return None
-
-
-@dataclass(frozen=True)
-class Analysis[T]:
-    """A function of a model that returns `otherwise()` if it declines."""
-
-    name: str
-    function: Callable[..., T]
-    otherwise: Callable[[], T]
-
-    def __call__(self, *arguments: Any, notes: list[str] | None = None) -> T:
-        notes = [] if notes is None else notes
-        found = attempt(self.name, lambda: self.function(*arguments), notes)
-        return self.otherwise() if found is None else found
-
-
-@dataclass(frozen=True)
-class analysis:
-    """Decorate a function as an `Analysis`."""
-
-    name: str
-    otherwise: Callable[[], Any]
-
-    def __call__[T](self, function: Callable[..., T]) -> Analysis[T]:
-        return Analysis(self.name, function, self.otherwise)

@@ -16,12 +16,8 @@ from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, owned, resident
-from bayesjax.graph.rows import NotRowWise, Rows
+from bayesjax.graph.rows import NotRowWise, Rows, narrowed
 from bayesjax.runtime.devices import Placement
-
-
-def _narrowed(array: Any) -> Any:
-    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def _sum(elements: Any, counted: Any) -> Any:
@@ -37,22 +33,18 @@ def placed(term: Term, placement: Placement) -> tuple[Node, list[str]]:
         rows = None
     if rows is None or not rows.leaves:
         raise Declined("its rows depend on each other, have parameters of their own, or are summed")
-    count, narrow = term.elements.shape[0], _narrowed if placement.single else lambda array: array
+    count, single = term.elements.shape[0], placement.single
     size = placement.padded(count)
 
     def leaf(array: np.ndarray, axis: int) -> Node:
-        array = narrow(
-            array if array.shape[axis] == size else array.take(np.arange(size), axis, mode="wrap")
-        )
+        if array.shape[axis] != size:
+            array = array.take(np.arange(size), axis, mode="wrap")
+        array = narrowed(array) if single else array
         return resident(placement.shard(array, axis)) if placement.rows else owned(array)
 
     leaves = [leaf(value_of(node), axis) for node, axis in rows.leaves]
     counted = leaf(np.arange(size) < count, 0) if placement.rows else None
-    (elements,) = rows.rebuild(
-        leaves, leaves[0].shape[rows.leaves[0][1]],
-        lambda node: apply(_narrowed, node) if placement.single else node, placement.single,
-    )  # fmt: skip
-    notes = ["rows computed in float32"] * placement.single
-    return apply(_sum, elements, counted), notes + [
-        f"rows sharded over {len(placement.devices)} devices"
-    ] * placement.rows
+    (elements,) = rows.rebuild(leaves, leaves[0].shape[rows.leaves[0][1]], single)
+    notes = ["rows computed in float32"] * single
+    notes += [f"rows sharded over {len(placement.devices)} devices"] * placement.rows
+    return apply(_sum, elements, counted), notes

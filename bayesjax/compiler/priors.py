@@ -19,7 +19,7 @@ from bayesjax.families import FAMILIES
 from bayesjax.families.information import categories
 from bayesjax.frontend.sites import Role, Term, Trace
 from bayesjax.graph.capture import apply
-from bayesjax.graph.mapping import Static, cut, downstream
+from bayesjax.graph.mapping import cut, downstream
 from bayesjax.graph.nodes import Node, constant
 from bayesjax.runtime.errors import ModelError
 
@@ -34,14 +34,12 @@ def without_priors(trace: Trace, names: Collection[str]) -> Trace:
         role = term.role if term.is_factor else Role.IMPROPER
         return Term(term.name, role, zeros, term.event_dims, term.is_factor, value=term.value)
 
-    return replace(
-        trace, terms=[flat(term) if term.name in names else term for term in trace.terms]
-    )
+    return replace(trace, terms=[flat(t) if t.name in names else t for t in trace.terms])
 
 
-def _information(setting: Any, shared: list[Any], pieces: list[Any], weights: Any) -> Any:
-    program, family, names = setting
-
+def _information(
+    shared: list[Any], pieces: list[Any], weights: Any, program: Any, family: str, names: Any
+) -> Any:
     def arguments(pieces: list[Any]) -> dict[str, Any]:
         found = {n: a.astype(float) for n, a in zip(names, program(*shared, *pieces))}
         if _INFORMATION[family] is categories and "logits" in found:
@@ -70,10 +68,9 @@ def _half_log_det(parts: list[Any], log_dets: list[Any]) -> Any:
     return jnp.sum(jnp.log(jnp.sum(root * np.eye(len(root)), axis=1))) - sum(map(jnp.sum, log_dets))
 
 
-def _weights(shape: tuple[int, ...], mask: Any, scale: Any) -> Any:
-    return jnp.broadcast_to(
-        (1.0 if mask is None else mask) * (1.0 if scale is None else scale), shape
-    )
+def _weights(mask: Any, scale: Any, shape: tuple[int, ...]) -> Any:
+    weights = (1.0 if mask is None else mask) * (1.0 if scale is None else scale)
+    return jnp.broadcast_to(weights, shape)
 
 
 def _term_information(term: Term, variables: list[Node]) -> Node:
@@ -85,9 +82,9 @@ def _term_information(term: Term, variables: list[Node]) -> Node:
             f"known for observations of: {', '.join(_INFORMATION)}, with fixed degrees of freedom."
         )
     program, shared = cut(list(term.arguments.values()), variables)
-    weights = apply(Static(_weights, term.elements.shape), term.mask, term.scale)
-    setting = program, term.distribution, tuple(term.arguments)
-    return apply(Static(_information, setting), shared, variables, weights)
+    weights = apply(_weights, term.mask, term.scale, shape=term.elements.shape)
+    settings = {"program": program, "family": term.distribution, "names": tuple(term.arguments)}
+    return apply(_information, shared, variables, weights, **settings)
 
 
 def with_jeffreys(trace: Trace, names: Collection[str]) -> Trace:

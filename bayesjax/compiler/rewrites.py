@@ -32,6 +32,7 @@ from bayesjax.graph.nodes import Node, call, compact, owned
 _STREAMED = 2**19  # elements of a matrix, 4 MB, past which it no longer stays in the cache
 _COMPONENTS = 8  # of a mixture, each of which adds to the code
 _WIDEST = 500  # columns for which a Hessian by `X' W X` is cheap enough to form for any product
+_LINKED = {link: partial(log_linked_chance, link) for link in LOG_LINKS}
 
 
 class _Rewrite:
@@ -93,12 +94,10 @@ class _Rewrite:
             self.notes.append("no QR: the scale differs by row")
             arrays = map(owned, (response, weights, scatter, counts))
             return apply(_normal_by_row, self.laid_out(mean, parts), scale, *arrays, constant)
-        dense = parts and (self.thinning or not (parts.lookups or parts.width > _WIDEST))
-        if (
-            dense
-            and parts
-            and (qr := self.attempt("QR", lambda: compressed(parts, weights, response)))
-        ):
+        qr = None
+        if parts and (self.thinning or not (parts.lookups or parts.width > _WIDEST)):
+            qr = self.attempt("QR", partial(compressed, parts, weights, response))
+        if qr:
             self.notes.append("compressed by QR: the cost no longer depends on the rows")
             squares, scatter = qr[0], scatter.sum() + qr[1]
         else:
@@ -120,7 +119,7 @@ class _Rewrite:
         if probs and probs.op != "logistic":
             if (chance := as_chance(probs)) and not chance.lower:
                 return self.counts(_LINKED[str(chance.link)], chance.upper, statistics, constant)
-            return self.counts(_binomial, probs, statistics, constant)
+            return self.counts(log_chance, probs, statistics, constant)
         logits = parameters.get("logits") or parameters["probs"].inputs[0]
         single = total is None and self.term.mask is None and self.term.scale is None
         return self.linked(kernels.binomial, logits, statistics, constant, single)
@@ -151,9 +150,8 @@ class _Rewrite:
         """A count whose mean has no link that we know."""
         if not (merged := self.merged([mean])):
             return self.term.elements
-        return apply(
-            formula, merged.outputs[0], *map(owned, map(merged.sums, statistics)), constant
-        )
+        sums = [owned(merged.sums(column)) for column in statistics]
+        return apply(_counted, merged.outputs[0], sums, constant, formula=formula)
 
     def linked(
         self, kernel: Any, predictor: Node, statistics: Any, constant: Any, single: bool = False
@@ -165,13 +163,8 @@ class _Rewrite:
             statistics = [*map(merged.sums, statistics)]
             single = False
         parts = self.design(predictor)
-        if (
-            parts
-            and self.thinning
-            and not parts.lookups
-            and predictor.size * parts.width > _STREAMED
-            and parts.width <= _WIDEST
-        ):
+        is_long = parts and predictor.size * parts.width > _STREAMED and parts.width <= _WIDEST
+        if is_long and parts and self.thinning and not parts.lookups:
             self.notes.append("streamed in blocks of rows, with the Hessian as X'WX")
             value = _streamed(kernel, parts, statistics, self.thinning)
         else:
@@ -193,11 +186,9 @@ class _Rewrite:
 
 def _log_factorial(counts: np.ndarray) -> np.ndarray:
     largest = counts.max(initial=0)
-    return (
-        gammaln(np.arange(largest + 1) + 1)[counts.astype(int)]
-        if largest < counts.size
-        else gammaln(counts + 1)
-    )
+    if largest < counts.size:
+        return gammaln(np.arange(largest + 1) + 1)[counts.astype(int)]
+    return gammaln(counts + 1)
 
 
 def _split_factor(node: Node) -> tuple[Node, Node | None]:
@@ -207,9 +198,8 @@ def _split_factor(node: Node) -> tuple[Node, Node | None]:
     if node.op in ("mul", "div") and sum(child.varies for child in node.inputs) == 1:
         inner, factor = sorted(node.inputs, key=lambda child: not child.varies)
         values = compact(value_of(factor))
-        if np.all((values > 0) & (values < np.inf)) and (
-            node.op == "mul" or inner is node.inputs[0]
-        ):
+        is_positive = np.all((values > 0) & (values < np.inf))
+        if is_positive and (node.op == "mul" or inner is node.inputs[0]):
             return inner, factor if node.op == "mul" else owned(1 / values)
     return node, None
 
@@ -218,9 +208,7 @@ def _streamed(kernel: Any, parts: Design, statistics: Any, thinning: Node) -> No
     # A column that never changes is all mean. A few thousand rows centre the others well enough.
     sample = slice(None, None, max(1, len(parts.offset) // 4096))
     means = parts.dense(sample).mean(axis=0)
-    moving = np.repeat(
-        [bool(m.strides[0]) for m in parts.matrices], [m.shape[1] for m in parts.matrices]
-    )
+    moving = np.concatenate([np.full(m.shape[1], m.strides[0] != 0) for m in parts.matrices])
     coefficients = apply(_centred, parts.coefficients, means, np.flatnonzero(moving))
     matrices = [matrix for matrix in parts.matrices if matrix.strides[0]]
     blocked = kernels.Blocked(kernel, len(parts.offset), int(moving.sum()))
@@ -245,24 +233,16 @@ def _normal_by_row(
     mean: Any, scale: Any, response: Any, weights: Any, scatter: Any, counts: Any, constant: Any
 ) -> Any:
     scale = jnp.where(counts == 0, 1.0, scale)  # whatever it is in a masked row
-    return (
-        jnp.sum(_normal(weights * (mean - response) ** 2, scatter, scale, counts, 0.0)) + constant
-    )
+    squares = weights * (mean - response) ** 2
+    return jnp.sum(_normal(squares, scatter, scale, counts, 0.0)) + constant
 
 
-def _binomial(probs: Any, successes: Any, failures: Any, constant: Any) -> Any:
-    return jnp.sum(log_chance(probs, successes, failures)) + constant
+def _counted(mean: Any, statistics: list[Any], constant: Any, formula: Callable[..., Any]) -> Any:
+    return jnp.sum(formula(mean, *statistics)) + constant
 
 
-def _linked(link: str, predictor: Any, successes: Any, failures: Any, constant: Any) -> Any:
-    return jnp.sum(log_linked_chance(link, predictor, successes, failures)) + constant
-
-
-_LINKED = {link: partial(_linked, link) for link in LOG_LINKS}
-
-
-def _poisson(rate: Any, events: Any, exposure: Any, constant: Any) -> Any:
-    return jnp.sum(log_power(rate, events) - exposure * rate) + constant
+def _poisson(rate: Any, events: Any, exposure: Any) -> Any:
+    return log_power(rate, events) - exposure * rate
 
 
 def _weighted(elements: Any, weights: Any) -> Any:
@@ -271,9 +251,8 @@ def _weighted(elements: Any, weights: Any) -> Any:
 
 def _mixture_arguments(parameters: Any, values: Any) -> Any:
     mixing = Categorical(parameters.get("probs"), parameters.get("logits"), validate_args=False)
-    arrays = jnp.broadcast_arrays(
-        log_softmax(mixing.logits), parameters["loc"], parameters["scale"]
-    )
+    log_weights = log_softmax(mixing.logits)
+    arrays = jnp.broadcast_arrays(log_weights, parameters["loc"], parameters["scale"])
     return [array.astype(float) for array in (*arrays, values.ravel())]
 
 
@@ -282,12 +261,8 @@ def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
 
     Without the `thinning` knob, the result keeps group effects apart and has third derivatives.
     """
-    if (
-        term.role in (Role.PRIOR, Role.IMPROPER)
-        or (term.is_factor and not term.elements.shape)
-        or not term.elements.varies
-        or not term.elements.size
-    ):
+    has_rows = term.elements.size and (term.elements.shape or not term.is_factor)
+    if term.role in (Role.PRIOR, Role.IMPROPER) or not (has_rows and term.elements.varies):
         return term.elements, []
     rewrite = _Rewrite(term, thinning)
 

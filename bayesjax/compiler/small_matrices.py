@@ -7,7 +7,6 @@ costs far more than the few hundred operations that the call performs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -69,19 +68,14 @@ def _factor(matrix: Array) -> Array:
     return jnp.vectorize(cholesky, signature="(k,k)->(k,k)")(matrix)
 
 
-@dataclass(frozen=True)
-class _TriangularSolve:
-    lower: bool
-    transposed: bool
-
-    def __call__(self, matrix: Array, right: Array) -> Array:
-        return jnp.vectorize(self._one, signature="(k,k),(k,n)->(k,n)")(matrix, right)
-
-    def _one(self, matrix: Array, right: Array) -> Array:
-        matrix = matrix.T if self.transposed else matrix
-        if self.lower != self.transposed:
+def _triangular_solve(matrix: Array, right: Array, lower: bool, transpose_a: bool) -> Array:
+    def one(matrix: Array, right: Array) -> Array:
+        matrix = matrix.T if transpose_a else matrix
+        if lower != transpose_a:
             return _solve(matrix, right)
         return _solve(matrix[::-1, ::-1], right[::-1])[::-1]
+
+    return jnp.vectorize(one, signature="(k,k),(k,n)->(k,n)")(matrix, right)
 
 
 def without_lapack(outputs: Sequence[Node]) -> list[Node]:
@@ -96,7 +90,7 @@ def without_lapack(outputs: Sequence[Node]) -> list[Node]:
         params = node.params
         if params["unit_diagonal"] or not params["left_side"]:
             return None
-        solve = _TriangularSolve(params["lower"], params["transpose_a"])
-        return call(solve, *node.inputs, shape=node.shape)
+        form = {name: params[name] for name in ("lower", "transpose_a")}
+        return call(_triangular_solve, *node.inputs, shape=node.shape, **form)
 
     return rewrite(outputs, rule)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.compiler.discrete.summing import sum_out
+from bayesjax.compiler.discrete.summing import SummedOut
 from bayesjax.compiler.lowering import total
 from bayesjax.conjugacy.reading import Law
 from bayesjax.frontend.sites import Role, Term, Trace
@@ -34,17 +34,15 @@ def _probabilities(function: Closure, tables: list[Any]) -> Any:
 
 def enumerate_states(trace: Trace, points: list[Any]) -> tuple[float, dict[str, Law]]:
     """The log evidence, and the law of each site. The `points` span the sites' bounds."""
-    sum_out(trace)  # refuses what cannot be summed, in terms of the model's own sites
+    SummedOut(trace)  # refuses what cannot be summed, in terms of the model's own sites
     tables, terms, lows = [], list(trace.terms), []
     for site in trace.discretes:
-        bounds = np.concatenate(
-            [np.ravel(b) for p in points for b in evaluate(site.bounds or (), p)]
-        )
+        bounds = np.hstack([np.ravel(b) for p in points for b in evaluate(site.bounds or (), p)])
         lows.append(low := min(int(bounds.min()), 0))
         tables.append(variable((*site.value.shape, int(bounds.max()) - low + 1)))
         bonus = apply(_bonus, tables[-1], site.value, np.int64(low))
         terms.append(Term(f"{site.name} ", Role.LIKELIHOOD, bonus, is_factor=True))
-    summed = sum_out(replace(trace, terms=terms))
+    summed = SummedOut(replace(trace, terms=terms))
     whole = total([*(term.elements for term in summed.terms), *summed.parts])
     arguments = close([whole], tables), [np.zeros(table.shape) for table in tables]
     value, found = call(_probabilities, *arguments)

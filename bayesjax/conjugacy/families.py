@@ -21,9 +21,7 @@ class Conjugate:
 
     def __init__(self, reading: Reading, name: str, *parameters: Any) -> None:
         self.name, self.shape = name, reading.values[name].shape
-        self.first, self.second = (
-            np.broadcast_to(p, self.shape).astype(float).ravel() for p in parameters
-        )
+        self.first, self.second = (np.full(self.shape, p, float).ravel() for p in parameters)
 
     def link(self, reading: Reading, term: Term) -> Link:
         parameter = self.likelihoods.get(term.distribution or "")
@@ -84,11 +82,7 @@ class Beta(Conjugate):
         if term.distribution == "BernoulliProbs":
             return "BernoulliProbs", {"probs": heads / (heads + tails)}
         trials = data(term, term.arguments["total_count"]).astype(int)
-        return "BetaBinomial", {
-            "concentration1": heads,
-            "concentration0": tails,
-            "total_count": trials,
-        }
+        return "BetaBinomial", dict(concentration1=heads, concentration0=tails, total_count=trials)
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.beta(self.first, self.second, (count, self.first.size))
@@ -96,9 +90,8 @@ class Beta(Conjugate):
     def typical(self) -> tuple[np.ndarray, float]:
         a, b = self.first, self.second
         mean = a / (a + b)
-        return mean, np.sum(
-            (a - 1) * np.log(mean) + (b - 1) * np.log1p(-mean) - special.betaln(a, b)
-        )
+        logs = (a - 1) * np.log(mean) + (b - 1) * np.log1p(-mean) - special.betaln(a, b)
+        return mean, logs.sum()
 
 
 class Gamma(Conjugate):
@@ -108,11 +101,9 @@ class Gamma(Conjugate):
     def _gains(self, term: Term, link: Link, value: np.ndarray) -> tuple[Any, Any]:
         if term.distribution == "Normal":
             return 0.5, 0.5 * ((value - data(term, term.arguments["loc"])) / link.coefficient) ** 2
-        return (
-            (value, link.coefficient)
-            if term.distribution == "Poisson"
-            else (1.0, link.coefficient * value)
-        )
+        if term.distribution == "Poisson":
+            return value, link.coefficient
+        return 1.0, link.coefficient * value
 
     def predictive(self, term: Term, link: Link) -> Law:
         shape, rate = self.first[link.index], self.second[link.index]
@@ -160,9 +151,8 @@ class Dirichlet(Conjugate):
         return "DirichletMultinomial", {"concentration": counts, "total_count": trials}
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        return np.hstack(
-            [rng.dirichlet(row, count) for row in self.first.reshape(-1, self.shape[-1])]
-        )
+        rows = self.first.reshape(-1, self.shape[-1])
+        return np.hstack([rng.dirichlet(row, count) for row in rows])
 
     def typical(self) -> tuple[np.ndarray, float]:
         counts = self.first.reshape(-1, self.shape[-1])

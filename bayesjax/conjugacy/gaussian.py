@@ -32,12 +32,10 @@ class Regression:
         self.names, self.shapes = names, tuple(reading.values[name].shape for name in names)
         self.size = size = sum(reading.values[name].size for name in names)
         scaling = {term.name: self._scaling(reading, term) for term in terms}
-        self.scaled_by = next((site for site in scaling.values() if site), None)
+        self.scaled_by = scaled_by = next((site for site in scaling.values() if site), None)
         for name, site in scaling.items():
-            if site != self.scaled_by:
-                raise broken(
-                    name, f"its variance is not a multiple of that from '{self.scaled_by}'"
-                )
+            if site != scaled_by:
+                raise broken(name, f"its variance is not a multiple of that from '{scaled_by}'")
         rows = sum(max(term.value.size, term.elements.size) for term in terms if term.value)
         require_memory(4 * rows * size, "The exact regression", "Use `bj.laplace`.")
         blocks, counts = zip(*(self._rows(reading, term) for term in terms)) if terms else ((), ())
@@ -63,19 +61,13 @@ class Regression:
                 term.name, f"it is {what}, and the Normal prior of '{parent}' needs a Normal"
             )
         centre, scale = [term.value, term.parameters["loc"]], term.parameters[NORMALS[term.family]]
-        values = [reading.values[name] for name in self.names]
-        if degree(centre, values).power > 1 or set(reading.parents(term, *centre)) - set(
-            self.names
-        ):
+        is_linear = degree(centre, [reading.values[name] for name in self.names]).power <= 1
+        if not (is_linear and set(reading.parents(term, *centre)) <= set(self.names)):
             raise broken(term.name, "its mean is not linear in sites that have Normal priors")
         for site in (parents := reading.parents(term, scale)):
             value, power = reading.values[site], POWERS.get(reading.terms[site].distribution or "")
-            if (
-                len(parents) > 1
-                or value.size > 1
-                or not power
-                or homogeneity(scale, value) != power
-            ):
+            is_single = len(parents) == value.size == 1
+            if not (is_single and homogeneity(scale, value) == power):
                 raise broken(
                     term.name,
                     f"its scale depends on '{site}', and must be the root of one InverseGamma "
@@ -88,10 +80,9 @@ class Regression:
         axis."""
         values = [reading.values[name] for name in self.names]
         far = 2.0**200  # at which no offset can swamp a coefficient
-        points = np.vstack([far * np.eye(self.size), np.zeros(self.size)])
-        found = np.stack(
-            [evaluate([node], dict(zip(values, split(x, self.shapes))))[0] for x in points]
-        )
+        positions = np.vstack([far * np.eye(self.size), np.zeros(self.size)])
+        points = [dict(zip(values, split(x, self.shapes))) for x in positions]
+        found = np.stack([evaluate([node], point)[0] for point in points])
         found[:-1] = (found[:-1] - found[-1]) / far
         return np.broadcast_to(np.moveaxis(found.astype(float), 0, -1), (*shape, self.size + 1))
 
@@ -103,17 +94,12 @@ class Regression:
         """A term's whitened residuals, in the columns of `linear`, and how many they count for."""
         assert term.value is not None
         scale, counts = self.unit_scale(reading, term), weights(term)
-        if term.family != "Normal":
+        if not (is_scalar := term.family == "Normal"):
             counts = np.repeat(counts[..., None], scale.shape[-1], axis=-1)
-        value, loc = (
-            self.linear(reading, n, counts.shape) for n in (term.value, term.parameters["loc"])
-        )
+        loc = self.linear(reading, term.parameters["loc"], counts.shape)
         with np.errstate(all="ignore"):  # in masked rows
-            rows = (
-                (value - loc) / scale[..., None]
-                if term.family == "Normal"
-                else np.linalg.solve(scale, value - loc)
-            )
+            gap = self.linear(reading, term.value, counts.shape) - loc
+            rows = gap / scale[..., None] if is_scalar else np.linalg.solve(scale, gap)
         return rows[counts > 0] * np.sqrt(counts[counts > 0])[:, None], counts.sum()
 
     def laws(self, freedom: float | None, variance: float) -> dict[str, Law]:
@@ -127,11 +113,8 @@ class Regression:
                 continue
             root = np.linalg.qr(rows.T, "r").T
             own = {"loc": loc.ravel(), "scale_tril": root * np.sign(np.diag(root))}
-            laws[name] = (
-                ("MultivariateStudentT", {"df": freedom, **own})
-                if freedom
-                else ("MultivariateNormal", own)
-            )
+            family = "MultivariateStudentT" if freedom else "MultivariateNormal"
+            laws[name] = family, {"df": freedom, **own} if freedom else own
         return laws
 
 

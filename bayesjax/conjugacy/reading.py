@@ -57,11 +57,8 @@ class Reading:
             labels = Dependence({value: numbered(value.shape)}, 1)(node)
         except Entangled:
             labels = None
-        if (
-            labels is None
-            or homogeneity(node, value) != power
-            or self.parents(term, node) != [site]
-        ):
+        is_power = homogeneity(node, value) == power
+        if labels is None or not is_power or self.parents(term, node) != [site]:
             form = {1: "", 0.5: "the square root of ", -0.5: "the inverse square root of "}[power]
             raise broken(term.name, f"it must take {form}'{site}' as it is, or times data")
         (coefficient,) = evaluate([node], {value: np.ones(value.shape)})

@@ -12,7 +12,7 @@ from bayesjax.conjugacy.families import conjugate
 from bayesjax.conjugacy.gaussian import NORMALS, POWERS, Regression, student
 from bayesjax.conjugacy.reading import Law, Reading, broken
 from bayesjax.core.density import split
-from bayesjax.frontend.sites import Role, Term, Trace
+from bayesjax.frontend.sites import Latent, Role, Term, Trace
 from bayesjax.graph.evaluate import evaluate
 
 
@@ -50,16 +50,15 @@ def distribution(law: Law) -> dist.Distribution:
         return _Integers(**parameters)
     if name != "Lomax":
         return getattr(dist, name)(**parameters)
-    shift = dist.transforms.AffineTransform(
-        -parameters["rate"], 1.0, dist.constraints.greater_than(parameters["rate"])
-    )
-    return dist.TransformedDistribution(
-        dist.Pareto(parameters["rate"], parameters["concentration"]), shift
-    )
+    rate = parameters["rate"]
+    shift = dist.transforms.AffineTransform(-rate, 1.0, dist.constraints.greater_than(rate))
+    return dist.TransformedDistribution(dist.Pareto(rate, parameters["concentration"]), shift)
 
 
-def _is_flat(prior: Term) -> bool:
-    return prior.role is Role.IMPROPER and not prior.elements.varies
+def _is_normal(site: Latent, prior: Term) -> bool:
+    """Whether a prior is Normal, or its limit: flat on the real line."""
+    is_flat = prior.role is Role.IMPROPER and not prior.elements.varies and not site.kinds.any()
+    return is_flat or prior.family in NORMALS
 
 
 class Solution:
@@ -70,13 +69,7 @@ class Solution:
             raise broken(site.name, "it is discrete, and other latent sites are continuous")
         self.names = [site.name for site in trace.latents]
         self.reading = reading = Reading(trace, self.names)
-        priors = {site.name: reading.terms[site.name] for site in trace.latents}
-        normal = [
-            site.name
-            for site in trace.latents
-            if priors[site.name].family in NORMALS
-            or (_is_flat(priors[site.name]) and not site.kinds.any())
-        ]
+        normal = [site.name for site in trace.latents if _is_normal(site, reading.terms[site.name])]
         self.sites = {name: conjugate(reading, name) for name in self.names if name not in normal}
         rows = []
         for term in reading.terms.values():

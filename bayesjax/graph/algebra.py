@@ -99,9 +99,8 @@ def without_guards(outputs: Sequence[Node]) -> list[Node]:
     def rule(_: Node, node: Node) -> Node | None:
         if node.op != "select_n" or not node.inputs[0].varies or node.inputs[1].varies:
             return None
-        guard = _tests_finiteness(node.inputs[0]) and np.all(
-            compact(value_of(node.inputs[1])) == -np.inf
-        )
+        test, otherwise = node.inputs[:2]
+        guard = _tests_finiteness(test) and np.all(compact(value_of(otherwise)) == -np.inf)
         return node.inputs[2] if guard else None
 
     return rewrite(outputs, rule)

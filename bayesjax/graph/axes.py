@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import special
 
-from bayesjax.graph.capture import custom_name
+from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import ELEMENTWISE
 from bayesjax.graph.nodes import Node
 
@@ -64,7 +64,7 @@ def _in_moves(node: Node, axis: int) -> Axes | None:
         return [None if spread else kept.index(axis)]
     if op == "transpose":
         return [params["permutation"][axis]]
-    if op == "reshape" and params["dimensions"] is None:
+    if op == "reshape":
         for old, size in enumerate(inputs[0].shape):
             if size == count and np.prod(inputs[0].shape[:old]) == np.prod(node.shape[:axis]):
                 return [old]
@@ -162,17 +162,23 @@ def input_axes(node: Node, axis: int) -> Axes | None:
     return _in_gather(node, axis) if op == "gather" else _in_moves(node, axis)
 
 
-def resized_params(node: Node, shape: Sequence[int]) -> dict[str, Any]:
-    """The parameters of a node whose result has this shape instead, along axes that line up."""
-    params = dict(node.params)
-    changed = {axis: size for axis, size in enumerate(shape) if size != node.shape[axis]}
+def resized(
+    node: Node, inputs: list[Node], shape: Sequence[int], dtype: Any, **params: Any
+) -> Node:
+    """The same operation on inputs that have other sizes along axes that line up, so that its
+    result has this shape. `params` replace its own."""
+    if node.op == "pick":
+        return apply(RETRACED[custom_name(node.inputs[0])], *inputs)
+    old = node.params
+    changed = {axis: new for axis, (new, size) in enumerate(zip(shape, node.shape)) if new != size}
     if name := _SHAPES.get(node.op):
-        params[name] = tuple(changed.get(axis, size) for axis, size in enumerate(params[name]))
-    if node.op == "conv_general_dilated" and params["feature_group_count"] > 1:
-        features = params["dimension_numbers"].out_spec[1]
-        params["feature_group_count"] = changed.get(features, params["feature_group_count"])
+        params[name] = tuple(changed.get(axis, size) for axis, size in enumerate(old[name]))
+    if node.op == "conv_general_dilated" and (groups := old["feature_group_count"]) > 1:
+        params["feature_group_count"] = changed.get(old["dimension_numbers"].out_spec[1], groups)
     if node.op == "gather":
         sizes = {own: shape[axis] for axis, own in _sliced_axes(node).items()}
-        params["slice_sizes"] = tuple(sizes.get(*pair) for pair in enumerate(params["slice_sizes"]))
+        params["slice_sizes"] = tuple(sizes.get(*pair) for pair in enumerate(old["slice_sizes"]))
         params.update(unique_indices=False, indices_are_sorted=False)
-    return params
+    return node.with_inputs(
+        inputs, jax.ShapeDtypeStruct(shape, dtype), params and {**old, **params}
+    )

@@ -7,9 +7,8 @@ while it runs, so one pass finds both a model's parameters and its density.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any, NamedTuple, cast
 
@@ -56,6 +55,7 @@ class Body(NamedTuple):
     operands: dict[Node, Node]
     inputs: Sequence[Node] = ()  # of a scan, all its variables
     branches: Sequence[Body] = ()  # of a conditional, which has no outputs or operands besides
+    frames: Sequence[Any] = ()  # It is its node's `source`, in place of the traceback.
 
 
 def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
@@ -102,25 +102,19 @@ def _leaf(value: Any) -> Node:
     return value if isinstance(value, Node) else constant(value)
 
 
-def apply(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Apply a JAX function to pytrees of nodes. It is traced once for each set of shapes, so it
-    must be hashable and close over nothing that changes."""
+def apply(function: Callable[..., Any], *arguments: Any, **settings: Hashable) -> Any:
+    """Apply a JAX function to pytrees of nodes, and to `settings` as they are. It is traced once
+    for each set of shapes and settings, so it must be hashable and close over nothing that changes.
+    """
     nodes, treedef = jax.tree.flatten(arguments)
     nodes = [_leaf(node) for node in nodes]
-    jaxpr, results = _trace(function, treedef, tuple((node.shape, node.dtype) for node in nodes))
+    types = tuple((node.shape, node.dtype) for node in nodes)
+    jaxpr, results = _trace(function, treedef, types, **settings)
     return jax.tree.unflatten(results, inline(jaxpr, nodes, "literal"))
 
 
-@dataclass(frozen=True)
-class _Broadcast:
-    shape: tuple[int, ...]
-
-    def __call__(self, array: Any) -> Any:
-        return jax.numpy.broadcast_to(array, self.shape)
-
-
 def broadcast(node: Node, shape: tuple[int, ...]) -> Node:
-    return node if node.shape == shape else apply(_Broadcast(shape), node)
+    return node if node.shape == shape else apply(jax.numpy.broadcast_to, node, shape=shape)
 
 
 def custom_name(node: Node) -> str:
@@ -129,10 +123,10 @@ def custom_name(node: Node) -> str:
 
 
 @lru_cache(maxsize=2048)
-def _trace(function: Callable[..., Any], treedef: Any, types: tuple[Any, ...]) -> tuple[Any, Any]:
+def _trace(function: Any, treedef: Any, types: Any, /, **settings: Hashable) -> tuple[Any, Any]:
     arguments = jax.tree.unflatten(treedef, [jax.ShapeDtypeStruct(*pair) for pair in types])
     with double_precision():
-        jaxpr, shapes = jax.make_jaxpr(lambda args: function(*args), return_shape=True)(arguments)
+        jaxpr, shapes = jax.make_jaxpr(partial(function, **settings), return_shape=True)(*arguments)
     return jaxpr, jax.tree.structure(shapes)
 
 
@@ -213,6 +207,9 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
     if op in _RULED and not _has_derivative(inputs, types):
         unruled = cast(core.Jaxpr, primal(equation.primitive, params, inputs))
         return inline(unruled, inputs, "literal", source)
+    if op == "reshape" and params["dimensions"] is not None:  # No analysis need know this form.
+        turned = apply(jax.lax.transpose, inputs[0], permutation=params["dimensions"])
+        return [apply(jax.lax.reshape, turned, new_sizes=params["new_sizes"])]
     if op == "empty_ref":
         return [constant(np.zeros(types[0].shape, types[0].dtype))]
     if op == "platform_index":  # `Switch` asks again when it is compiled.
@@ -222,100 +219,81 @@ def _convert(equation: Any, inputs: list[Node], numbers: str, source: Any) -> li
     if op == "pow" and inputs[1].op == "constant" and not inputs[1].shape:
         is_plain = float(inputs[1].value) in _PLAIN_POWERS
         inputs[1] = constant(inputs[1].value, "literal") if is_plain else inputs[1]
-    if op not in _CONTROL:
-        return _results(equation.primitive, params, inputs, types, source)
-    function, lifted, body = _CONTROL[op](equation, inputs, numbers, source)
-    node = Node("call", [*lifted, *inputs], None, function, None, _Source(source, body))
-    picks = _picks(node, types, source)
-    return _with_data_hoisted(node, picks, source) if op == "scan" and node.varies else picks
-
-
-class _Source(NamedTuple):
-    traceback: Any
-    body: Body
-
-    @property
-    def frames(self) -> Sequence[Any]:
-        return () if self.traceback is None else self.traceback.frames
+    if op in _CONTROL:
+        return _CONTROL[op](params, inputs, types, numbers, source)
+    return _results(equation.primitive, params, inputs, types, source)
 
 
 def body_of(node: Node) -> Body | None:
     """The inside of a scan, a while loop or a conditional; None for any other node."""
-    return node.source.body if isinstance(node.source, _Source) else None
+    return node.source if isinstance(node.source, Body) else None
+
+
+def _control(function: Any, inputs: list[Node], body: Body, types: Any, source: Any) -> list[Node]:
+    body = body._replace(frames=source.frames) if source else body
+    return _picks(Node("call", inputs, None, function, None, body), types, source)
 
 
 def _variables(nodes: Sequence[Any]) -> list[Node]:
     return [variable(node.shape, node.dtype) for node in nodes]
 
 
-def _scan(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
-    params = equation.params
-    jaxpr = params["jaxpr"]
-    inner = _variables(jaxpr.in_avals)
-    outputs = inline(jaxpr, inner, numbers, source)
-    # An operand that is read or stacked step by step has one more axis outside than inside.
-    carried = sum(a.ndim == b.aval.ndim for a, b in zip(outputs, equation.outvars))
-    fixed = sum(a.ndim == b.ndim for a, b in zip(inner, inputs)) - carried
-    lifted = frontier(outputs)
-    function = Scan(
-        Program(outputs, [*lifted, *inner]), len(lifted) + fixed, carried,
-        params["length"], params["reverse"], params["unroll"],
-    )  # fmt: skip
-    pairs = list(zip(inner, inputs))
-    return function, lifted, Body(outputs, dict(pairs[:fixed] + pairs[fixed + carried :]), inner)
-
-
-def _with_data_hoisted(node: Node, picks: list[Node], source: Any) -> list[Node]:
-    """Take the stacked results that depend on data alone from a scan of their own, so that
+def _scan(params: Any, inputs: list[Node], types: Any, numbers: str, source: Any) -> list[Node]:
+    """Stacked results that depend on data alone come from a scan of their own, so that
     observations and masks which pass through a loop are still known to be data."""
-    scan, (outputs, _, inner, _) = node.function, node.source.body
-    outer = dict(zip(inner, node.inputs[len(node.inputs) - len(inner) :]))
-    first = scan.fixed - len(node.inputs) + len(inner)
-    carries = dict(zip(inner[first : first + scan.carried], outputs))
-    tainted, order = {v for v in inner if outer[v].varies}, varying(outputs)
-    count = -1
+    inner = _variables(params["jaxpr"].in_avals)
+    outputs, outer = inline(params["jaxpr"], inner, numbers, source), dict(zip(inner, inputs))
+    # An operand that is read or stacked step by step has one more axis outside than inside.
+    carried = sum(a.ndim == b.ndim for a, b in zip(outputs, types))
+    fixed = sum(a.ndim == b.ndim for a, b in outer.items()) - carried
+    carries = dict(zip(inner[fixed : fixed + carried], outputs))
+
+    def scanned(omitted: set[Node], stacked: Sequence[int]) -> dict[int, Node]:
+        """The results of a scan without some of the variables, by their index among all."""
+        kept = [v for v in inner if v not in omitted]
+        last = [index for index, v in enumerate(carries) if v not in omitted]
+        results = [outputs[index] for index in (*last, *stacked)]
+        lifted = frontier(results)
+        function = Scan(
+            Program(results, [*lifted, *kept]), len(lifted) + len(set(inner[:fixed]) - omitted),
+            len(last), params["length"], params["reverse"], params["unroll"],
+        )  # fmt: skip
+        body = Body(results, {v: outer[v] for v in kept if v not in carries}, kept)
+        operands, own = [*lifted, *(outer[v] for v in kept)], [types[i] for i in (*last, *stacked)]
+        return dict(zip((*last, *stacked), _control(function, operands, body, own, source)))
+
+    picks = scanned(set(), range(carried, len(outputs)))
+    tainted, order, count = {v for v in inner if outer[v].varies}, varying(outputs), 0
     while count < (count := len(tainted)):
         tainted.update(n for n in order if not tainted.isdisjoint(n.inputs))
         tainted.update(v for v, result in carries.items() if result in tainted)
-    chosen = [i for i in range(scan.carried, len(outputs)) if outputs[i] not in tainted]
-    if not chosen:
-        return picks
-    kept = [v for v in inner if v not in tainted]
-    results = [*(carries[v] for v in kept if v in carries), *(outputs[i] for i in chosen)]
-    lifted, carried = frontier(results), len(results) - len(chosen)
-    function = replace(
-        scan, body=Program(results, [*lifted, *kept]), carried=carried,
-        fixed=len(lifted) + sum(v in kept for v in inner[:first]),
-    )  # fmt: skip
-    body = Body(results, {v: outer[v] for v in kept if v not in carries}, kept)
-    inputs = [*lifted, *(outer[v] for v in kept)]
-    own = Node("call", inputs, None, function, None, _Source(source, body))
-    for index, place in enumerate(chosen, carried):
-        picks[place] = Node("pick", [own], picks[place], None, {"index": index}, source)
-    return picks
+    known = [i for i in range(carried, len(outputs)) if outputs[i] not in tainted]
+    if tainted and known:
+        picks |= {index: pick for index, pick in scanned(tainted, known).items() if index in known}
+    return list(picks.values())
 
 
-def _while(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
-    params, inner = equation.params, _variables(inputs)
-    split = params["cond_nconsts"]
+def _while(params: Any, inputs: list[Node], types: Any, numbers: str, source: Any) -> list[Node]:
+    inner, split = _variables(inputs), params["cond_nconsts"]
     fixed = split + params["body_nconsts"]
     test = inline(params["cond_jaxpr"], inner[:split] + inner[fixed:], numbers, source)
     outputs = inline(params["body_jaxpr"], inner[split:], numbers, source)
     lifted = constants([*test, *outputs])
     everything = [*lifted, *inner]
     function = While(Program(test, everything), Program(outputs, everything), len(lifted) + fixed)
-    return function, lifted, Body([*test, *outputs], dict(zip(inner[:fixed], inputs)))
+    body = Body([*test, *outputs], dict(zip(inner[:fixed], inputs)))
+    return _control(function, [*lifted, *inputs], body, types, source)
 
 
-def _cond(equation: Any, inputs: list[Node], numbers: str, source: Any) -> tuple[Any, Any, Body]:
+def _cond(params: Any, inputs: list[Node], types: Any, numbers: str, source: Any) -> list[Node]:
     inner = _variables(inputs)
-    branches = [inline(b, inner[1:], numbers, source) for b in equation.params["branches"]]
+    branches = [inline(b, inner[1:], numbers, source) for b in params["branches"]]
     # Nothing is computed ahead of a branch, even from data alone, since it may never run.
     lifted = constants([node for outputs in branches for node in outputs])
     programs = tuple(Program(outputs, [*lifted, *inner]) for outputs in branches)
-    function = Switch(programs, len(lifted), equation.params.get("branches_platforms", ()))
+    function = Switch(programs, len(lifted), params.get("branches_platforms", ()))
     bodies = [Body(outputs, dict(zip(inner, inputs))) for outputs in branches]
-    return function, lifted, Body([], {}, branches=bodies)
+    return _control(function, [*lifted, *inputs], Body([], {}, branches=bodies), types, source)
 
 
 def _common_branch(params: Any) -> core.Jaxpr | None:

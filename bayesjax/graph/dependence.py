@@ -8,8 +8,10 @@ large but never too small: an operation without a rule here couples everything t
 from __future__ import annotations
 
 import copy
+import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,6 +79,10 @@ def _moved(move: Callable[..., np.ndarray], parts: Sequence[Labels]) -> Labels:
     return np.asarray(planes[0])[..., None] if len(planes) == 1 else np.stack(planes, -1)
 
 
+def _known_or_zero(index: Node) -> np.ndarray:
+    return np.zeros(index.shape, int) if index.varies else value_of(index)
+
+
 def _gather(node: Node, operand: Labels, indices: Labels) -> Labels:
     numbers, index = node.params["dimension_numbers"], node.inputs[1]
     chosen = np.expand_dims(_pooled(indices, [index.ndim - 1])[..., 0, :], numbers.offset_dims)
@@ -87,69 +93,49 @@ def _gather(node: Node, operand: Labels, indices: Labels) -> Labels:
     # An index that is not known may pick anything along its axis.
     unknown = [part.varies for part in parts for _ in range(part.shape[-1])]
     axes = [axis for axis, flag in zip(numbers.start_index_map, unknown) if flag]
-    values = np.concatenate(
-        [np.zeros(p.shape, int) if p.varies else value_of(p) for p in parts], -1
-    )
+    values = np.concatenate(list(map(_known_or_zero, parts)), -1)
     operand = _spread(_pooled(operand, axes), node.inputs[0].shape)
     found = operand[np.unravel_index(compact(addresses(node, values)), node.inputs[0].shape)]
     return _union([found, chosen], node.shape)
 
 
-def _scatter(node: Node, operand: Labels, updates: Labels, limit: int) -> Labels:
-    targets = addresses(node, value_of(node.inputs[1]))[..., None]
-    targets, labels = np.broadcast_to(targets, updates.shape)[updates >= 0], updates[updates >= 0]
+def _collected(targets: np.ndarray, labels: Labels, shape: Sequence[int], limit: int) -> Labels:
+    """The labels of an array, if each set of these goes to the element with that flat index."""
+    targets = np.broadcast_to(targets[..., None], labels.shape)[labels >= 0]
     base = int(labels.max(initial=0)) + 1
-    targets, labels = np.divmod(np.unique(targets * base + labels), base)
+    targets, labels = np.divmod(np.unique(targets * base + labels[labels >= 0]), base)
     places = np.arange(targets.size) - np.searchsorted(targets, targets)
     if places.max(initial=0) >= limit:
         raise Entangled(labels[targets == targets[places.argmax()]])
-    written = np.full((node.size, places.max(initial=0) + 1), -1, np.int32)
+    written = np.full((math.prod(shape), places.max(initial=0) + 1), -1, np.int32)
     written[targets, places] = labels
-    return _union([operand, _tidy(written.reshape(*node.shape, -1))], node.shape)
+    return _tidy(written.reshape(*shape, -1))
 
 
 def _dynamic_slice(node: Node, operand: Labels, *starts: Labels) -> Labels:
     given = node.inputs[1:]
     operand = _pooled(operand, [axis for axis, start in enumerate(given) if start.varies])
-    corner = [np.zeros((), int) if start.varies else value_of(start) for start in given]
-    index = compute(_with_dtype(node), [numbered(node.inputs[0].shape), *corner])
+    index = _on_integers(node, numbered(node.inputs[0].shape), *map(_known_or_zero, given))
     found = _spread(operand, node.inputs[0].shape)[np.unravel_index(index, node.inputs[0].shape)]
     return _union([found, *starts], node.shape)
 
 
-def _with_dtype(node: Node) -> Node:
-    """The same operation, on integers."""
-    like = np.broadcast_to(0, node.shape)
-    return Node(node.op, node.inputs, like, node.function, node.params)
+def _on_integers(node: Node, *inputs: np.ndarray) -> np.ndarray:
+    same = node.with_inputs(node.inputs, np.broadcast_to(0, node.shape))
+    return compute(same, [array.astype(int, copy=False) for array in inputs])
 
 
-def _sparse_dot(matrix: np.ndarray, labels: Labels) -> Labels:
-    """A matrix of data times a vector. A row reads nothing where it is zero."""
-    columns = np.flatnonzero(labels[:, 0] >= 0)
-    rows, places = np.nonzero(matrix[:, columns])
-    ranks = np.arange(rows.size) - np.searchsorted(rows, rows)
-    found = np.full((len(matrix), ranks.max(initial=0) + 1, labels.shape[-1]), -1, np.int32)
-    found[rows, ranks] = labels[columns[places]]
-    return _tidy(found.reshape(len(matrix), -1))
-
-
-def _dot(node: Node, *sides: Labels) -> Labels:
+def _sparse_dot(node: Node, sides: list[Labels], limit: int) -> Labels | None:
+    """A matrix of data, mostly zeros, times a vector. A row reads nothing where it is zero."""
     side = int(node.inputs[0].varies)
     data, labels = node.inputs[side], sides[1 - side]
-    if not data.varies and data.ndim == labels.ndim == 2 and node.ndim == 1:
-        contracted = node.params["dimension_numbers"][0][side]
-        matrix = np.moveaxis(value_of(data), contracted[0], 1)
-        if np.count_nonzero(matrix) < matrix.size // 2:
-            return _sparse_dot(matrix, labels)
-    parts, before = [], 0
-    for labels, contracted, batch in zip(sides, *node.params["dimension_numbers"]):
-        free = [axis for axis in range(labels.ndim - 1) if axis not in (*contracted, *batch)]
-        ordered = _pooled(labels, contracted).transpose(*contracted, *batch, *free, -1)
-        own = [*range(len(batch)), *range(len(batch) + before, len(batch) + before + len(free))]
-        missing = tuple(axis for axis in range(node.ndim) if axis not in own)
-        parts.append(np.expand_dims(ordered[(0,) * len(contracted)], missing))
-        before = len(free)
-    return _union(parts, node.shape)
+    if data.varies or not (data.ndim == labels.ndim == 2 and node.ndim == 1):
+        return None
+    matrix = np.moveaxis(value_of(data), node.params["dimension_numbers"][0][side][0], 1)
+    if np.count_nonzero(matrix) >= matrix.size // 2:
+        return None
+    rows, columns = np.nonzero(matrix)
+    return _collected(rows, labels[columns], node.shape, limit)
 
 
 def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
@@ -158,9 +144,9 @@ def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     if op in POINTWISE or getattr(node.function, "elementwise", False):
         return _union(inputs, node.shape)
     if op in MOVES:
-        return _moved(lambda *planes: MOVES[op](node, *planes), inputs)
+        return _moved(partial(MOVES[op], node), inputs)
     if op == "pad":
-        return _moved(lambda *p: compute(_with_dtype(node), [a.astype(int) for a in p]), inputs)
+        return _moved(partial(_on_integers, node), inputs)
     if op == "optimization_barrier":
         return inputs
     if op == "tile":
@@ -170,11 +156,11 @@ def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     if op == "unstack":
         return list(np.moveaxis(first, params["axis"], 0))
     if op.startswith("scatter") and not node.inputs[1].varies:
-        return _scatter(node, first, inputs[2], limit)
-    rules: dict[str, Callable[..., Labels]] = {
-        "dot_general": _dot, "dynamic_slice": _dynamic_slice, "gather": _gather,
-    }  # fmt: skip
-    return rules[op](node, *inputs) if op in rules else None
+        targets = addresses(node, value_of(node.inputs[1]))
+        return _union([first, _collected(targets, inputs[2], node.shape, limit)], node.shape)
+    if op in ("gather", "dynamic_slice"):
+        return (_gather if op == "gather" else _dynamic_slice)(node, *inputs)
+    return _sparse_dot(node, inputs, limit) if op == "dot_general" else None
 
 
 def _by_axes(node: Node, inputs: list[Labels]) -> Labels:
@@ -221,9 +207,8 @@ class Dependence:
         found = self._find(node)
         for labels in found if isinstance(found, list) else [] if found is None else [found]:
             if labels.shape[-1] > self._limit:
-                raise Entangled(
-                    labels[np.unravel_index(labels[..., -1].argmax(), labels.shape[:-1])]
-                )
+                widest = np.unravel_index(labels[..., -1].argmax(), labels.shape[:-1])
+                raise Entangled(labels[widest])
         return found if node.dtype is None else _spread(found, node.shape)
 
     def _find(self, node: Node) -> Any:

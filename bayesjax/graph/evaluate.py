@@ -20,7 +20,7 @@ from bayesjax.graph.nodes import Node, ancestors, compact, is_key, variable
 from bayesjax.graph.operations import LOOPS
 from bayesjax.graph.precision import double_precision
 from bayesjax.graph.program import Program, Switch, held_by, run
-from bayesjax.graph.special import SPECIAL
+from bayesjax.graph.special import SPECIAL, polynomial
 from bayesjax.runtime.execution import Compiled
 
 _CACHED_SIZE = 100_000  # larger intermediate results are recomputed rather than kept
@@ -36,10 +36,6 @@ def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     if left.dtype.kind in "iu":  # XLA rounds towards zero
         return (left - np.fmod(left, right)) // right
     return left / right
-
-
-def _polynomial(x: np.ndarray, *coefficients: np.ndarray) -> np.ndarray:
-    return functools.reduce(lambda total, lower: total * x + lower, reversed(coefficients))
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +66,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh, "xor": np.bitwise_xor, "convert_element_type": np.asarray,
     "betaln": special.betaln, "log_ndtr": special.log_ndtr, "logit": special.logit,
     "ndtr": special.ndtr, "atan2": np.arctan2, "asinh": np.arcsinh, "log_expit": special.log_expit,
-    "log2": np.log2, "polynomial": _polynomial, "incomplete_beta": special.betainc,
+    "log2": np.log2, "incomplete_beta": special.betainc,
+    "polynomial": lambda x, *coefficients: polynomial(coefficients, x),
 }  # fmt: skip
 _REDUCTIONS: dict[str, np.ufunc] = {
     "reduce_and": np.bitwise_and, "reduce_max": np.maximum, "reduce_min": np.minimum,
@@ -85,21 +82,19 @@ def _broadcast(node: Node, operand: np.ndarray) -> np.ndarray:
     return np.broadcast_to(operand.reshape(shape), node.shape)
 
 
-def _reshape(node: Node, operand: np.ndarray) -> np.ndarray:
-    order = node.params.get("dimensions") if node.op == "reshape" else None
-    return (operand if order is None else operand.transpose(order)).reshape(node.shape)
-
-
 def _join(node: Node, *parts: np.ndarray) -> np.ndarray:
     if node.op == "stack":
         return np.stack(parts, node.params["axis"])
     return np.concatenate(parts, node.params["dimension"])
 
 
-def _slice(node: Node, operand: np.ndarray) -> np.ndarray:
-    params = node.params
-    strides = params["strides"] or [1] * operand.ndim
-    return operand[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+def slices_of(node: Node) -> tuple[slice, ...]:
+    """A `slice` or a `rev` as an index."""
+    params, axes = node.params, range(node.ndim)
+    if node.op == "rev":
+        return tuple(slice(None, None, -1 if a in params["dimensions"] else 1) for a in axes)
+    strides = params["strides"] or [1] * node.ndim
+    return tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
 
 
 def _dynamic_slice(node: Node, operand: np.ndarray, *starts: np.ndarray) -> np.ndarray:
@@ -115,9 +110,8 @@ def _pad(node: Node, operand: np.ndarray, fill: np.ndarray) -> Any:
 
 
 def _iota(node: Node) -> np.ndarray:
-    axis = node.params["dimension"]
-    shape = [size if i == axis else 1 for i, size in enumerate(node.shape)]
-    return np.broadcast_to(np.arange(node.shape[axis], dtype=node.dtype).reshape(shape), node.shape)
+    grids = np.indices(node.shape, node.dtype, sparse=True)
+    return np.broadcast_to(grids[node.params["dimension"]], node.shape)
 
 
 def _gather(node: Node, operand: np.ndarray, indices: np.ndarray) -> Any:
@@ -173,10 +167,10 @@ def _custom(node: Node, *inputs: np.ndarray) -> Any:
 MOVES: dict[str, Any] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": _join,
-    "reshape": _reshape,
-    "rev": lambda node, operand: np.flip(operand, node.params["dimensions"]),
-    "slice": _slice,
-    "squeeze": _reshape,
+    "reshape": lambda node, operand: operand.reshape(node.shape),
+    "rev": lambda node, operand: operand[slices_of(node)],
+    "slice": lambda node, operand: operand[slices_of(node)],
+    "squeeze": lambda node, operand: operand.reshape(node.shape),
     "stack": _join,
     "transpose": lambda node, operand: operand.transpose(node.params["permutation"]),
 }

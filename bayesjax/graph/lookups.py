@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.graph.capture import apply
+from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import ELEMENTWISE, MOVES, value_of
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, compact, rewrite
 
 
@@ -21,8 +20,9 @@ def numbered(shape: Sequence[int]) -> np.ndarray:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _along(axis: int, shape: Sequence[int]) -> np.ndarray:
-    return np.arange(shape[axis]).reshape([-1 if i == axis else 1 for i in range(len(shape))])
+def flat_take(array: Any, index: Any) -> Any:
+    """`array.flat[index]` in JAX, for indices that are known to be in range."""
+    return array.ravel().at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def addresses(node: Node, indices: np.ndarray) -> np.ndarray:
@@ -34,8 +34,9 @@ def addresses(node: Node, indices: np.ndarray) -> np.ndarray:
     shape = node.shape if node.op == "gather" else node.inputs[2].shape
     outer = [axis for axis in range(len(shape)) if axis not in window]
     kept = [axis for axis in range(len(operand)) if axis not in (*collapsed, *batched)]
-    coordinates = {axis: _along(at, shape) for axis, at in zip(kept, window)}
-    coordinates.update({axis: _along(outer[at], shape) for axis, at in zip(batched, index_batched)})
+    grids = np.indices(shape, sparse=True)
+    coordinates = {axis: grids[at] for axis, at in zip(kept, window)}
+    coordinates.update({axis: grids[outer[at]] for axis, at in zip(batched, index_batched)})
     for column, axis in enumerate(indexed):
         offsets = coordinates.get(axis, np.zeros((), int))
         starts = np.expand_dims(compact(indices[..., column]).astype(int), tuple(window))
@@ -72,13 +73,8 @@ class _Lookup(NamedTuple):
     gathered: bool
 
 
-def _taken(shape: tuple[int, ...], base: Any, index: Any) -> Any:
-    return jnp.broadcast_to(base.ravel().at[index].get(mode="promise_in_bounds"), shape)
-
-
-def _transposed(setting: tuple[tuple[int, ...], ...], base: Any) -> Any:
-    stored, order, shape = setting
-    return jnp.broadcast_to(base.reshape(stored).transpose(order), shape)
+def _transposed(base: Any, stored: tuple[int, ...], order: tuple[int, ...]) -> Any:
+    return base.reshape(stored).transpose(order)
 
 
 def _fetch(lookup: _Lookup) -> Node:
@@ -88,11 +84,11 @@ def _fetch(lookup: _Lookup) -> Node:
         axes = np.argsort(np.negative(steps), kind="stable")
         stored, order = tuple(index.shape[i] for i in axes), tuple(np.argsort(axes).tolist())
         if np.array_equal(numbered(stored).transpose(order), index):
-            return apply(Static(_transposed, (stored, order, shape)), lookup.base)
-    return apply(Static(_taken, shape), lookup.base, index)
+            return broadcast(apply(_transposed, lookup.base, stored=stored, order=order), shape)
+    return broadcast(apply(flat_take, lookup.base, index), shape)
 
 
-def _filled(shape: tuple[int, ...], array: Any) -> Any:
+def _filled(array: Any, shape: tuple[int, ...]) -> Any:
     return jnp.broadcast_to(array[(0,) * array.ndim], shape)
 
 
@@ -102,18 +98,15 @@ def _on_base(node: Node, lookups: Sequence[_Lookup | None]) -> _Lookup | None:
     first = next((found for found, flag in zip(lookups, uniform) if not flag), None)
     if first is None or first.base.size >= node.size:
         return None
-    inputs, shape = [], first.base.shape
+    inputs, shape, positions = [], first.base.shape, first.positions
     for child, found, flag in zip(node.inputs, lookups, uniform):
         if flag:
-            inputs.append(apply(Static(_filled, shape), child))
-        elif (
-            found and found.base.shape == shape and np.array_equal(found.positions, first.positions)
-        ):
+            inputs.append(apply(_filled, child, shape=shape))
+        elif found and found.base.shape == shape and np.array_equal(found.positions, positions):
             inputs.append(found.base)
         else:
             return None
-    like = jax.ShapeDtypeStruct(shape, node.dtype)
-    return first._replace(base=Node(node.op, inputs, like, node.function, node.params, node.source))
+    return first._replace(base=node.with_inputs(inputs, jax.ShapeDtypeStruct(shape, node.dtype)))
 
 
 def shorten_lookups(outputs: Sequence[Node], keep: set[Node]) -> list[Node]:
@@ -131,9 +124,8 @@ def shorten_lookups(outputs: Sequence[Node], keep: set[Node]) -> list[Node]:
             index = addresses(node, value_of(node.inputs[1]))
             if source is not None:
                 index = source.positions[np.unravel_index(compact(index), operand.shape)]
-            found = _Lookup(
-                source.base if source else operand, np.broadcast_to(index, node.shape), True
-            )
+            base = source.base if source else operand
+            found = _Lookup(base, np.broadcast_to(index, node.shape), True)
         elif node.op in MOVES and len(node.inputs) == 1:
             source = source or _Lookup(operand, numbered(operand.shape), False)
             found = source._replace(positions=MOVES[node.op](node, source.positions))

@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import index_in_dim
 
 from bayesjax.graph.capture import apply
-from bayesjax.graph.nodes import Node, ancestors, rewrite, variable, varying
-from bayesjax.graph.program import Program, Scan
+from bayesjax.graph.nodes import Node, rewrite, variable, varying
+from bayesjax.graph.program import Program, Scan, inputs_of
 
 
 @dataclass(frozen=True)
@@ -37,29 +38,25 @@ def downstream(outputs: Sequence[Node], sources: Collection[Node]) -> set[Node]:
 def cut(outputs: Sequence[Node], variables: Sequence[Node]) -> tuple[Program, list[Node]]:
     """The outputs as a program of the nodes returned, which it shares, and then the variables."""
     inside = downstream(outputs, set(variables))
-    nodes = ancestors(outputs, lambda node: node not in inside)
-    shared = [node for node in nodes if node not in inside and node.op != "literal"]
+    shared = inputs_of(outputs, lambda node: node not in inside)
     return Program(outputs, [*shared, *variables]), shared
 
 
-def _mapped(setting: tuple[Program, int], shared: list[Any], rows: list[Any]) -> list[Any]:
-    program, count = setting
-    return jax.vmap(lambda row: program(*shared, *row), axis_size=count)(rows)
+def mapped(*inputs: Any, program: Program, axes: tuple[int | None, ...], count: int) -> list[Any]:
+    """A program's results, stacked over `count` positions along these axes of its inputs."""
+    return jax.vmap(program, axes, axis_size=count)(*inputs)
 
 
 def vectorise(outputs: Sequence[Node], rows: Mapping[Node, Node], count: int) -> list[Node]:
     """The outputs, stacked over the `count` values that `rows` gives for some variables."""
     used = [node for node in varying(outputs) if node in rows]
     program, shared = cut(outputs, used)
-    return apply(Static(_mapped, (program, count)), shared, [rows[node] for node in used])
+    axes = (None,) * len(shared) + (0,) * len(used)
+    return apply(mapped, *shared, *map(rows.get, used), program=program, axes=axes, count=count)
 
 
-def _delayed(reverse: bool, start: Any, results: Any) -> Any:
+def _delayed(start: Any, results: Any, reverse: bool) -> Any:
     return jnp.concatenate([results[1:], start[None]] if reverse else [start[None], results[:-1]])
-
-
-def _last(reverse: bool, results: Any) -> Any:
-    return results[0 if reverse else -1]
 
 
 def _recursion(
@@ -93,9 +90,9 @@ def _unrolled(scan: Scan, inputs: Sequence[Node]) -> list[Node]:
             rows.update(zip(cycle, _recursion(scan, cycle, starts, rows)))
         else:
             (results,) = vectorise([pending.pop(node)], rows, scan.length)
-            rows[node] = apply(Static(_delayed, scan.reverse), starts[node], results)
-    stacked = vectorise(outputs, rows, scan.length)
-    finals = [apply(Static(_last, scan.reverse), node) for node in stacked[: scan.carried]]
+            rows[node] = apply(_delayed, starts[node], results, reverse=scan.reverse)
+    stacked, last = vectorise(outputs, rows, scan.length), 0 if scan.reverse else -1
+    finals = [apply(index_in_dim, x, index=last, keepdims=False) for x in stacked[: scan.carried]]
     return [*finals, *stacked[scan.carried :]]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,18 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend import core
 
 from bayesjax.graph.axes import operation
 from bayesjax.graph.capture import apply
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, constants, is_inexact
 from bayesjax.graph.operations import CUSTOM, HIJAX, primal
 from bayesjax.graph.patterns import Pattern, Repeated, joined
 from bayesjax.graph.program import Program, Scan, Switch, While, run
 
 type Results = tuple[Sequence[Node], Sequence[Pattern], Sequence[Sequence[int]]]  # as `Repeated`
-type Tracing = Callable[[Callable[..., Any], Sequence[Repeated]], Traced]
+type Tracing = Callable[[Any, Sequence[Repeated]], Traced]  # of a function or a jaxpr
 
 
 class Traced:
@@ -42,10 +41,6 @@ class Traced:
         data = constants(outputs)
         program = Program(outputs, [*data, *_distinct(self.inputs)])
         return partial(program, *(node.value for node in data))
-
-
-def _evaluated(jaxpr: core.Jaxpr, *inputs: Any) -> list[Any]:
-    return core.jaxpr_as_fun(jaxpr)(*inputs)
 
 
 def _refined(array: Repeated, *patterns: Pattern) -> Repeated:
@@ -80,8 +75,7 @@ def _scan(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
     state = _settled(inputs[scan.fixed : split], lambda state: [*zip(trace(*state).patterns)])
     body, last = trace(*state), [part.pattern for part in state]
     patterns, shapes = body.patterns[scan.carried :], body.shapes[scan.carried :]
-    step: Any = body.by([*last, *patterns])
-    smaller = Scan(step, scan.fixed, scan.carried, scan.length, scan.reverse, scan.unroll)
+    smaller = replace(scan, body=body.by([*last, *patterns]))
     return (
         apply(smaller, *_distinct([*fixed, *state, *stacked])),
         [*last, *((None, *pattern) for pattern in patterns)],
@@ -100,13 +94,12 @@ def _while(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
         return [[pattern, *shared] for pattern in trace(loop.body, *state).patterns]
 
     state = _settled(inputs[loop.fixed :], step)
-    test, body = trace(loop.test, *state), trace(loop.body, *state)
-    leading = state[0].pattern[: len(test.shapes[0])]
+    leading = state[0].pattern[: len(trace(loop.test, *state).shapes[0])]
     patterns = [(*leading, *part.pattern[len(leading) :]) for part in state]
     state = [Repeated(x.by(pattern), pattern, x.shape) for x, pattern in zip(state, patterns)]
-    parts: Any = trace(loop.test, *state).by([leading]), trace(loop.body, *state).by(patterns)
-    rebuilt = While(parts[0], parts[1], loop.fixed)
-    return apply(rebuilt, *_distinct([*fixed, *state])), patterns, body.shapes
+    test, body = trace(loop.test, *state), trace(loop.body, *state)
+    smaller = replace(loop, test=test.by([leading]), body=body.by(patterns))
+    return apply(smaller, *_distinct([*fixed, *state])), patterns, body.shapes
 
 
 def _switch(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
@@ -114,13 +107,12 @@ def _switch(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
     bodies = [traced(branch, inputs) for branch in switch.branches]
     found = zip(bodies[0].outputs, *(body.patterns for body in bodies))
     patterns = [_refined(*parts).pattern for parts in found]
-    branches: Any = tuple(body.by(patterns) for body in bodies)
-    smaller = Switch(branches, switch.lifted, switch.platforms)
+    smaller = replace(switch, branches=tuple(body.by(patterns) for body in bodies))
     return apply(smaller, *_distinct(inputs)), patterns, bodies[0].shapes
 
 
 def _checkpoint(node: Node, inputs: list[Repeated], traced: Tracing) -> Results:
-    body = traced(Static(_evaluated, node.params["jaxpr"]), inputs)
+    body = traced(node.params["jaxpr"], inputs)
     smaller = jax.checkpoint(body.by(body.patterns), policy=node.params["policy"])
     return apply(smaller, *_distinct(inputs)), body.patterns, body.shapes
 
@@ -151,10 +143,7 @@ def _linear_solve(node: Node, inputs: list[Repeated], traced: Tracing) -> Result
         return None
     own = [slice(start, stop) for start, stop in pairwise(ends)]
     trace = functools.cache(
-        lambda *state: [
-            traced(Static(_evaluated, jaxpr), [*inputs[part], *state])
-            for jaxpr, part in zip(jaxprs, own)
-        ]
+        lambda *state: [traced(jaxpr, [*inputs[part], *state]) for jaxpr, part in zip(jaxprs, own)]
     )
     right = _settled(inputs[ends[-1] :], lambda b: [*zip(*(f.patterns for f in trace(*b)))])
     patterns = [part.pattern for part in right]
@@ -222,7 +211,7 @@ class _Derivatives:
 
 
 def _custom(node: Node, inputs: list[Repeated], traced: Tracing) -> Results | None:
-    body = traced(Static(_evaluated, primal(node.function, node.params, node.inputs)), inputs)
+    body = traced(primal(node.function, node.params, node.inputs), inputs)
     inexact = all(is_inexact(part.distinct.dtype) for part in body.outputs)
     if not (inexact and any(map(any, body.patterns))):
         return None

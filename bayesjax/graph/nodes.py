@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,7 @@ class Node:
     - `variable`: an input;
     - `constant`: data, which compiled code takes as an argument;
     - `literal`: a number that is part of the code;
-    - `call`: `function(*inputs)`, for a hashable JAX function;
+    - `call`: `function(*inputs, **params)`, for a hashable JAX function;
     - `pick`: one result of an operation that has several.
 
     `varies` says whether the node depends on a variable. `value` caches the result if not.
@@ -63,10 +63,10 @@ class Node:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        """The same operation on other inputs of the same shapes."""
-        like = None if self.dtype is None else self
-        return Node(self.op, inputs, like, self.function, self.params, self.source)
+    def with_inputs(self, inputs: Sequence[Node], like: Any = None, params: Any = None) -> Node:
+        """The same operation on other inputs. Its type and parameters stay, unless given."""
+        like = self if like is None and self.dtype is not None else like
+        return Node(self.op, inputs, like, self.function, params or self.params, self.source)
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)}>"
@@ -86,29 +86,24 @@ def constant(value: Any, op: str = "constant") -> Node:
             own = compact(value).copy()
             own.flags.writeable = False
             value = np.broadcast_to(own, value.shape) if value.ndim else own
+    return resident(value, op)
+
+
+def owned(value: np.ndarray) -> Node:
+    """Data that the caller has just computed, and so need no copy."""
+    return resident(np.asarray(value))
+
+
+def resident(value: Any, op: str = "constant") -> Node:
+    """Data as they are. If that is on their devices, only compiled code may read them."""
     node = Node(op, (), value)
     node.value = value
     return node
 
 
-def owned(value: np.ndarray) -> Node:
-    """Data that the caller has just computed, and so need no copy."""
-    value = np.asarray(value)
-    node = Node("constant", (), value)
-    node.value = value
-    return node
-
-
-def resident(value: Any) -> Node:
-    """Data that are on their devices already. Only compiled code may read them."""
-    node = Node("constant", (), value)
-    node.value = value
-    return node
-
-
-def call(function: Callable[..., Any], *inputs: Node, shape: Sequence[int] = ()) -> Node:
+def call(function: Any, *inputs: Node, shape: Sequence[int] = (), **params: Hashable) -> Node:
     """A floating-point result of `function`, which is not traced until code is compiled."""
-    return Node("call", inputs, jax.ShapeDtypeStruct(tuple(shape), np.float64), function)
+    return Node("call", inputs, jax.ShapeDtypeStruct(tuple(shape), np.float64), function, params)
 
 
 def is_key(dtype: Any) -> bool:

@@ -14,7 +14,6 @@ import numpy as np
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.lookups import numbered, squeezed
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, compact, is_key, owned, variable
 
 type Pattern = Sequence[Classes | None]  # by axis; None where all positions may differ
@@ -74,7 +73,7 @@ def distinct_shape(shape: Sequence[int], pattern: Pattern) -> tuple[int, ...]:
     return tuple(len(classes) if classes else size for size, classes in zip(shape, pattern))
 
 
-def _taken(axis: int, array: Any, index: Any) -> Any:
+def _taken(array: Any, index: Any, axis: int) -> Any:
     return array.at[(slice(None),) * axis + (index,)].get(mode="promise_in_bounds")
 
 
@@ -83,11 +82,7 @@ def _take(node: Node, axis: int, index: np.ndarray) -> Node:
         return broadcast(node, (*node.shape[:axis], len(index), *node.shape[axis + 1 :]))
     if np.array_equal(index, np.arange(node.shape[axis])):
         return node
-    return apply(Static(_taken, axis), node, index)
-
-
-def _reshaped(shape: tuple[int, ...], array: Any) -> Any:
-    return jnp.reshape(array, shape)
+    return apply(_taken, node, index, axis=axis)
 
 
 def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, slice]]:
@@ -161,7 +156,7 @@ class Repeated:
     def reshaped(self, shape: Sequence[int]) -> Repeated:
         groups = list(_groups(self.shape, shape))
         sizes = tuple(math.prod(self.distinct.shape[old]) for old, _ in groups)
-        node, pattern = apply(Static(_reshaped, sizes), self.distinct), list[Classes | None]()
+        node, pattern = apply(jnp.reshape, self.distinct, shape=sizes), list[Classes | None]()
         for axis, (old, new) in enumerate(groups):
             if not any(self.pattern[old]):
                 pattern += [None] * len(shape[new])
@@ -171,5 +166,5 @@ class Repeated:
             found = Repeated.integers(places.reshape(shape[new]))
             node = _take(node, axis, found.distinct.value.ravel())
             pattern += found.pattern
-        node = apply(Static(_reshaped, distinct_shape(shape, pattern)), node)
+        node = apply(jnp.reshape, node, shape=distinct_shape(shape, pattern))
         return Repeated(node, pattern, shape)

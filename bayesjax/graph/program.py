@@ -5,10 +5,10 @@ Compiled code is cached by program, so new data of the same shape compile nothin
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +21,6 @@ from bayesjax.graph.nodes import Node, ancestors, varying
 from bayesjax.graph.operations import NO_FORWARD_MODE, in_primitive, is_delicate
 
 
-class Step(NamedTuple):
-    op: str
-    function: Any
-    params: Mapping[str, Any]
-    inputs: tuple[int, ...]
-    delicate: bool
-
-
 def run(op: str, function: Any, params: Mapping[str, Any], *inputs: Any) -> Any:
     """Perform one operation with JAX."""
     if op == "pick":
@@ -36,7 +28,7 @@ def run(op: str, function: Any, params: Mapping[str, Any], *inputs: Any) -> Any:
     if op == "literal":
         return function
     if not isinstance(function, core.Primitive):
-        return function(*inputs)
+        return function(*inputs, **params)
     return function.bind(*inputs, **function.get_bind_params(params))
 
 
@@ -58,7 +50,7 @@ class Program:
 
     def __init__(self, outputs: Sequence[Node], inputs: Sequence[Node]) -> None:
         slots = {node: index for index, node in enumerate(inputs)}
-        self.steps: list[Step] = []
+        self._steps: list[tuple[int, Callable[..., Any], tuple[int, ...]]] = []
         self.operations = frozenset[str]()
         key: list[Hashable] = [(node.shape, node.dtype) for node in inputs]
         for node in ancestors(outputs, slots.__contains__):
@@ -67,8 +59,10 @@ class Program:
             assert node.op not in ("variable", "constant"), f"{node} is not among the inputs"
             function = node.value if node.op == "literal" else node.function
             operands, held = tuple(slots[child] for child in node.inputs), held_by(node)
-            slots[node] = len(inputs) + len(self.steps)
-            self.steps.append(Step(node.op, function, node.params, operands, is_delicate(held)))
+            perform = partial(run, node.op, function, node.params)
+            perform = partial(shielded, perform) if is_delicate(held) else perform
+            slots[node] = len(inputs) + len(self._steps)
+            self._steps.append((slots[node], perform, operands))
             self.operations |= held
             key.append((fingerprint(function), params_key(node.params), operands))
         self.outputs = tuple(slots[node] for node in outputs)
@@ -83,14 +77,12 @@ class Program:
     def __call__(self, *inputs: Any, only: Sequence[int] | None = None) -> list[Any]:
         """With `only`, the outputs of those indices, without tracing what they do not need."""
         outputs = self.outputs if only is None else [self.outputs[index] for index in only]
-        steps, needed = list(enumerate(self.steps, len(inputs))), set(outputs)
-        for slot, step in reversed(steps):
-            needed.update(step.inputs if slot in needed else ())
-        values = dict(enumerate(inputs))
-        for slot, (op, function, params, operands, delicate) in steps:
+        needed, values = set(outputs), dict(enumerate(inputs))
+        for slot, _, operands in reversed(self._steps):
+            needed.update(operands if slot in needed else ())
+        for slot, perform, operands in self._steps:
             if slot in needed:
-                perform, given = partial(run, op, function, params), [values[i] for i in operands]
-                values[slot] = shielded(perform, *given) if delicate else perform(*given)
+                values[slot] = perform(*(values[index] for index in operands))
         return [values[index] for index in outputs]
 
     def __hash__(self) -> int:
@@ -100,10 +92,14 @@ class Program:
         return self is other or (isinstance(other, Program) and self._key == other._key)
 
 
+def inputs_of(outputs: Sequence[Node], is_input: Callable[[Node], bool]) -> list[Node]:
+    """The inputs of the program that begins at nodes of this kind. Literals are part of it."""
+    return [n for n in ancestors(outputs, is_input) if is_input(n) and n.op != "literal"]
+
+
 def frontier(outputs: Sequence[Node]) -> list[Node]:
     """The data-only nodes that the outputs, or operations on variables, read directly."""
-    nodes = ancestors(outputs, lambda node: not node.varies)
-    return [node for node in nodes if not node.varies and node.op != "literal"]
+    return inputs_of(outputs, lambda node: not node.varies)
 
 
 # Control flow. The bodies are programs too, so numbers inside them are arguments, not code. Each

@@ -15,8 +15,7 @@ _INCREASING = {"exp", "expm1", "logistic", "tanh", "erf", "atan", "max", "min", 
 _SELECTING = {"gather", "dynamic_slice", "reduce_max", "reduce_min", "pick", "stop_gradient"}
 _KNOWN = {
     *MOVES, *_INCREASING, *_SELECTING, "abs", "cumprod", "cumsum", "custom_jvp_call", "div",
-    "dot_general",
-    "integer_pow", "mul", "neg", "pad", "pow", "reduce_sum", "select_n", "sqrt",
+    "dot_general", "integer_pow", "mul", "neg", "pad", "pow", "reduce_sum", "select_n", "sqrt",
     "square", "sub",
 }  # fmt: skip
 

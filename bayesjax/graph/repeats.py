@@ -9,7 +9,7 @@ only where it meets something that differs by row. An operation without a rule r
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesjax.graph.axes import RETRACED, Axes, input_axes, operation, resized_params
-from bayesjax.graph.capture import apply, custom_name
-from bayesjax.graph.evaluate import evaluate, value_of
+from bayesjax.graph.axes import RETRACED, Axes, input_axes, operation, resized
+from bayesjax.graph.capture import apply, custom_name, inline
+from bayesjax.graph.evaluate import evaluate, slices_of, value_of
 from bayesjax.graph.lookups import overrun
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nested_repeats import RULES, Traced
 from bayesjax.graph.nodes import Node, variable, varying
 from bayesjax.graph.operations import is_guarded
@@ -36,6 +35,19 @@ def without_repeats(outputs: Sequence[Node], given: Mapping[Node, Repeated]) -> 
     return [result.whole for result in _Walk(given)(outputs)]
 
 
+def on_distinct(
+    outputs: Sequence[Node], values: Mapping[Node, np.ndarray]
+) -> tuple[list[Node], dict[Node, np.ndarray]]:
+    """The outputs from smaller variables, which have one slice for all that are equal in `values`;
+    and the values of those. Each is an array of integers, which may have further axes."""
+    given, smaller = {}, {}
+    for node, array in values.items():
+        pattern = pattern_of(array)[: node.ndim]
+        given[node] = Repeated.variable(node.shape, node.dtype, pattern)
+        smaller[given[node].distinct] = firsts_of(array, pattern)
+    return without_repeats(outputs, given), smaller
+
+
 def evaluate_shared(outputs: Sequence[Node], point: Mapping[Node, Any]) -> list[Any]:
     """As `evaluate`, but a large array that the discrete variables select is computed once for each
     of their values. Row by row, a mixture's component may not fit in memory."""
@@ -44,19 +56,17 @@ def evaluate_shared(outputs: Sequence[Node], point: Mapping[Node, Any]) -> list[
     if discrete and sum(node.size for node in order) > _WORTH_SHARING:
         with contextlib.suppress(Exception):  # The model then runs as written.
             values = {n: np.broadcast_to(point[n], n.shape) for n in discrete}
-            given = {
-                n: Repeated.variable(n.shape, n.dtype, pattern_of(a)) for n, a in values.items()
-            }
-            smaller = {x.distinct: firsts_of(values[n], x.pattern) for n, x in given.items()}
-            outputs, point = without_repeats(outputs, given), {**point, **smaller}
+            outputs, smaller = on_distinct(outputs, values)
+            point = {**point, **smaller}
     return evaluate(outputs, point)
 
 
-def _traced(function: Callable[..., Any], examples: Sequence[Repeated]) -> Traced:
-    """A JAX function, on arrays that repeat themselves as these do."""
+def _traced(function: Any, examples: Sequence[Repeated]) -> Traced:
+    """A JAX function or a jaxpr, on arrays that repeat themselves as these do."""
     inputs = [Repeated.variable(x.shape, x.distinct.dtype, x.pattern) for x in examples]
     wholes = [variable(x.shape, x.distinct.dtype) for x in examples]
-    return Traced(inputs, _Walk(dict(zip(wholes, inputs)))(apply(function, *wholes)))
+    nodes = apply(function, *wholes) if callable(function) else inline(function, wholes, "literal")
+    return Traced(inputs, _Walk(dict(zip(wholes, inputs)))(nodes))
 
 
 class _Walk:
@@ -105,8 +115,7 @@ class _Walk:
             return Repeated.plain(self._rebuilt(node, wholes, node.shape))
         inputs = [self._read(child) for child in operands]
         if node.op == "reshape":
-            order = node.params["dimensions"]
-            return (_transposed(inputs[0], order) if order else inputs[0]).reshaped(node.shape)
+            return inputs[0].reshaped(node.shape)
         if node.op in ("slice", "rev"):
             return _sliced(node, inputs[0])
         if node.op == "concatenate":
@@ -124,17 +133,13 @@ class _Walk:
         return Repeated(result, pattern, node.shape)
 
     def _rebuilt(self, node: Node, inputs: list[Node], shape: tuple[int, ...]) -> Node:
-        whole, like = operation(node), jax.ShapeDtypeStruct(shape, node.dtype)
+        whole = operation(node)
         if tuple(inputs) == whole.inputs and shape == node.shape:
             return node
-        if whole is node:
-            same = shape == node.shape and node.op != "gather"  # whose indices may have changed
-            params = node.params if same else resized_params(node, shape)
-            return Node(node.op, inputs, like, node.function, params, node.source)
-        if shape != node.shape and custom_name(whole) in RETRACED:
-            return apply(RETRACED[custom_name(whole)], *inputs)
+        if whole is node or (shape != node.shape and custom_name(whole) in RETRACED):
+            return resized(node, inputs, shape, node.dtype)
         parent = self._parents.setdefault((whole, *inputs), whole.with_inputs(inputs))
-        return Node("pick", [parent], like, None, node.params, node.source)
+        return node.with_inputs([parent], jax.ShapeDtypeStruct(shape, node.dtype))
 
 
 def _with_one_matrix(
@@ -148,19 +153,17 @@ def _with_one_matrix(
             if own and len(own) == 1 < shape[axis]:
                 wanted[side][line[side]] = own
                 axes = tuple(None if index == side else a for index, a in enumerate(line))
-                setting = node.function, tuple(node.params.items()), axes, axis
-                return apply(Static(_sharing, setting), *map(Repeated.by, inputs, wanted))
+                parts, params = map(Repeated.by, inputs, wanted), tuple(node.params.items())
+                return apply(_sharing, *parts, op=node.function, params=params, axes=axes, out=axis)
     return None
 
 
-def _sharing(setting: Any, *operands: Any) -> Any:
-    primitive, params, axes, out_axis = setting
-
+def _sharing(*operands: Any, op: Any, params: Any, axes: Axes, out: int) -> Any:
     def one(*rows: Any) -> Any:
         given = [x if axis is None else jnp.expand_dims(x, axis) for x, axis in zip(rows, axes)]
-        return primitive.bind(*given, **dict(params)).squeeze(out_axis)
+        return op.bind(*given, **dict(params)).squeeze(out)
 
-    return jax.vmap(one, axes, out_axis)(*operands)
+    return jax.vmap(one, axes, out)(*operands)
 
 
 def _lined_up(
@@ -178,35 +181,17 @@ def _lined_up(
     return pattern, wanted
 
 
-def _in_order(order: tuple[int, ...], array: Any) -> Any:
-    return lax.transpose(array, order)
-
-
-def _transposed(array: Repeated, order: Sequence[int]) -> Repeated:
-    distinct = apply(Static(_in_order, tuple(order)), array.distinct)
-    return Repeated(distinct, [array.pattern[a] for a in order], [array.shape[a] for a in order])
-
-
-def _indexed(slices: tuple[slice, ...], array: Any) -> Any:
+def _indexed(array: Any, slices: tuple[slice, ...]) -> Any:
     return array[slices]
 
 
 def _sliced(node: Node, array: Repeated) -> Repeated:
-    params = node.params
-    if node.op == "rev":
-        slices = [slice(None, None, 1 - 2 * (a in params["dimensions"])) for a in range(node.ndim)]
-    else:
-        strides = params["strides"] or [1] * node.ndim
-        slices = list(map(slice, params["start_indices"], params["limit_indices"], strides))
+    slices = list(slices_of(node))
     for axis, classes in enumerate(array.pattern):
         if classes:
             array, slices[axis] = array.taken(axis, classes.codes[slices[axis]]), slice(None)
-    result = apply(Static(_indexed, tuple(slices)), array.distinct)
+    result = apply(_indexed, array.distinct, slices=tuple(slices))
     return Repeated(result, array.pattern, node.shape)
-
-
-def _joined_along(axis: int, *arrays: Any) -> Any:
-    return lax.concatenate(arrays, axis)
 
 
 def _concatenated(node: Node, inputs: list[Repeated]) -> Repeated:
@@ -217,7 +202,7 @@ def _concatenated(node: Node, inputs: list[Repeated]) -> Repeated:
     parts = list(map(Repeated.by, inputs, wanted))
     starts = np.cumsum([0, *(part.shape[axis] for part in parts)])
     codes = np.concatenate([start + part.codes(axis) for start, part in zip(starts, inputs)])
-    result = apply(Static(_joined_along, axis), *parts)
+    result = apply(lax.concatenate, parts, dimension=axis)
     return Repeated(result, pattern, node.shape).taken(axis, codes)
 
 

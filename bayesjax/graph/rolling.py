@@ -6,29 +6,23 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.flow import Flow
-from bayesjax.graph.mapping import Static, downstream
-from bayesjax.graph.nodes import Node, ancestors, constant, rewrite, variable
-from bayesjax.graph.program import Program
+from bayesjax.graph.mapping import downstream, mapped
+from bayesjax.graph.nodes import Node, constant, rewrite, variable
+from bayesjax.graph.program import Program, inputs_of
 
 
 def _flat(pieces: list[Any]) -> Any:
     return jnp.concatenate([piece.ravel() for piece in pieces])
 
 
-def _taken(shape: tuple[int, ...], pieces: list[Any], places: Any) -> Any:
+def _taken(pieces: list[Any], places: Any, shape: tuple[int, ...]) -> Any:
     return _flat(pieces)[places].reshape(shape)
-
-
-def _mapped(setting: tuple[Program, tuple[int | None, ...], int], arguments: list[Any]) -> Any:
-    program, axes, count = setting
-    return jax.vmap(program, axes, axis_size=count)(*arguments)[0]
 
 
 class Rolling:
@@ -43,7 +37,7 @@ class Rolling:
 
     def _read(self, scalars: Sequence[Node], shape: tuple[int, ...]) -> Node:
         places = constant(np.array([self._places[node] for node in scalars]))
-        return apply(Static(_taken, shape), self._vectors, places)
+        return apply(_taken, self._vectors, places, shape=shape)
 
     def _column(self, nodes: Sequence[Node]) -> tuple[Node, int | None]:
         """One argument of like computations, and the axis along which it differs."""
@@ -73,16 +67,14 @@ class Rolling:
             if not flow.parents([node]) & scalars:
                 groups[index] = {index: []}
             else:
-                inputs = [
-                    n for n in ancestors([node], is_input) if is_input(n) and n.op != "literal"
-                ]
+                inputs = inputs_of([node], is_input)
                 groups.setdefault(Program([node], inputs), {})[index] = inputs
         found = []
         for program, rows in groups.items():
             stack = nodes[next(iter(rows))]
             if len(rows) > 1:
                 columns, axes = zip(*map(self._column, zip(*rows.values())))
-                stack = apply(Static(_mapped, (program, axes, len(rows))), list(columns))
+                (stack,) = apply(mapped, *columns, program=program, axes=axes, count=len(rows))
             found.append((list(rows), stack))
         return found
 
@@ -94,7 +86,7 @@ class Rolling:
         order = np.concatenate(indices)
         owners = np.repeat(order, [nodes[index].size for index in order])
         places = constant(np.argsort(owners, kind="stable"))
-        return apply(Static(_taken, shape), list(stacks), places)
+        return apply(_taken, list(stacks), places, shape=shape)
 
     def __call__(self, outputs: Sequence[Node]) -> list[Node]:
         """The outputs in the new variables."""

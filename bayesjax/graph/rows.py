@@ -6,13 +6,13 @@ rebuilt graph gives exactly the old value for each row that it keeps.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from bayesjax.graph.axes import RETRACED, TRAILING, Axes, input_axes, operation, resized_params
+from bayesjax.graph.axes import RETRACED, TRAILING, Axes, input_axes, operation, resized
 from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.nodes import Node, owned
@@ -35,21 +35,19 @@ def _row_axes(node: Node, axis: int) -> Axes:
     return axes
 
 
-def _resized(shape: Sequence[int], axis: int, count: int) -> tuple[int, ...]:
-    return (*shape[:axis], count, *shape[axis + 1 :])
+def narrowed(array: Any) -> Any:
+    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 class Rows:
     """The row-wise part of the graph of some outputs, whose first axis runs over the rows.
 
-    `leaves` are the data that differ by row, and `shared` the nodes that all rows read.
-    Raises `NotRowWise`.
+    `leaves` are the data that differ by row. Raises `NotRowWise`.
     """
 
     def __init__(self, outputs: Sequence[Node]) -> None:
         self.outputs = outputs
         self.leaves: list[Place] = []
-        self.shared: dict[Node, None] = {}
         self._steps: dict[Place, Axes] = {}
         stack: list[tuple[Place, Any]] = [((node, 0), None) for node in outputs]
         seen: set[Place] = set()
@@ -66,11 +64,8 @@ class Rows:
                     continue
                 axes = _row_axes(node, axis)
                 stack.append((place, axes))
-                for child, child_axis in zip(operation(node).inputs, axes):
-                    if child_axis is None:
-                        self.shared[child] = None
-                    else:
-                        stack.append(((child, child_axis), None))
+                operands = zip(operation(node).inputs, axes)
+                stack += [((child, own), None) for child, own in operands if own is not None]
 
     def columns(self) -> list[np.ndarray]:
         """The data of the leaves, each with the rows first."""
@@ -79,41 +74,34 @@ class Rows:
     def take(self, chosen: np.ndarray) -> list[Node]:
         """The outputs for the rows with these indices."""
         leaves = [owned(np.take(value_of(node), chosen, axis)) for node, axis in self.leaves]
-        return self.rebuild(leaves, len(chosen), lambda node: node)
+        return self.rebuild(leaves, len(chosen))
 
-    def rebuild(
-        self,
-        leaves: Sequence[Node],
-        count: int,
-        share: Callable[[Node], Node],
-        single: bool = False,
-    ) -> list[Node]:
-        """The outputs for `count` rows, from new leaves and from `share` of each shared node.
-        With `single`, those are float32, and so is every real operation on them."""
+    def rebuild(self, leaves: Sequence[Node], count: int, single: bool = False) -> list[Node]:
+        """The outputs for `count` rows, from new leaves. With `single`, those are float32, and so
+        is every real operation on them."""
         new = dict(zip(self.leaves, leaves))
 
         def typed(node: Node) -> Any:
             return np.dtype(np.float32) if single and node.dtype == np.float64 else node.dtype
 
+        def shape(node: Node, axis: int) -> tuple[int, ...]:
+            return (*node.shape[:axis], count, *node.shape[axis + 1 :])
+
         def read(node: Node, axis: int | None) -> Node:
             if axis is None:
-                return share(node)
+                return apply(narrowed, node) if single else node
             if (node, axis) not in new:  # data that are the same in every row
                 one = np.take(value_of(node), [0], axis).astype(typed(node))
-                new[node, axis] = owned(np.broadcast_to(one, _resized(node.shape, axis, count)))
+                new[node, axis] = owned(np.broadcast_to(one, shape(node, axis)))
             return new[node, axis]
 
         for (node, axis), axes in self._steps.items():
             inputs = list(map(read, operation(node).inputs, axes))
-            if node.op == "pick":
-                new[node, axis] = apply(RETRACED[custom_name(node.inputs[0])], *inputs)
-                continue
-            params = resized_params(node, _resized(node.shape, axis, count))
+            params: dict[str, Any] = {}
             if single and node.op == "dot_general":
                 highest = (jax.lax.Precision.HIGHEST,) * 2  # A GPU's default keeps ten bits.
                 params.update(preferred_element_type=typed(node), precision=highest)
             if node.op == "convert_element_type":
                 params["new_dtype"] = typed(node)
-            like = jax.ShapeDtypeStruct(_resized(node.shape, axis, count), typed(node))
-            new[node, axis] = Node(node.op, inputs, like, node.function, params, node.source)
+            new[node, axis] = resized(node, inputs, shape(node, axis), typed(node), **params)
         return [read(node, 0) for node in self.outputs]

@@ -66,7 +66,7 @@ def _with_slopes(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Ar
     return differentiable
 
 
-def _polynomial(coefficients: tuple[Any, ...], x: Array) -> Any:
+def polynomial(coefficients: tuple[Any, ...], x: Array) -> Any:
     return functools.reduce(lambda total, c: total * x + c, coefficients[::-1])
 
 
@@ -119,7 +119,7 @@ def log_exprel(x: Array) -> Array:
     """`log((exp(x) - 1) / x)`."""
     near = jnp.abs(x) < 0.1  # The series is good to 1e-17 there.
     size, square = jnp.where(near, 1.0, side(x) * x), jnp.where(near, x, 0.0) ** 2
-    series = x / 2 + square * _polynomial((1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800), square)
+    series = x / 2 + square * polynomial((1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800), square)
     return jnp.where(near, series, jnp.where(x > 0, x, 0.0) + jnp.log(-jnp.expm1(-size) / size))
 
 
@@ -141,9 +141,9 @@ def log_ndtr(z: Array) -> tuple[Array, Array]:
     low, middle = jnp.where(far, z, -15.0), jnp.where(far | (z > 40), 40.0, z)
     tail = 0.5 * lax.erfc(side(middle) * middle * math.sqrt(0.5))
     chance = jnp.where(z < 0, tail, 1 - tail)
-    factor = jnp.where(far, _polynomial(_MILLS, low**-2) / -low, chance)
+    factor = jnp.where(far, polynomial(_MILLS, low**-2) / -low, chance)
     log = jnp.log(factor) - jnp.where(far, 0.5 * low**2 + LOG_ROOT_2PI, 0.0)
-    near_one = -tail * _polynomial((1, 1 / 2, 1 / 3), tail)  # from 4.3 on, where `tail` is 1e-5
+    near_one = -tail * polynomial((1, 1 / 2, 1 / 3), tail)  # from 4.3 on, where `tail` is 1e-5
     density = jnp.where(far, 1.0, jnp.exp(-0.5 * middle**2 - LOG_ROOT_2PI))
     return jnp.where(z > 4.3, near_one, log), density / factor
 
@@ -154,7 +154,7 @@ def ndtri_exp(log_chance: Array) -> Array:
     far = log_chance < (-600 if log_chance.dtype == np.float64 else -80)  # before `exp` underflows
     square = leading = -2 * (jnp.where(far, log_chance, -600.0) + LOG_ROOT_2PI)
     for _ in range(4):  # Each round gains three digits.
-        square = leading + jnp.log(_polynomial(_MILLS[:5], 1 / square) ** 2 / square)
+        square = leading + jnp.log(polynomial(_MILLS[:5], 1 / square) ** 2 / square)
     near = special.ndtri(jnp.exp(jnp.where(far, -1.0, log_chance)))
     return jnp.where(far, -jnp.sqrt(square), near)
 
@@ -165,8 +165,8 @@ def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
     large, log = x > 15, jnp.log(x)
     inverse, small = 1 / jnp.where(large, x, 15.0), jnp.where(large, 15.0, x)
-    series = LOG_ROOT_2PI - 0.5 * log + inverse * _polynomial(_STIRLING, inverse**2)
-    slope = -inverse * (0.5 + inverse * _polynomial(_STIRLING_SLOPES, inverse**2))
+    series = LOG_ROOT_2PI - 0.5 * log + inverse * polynomial(_STIRLING, inverse**2)
+    slope = -inverse * (0.5 + inverse * polynomial(_STIRLING_SLOPES, inverse**2))
     return (
         jnp.where(large, series, lax.lgamma(small) + small * (1 - log)),
         jnp.where(large, slope, lax.digamma(small) - log),
@@ -233,9 +233,8 @@ def by_partials(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def with_partials(*operands: Array) -> Any:
             def shifted(shifts: dict[int, Array]) -> Any:
-                value = function(
-                    *(x + shifts[i] if i in shifts else x for i, x in enumerate(operands))
-                )
+                moved = [x + shifts[i] if i in shifts else x for i, x in enumerate(operands)]
+                value = function(*moved)
                 return value, value
 
             zeros = dict.fromkeys(moving, jnp.zeros((), operands[0].dtype))

@@ -16,7 +16,6 @@ import numpy as np
 from jax import lax
 
 from bayesjax.approximate import accuracy, importance
-from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.core import policy
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, labelled, warning, warnings_in
@@ -138,7 +137,9 @@ def _chunks(group: Group, seed: int, numbers: int) -> Iterator[_Chunk]:
 def _is_plain(example: SiteTarget) -> bool:
     """Whether a model needs none of the machinery that only a single fit has."""
     example.model.require_priors()
-    special = example.effects or example.model.findings or stepwise_sites(example.model.trace)
+    special = (
+        example.effects or example.model.findings or example.model.compilation.stepwise_sites()
+    )
     return not special and policy.stacks(example.density)
 
 

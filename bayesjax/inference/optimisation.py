@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.compiler.kinks import stepwise_sites
 from bayesjax.compiler.minibatches import minibatches
 from bayesjax.core.findings import Finding, warning
 from bayesjax.frontend.layout import Layout
@@ -54,7 +53,7 @@ class Options(NamedTuple):
 
 
 def _require_gradients(target: Target) -> None:
-    for name in stepwise_sites(target.model.trace):
+    for name in target.model.compilation.stepwise_sites():
         raise ModelError(
             f"'{name}' reaches the likelihood only through a comparison or by rounding, so its "
             "gradient ignores the data and no mode can be found. Smooth the step, as with "

@@ -17,8 +17,6 @@ import numpy as np
 from jax import Array
 
 from bayesjax.approximate.importance import Estimator
-from bayesjax.compiler.concavity import is_log_concave
-from bayesjax.compiler.explanation import explanation
 from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding
 from bayesjax.core.hints import Hints
@@ -195,7 +193,7 @@ class SiteTarget(Target):
 
     def explain(self) -> str:
         title = f"{self.model.name}: {self.model.density.size} unconstrained coordinates"
-        return "\n".join([title, *explanation(self.model.compilation)])
+        return "\n".join([title, *self.model.compilation.explanation()])
 
 
 class ModelTarget(SiteTarget):
@@ -218,7 +216,7 @@ class ModelTarget(SiteTarget):
             density, locate = found
             return density, lambda position, width: locate(layout.point(position), width)
 
-        concave, width = is_log_concave(self.model.trace), layout.prior_box[1]
+        concave, width = compilation.is_log_concave(), layout.prior_box[1]
         return Hints(layout.kinds, self._search_centre(), width, self.model.span, concave, smoothed)
 
     def lift(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
@@ -19,7 +20,6 @@ from bayesjax.compiler.discrete.factors import Factors, alike, combine
 from bayesjax.compiler.discrete.messages import Layout, recover, send
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Entangled
-from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, owned
 
 MOST_STATES = 2**16  # of the unknowns in one table
@@ -51,9 +51,8 @@ def adjacency(scopes: Sequence[np.ndarray], count: int) -> Any:
     """Which unknowns share a scope. Each that is in some scope is its own neighbour."""
     starts = np.cumsum(np.concatenate([[0], *(np.full(len(s), s.shape[1]) for s in scopes)]))
     labels = np.concatenate([np.empty(0, int), *(s.ravel() for s in scopes)])
-    incidence = sparse.csr_array(
-        (np.ones(labels.size, bool), labels, starts), (starts.size - 1, count)
-    )
+    entries = np.ones(labels.size, bool), labels, starts
+    incidence = sparse.csr_array(entries, (starts.size - 1, count))
     graph = (incidence.T @ incidence).tocsr()
     graph.sort_indices()
     return graph
@@ -83,10 +82,6 @@ def _levels(graph: Any, live: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     return component, depth - 1 - distance.astype(int), depth
 
 
-def _excluding(table: Any, allowed: Any) -> Any:
-    return table + allowed
-
-
 class Elimination:
     """Removes every unknown from a set of factors, by summing over it or by maximising.
 
@@ -107,9 +102,9 @@ class Elimination:
 
     def states(self, bits: Node | None) -> Node:
         """A state for every label: a joint draw or, after maximising, the best."""
-        function = Static(recover, (tuple(self.layouts), len(self._sizes)))
+        params = {"layouts": tuple(self.layouts), "count": len(self._sizes)}
         like = np.broadcast_to(0, len(self._sizes) + 1)
-        return Node("call", [*self._records, *([bits] if bits else [])], like, function)
+        return Node("call", [*self._records, *([bits] if bits else [])], like, recover, params)
 
     def _round(self) -> None:
         count = len(self._sizes)
@@ -185,7 +180,7 @@ class Elimination:
             exists = (np.indices(sizes).T[..., None, :] < actual).all(axis=-1)
             exists = exists.transpose(*reversed(range(len(sizes))), -1)
             shape = (*sizes, *[1] * len(sizes), rows)
-            table = apply(_excluding, table, np.where(exists, 0.0, -np.inf).reshape(shape))
+            table = apply(jnp.add, table, np.where(exists, 0.0, -np.inf).reshape(shape))
         self._send(Layout(sizes, sizes, length), table, members)
         return True
 
@@ -201,7 +196,7 @@ class Elimination:
         return claimed
 
     def _send(self, layout: Layout, table: Node, members: np.ndarray) -> None:
-        message, weights = apply(Static(send, (layout, self._maximise)), table)
+        message, weights = apply(send, table, layout=layout, maximise=self._maximise)
         self.layouts.append(layout)
         self._records += [weights, owned(members.astype(np.int64))]
         if layout.others and not layout.length:

@@ -8,7 +8,8 @@ term as the colours have joint states: K for a mixture and K * K for a chain, wh
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,10 +21,9 @@ from bayesjax.compiler.passes import attempt
 from bayesjax.graph.capture import apply
 from bayesjax.graph.dependence import Dependence
 from bayesjax.graph.lookups import numbered, squeezed
-from bayesjax.graph.mapping import Static, downstream, vectorise
+from bayesjax.graph.mapping import downstream, vectorise
 from bayesjax.graph.nodes import Node, owned, varying
-from bayesjax.graph.patterns import Repeated, firsts_of, pattern_of
-from bayesjax.graph.repeats import without_repeats
+from bayesjax.graph.repeats import on_distinct
 
 
 class Support(NamedTuple):
@@ -74,8 +74,7 @@ def _colouring(scopes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, tuple
     return colours, tuple(found)
 
 
-def _restricted(setting: tuple[tuple[int, ...], tuple[int, ...]], values: Any) -> Any:
-    sizes, colours = setting
+def _restricted(values: Any, sizes: tuple[int, ...], colours: tuple[int, ...]) -> Any:
     others = [colour for colour in range(len(sizes)) if colour not in colours]
     table = values.reshape(*sizes, -1).transpose(*others, *colours, -1)
     return table.reshape(-1, *table.shape[len(others) :])[0] if others else table
@@ -86,25 +85,13 @@ def factors_of(tabulated: Tabulated) -> list[Factors]:
     found = []
     for pattern, rows in alike(tabulated.colours):
         colours = tuple(colour for colour in pattern if colour >= 0)
-        table = apply(Static(_restricted, (tabulated.sizes, colours)), tabulated.values)
+        table = apply(_restricted, tabulated.values, sizes=tabulated.sizes, colours=colours)
         found.append(Factors(table, rows, tabulated.scopes[rows, : len(colours)]))
     return found
 
 
-def _values(setting: tuple[int, tuple[int, ...]], states: Any, low: Any) -> Any:
-    start, shape = setting
+def _values(states: Any, low: Any, start: int, shape: tuple[int, ...]) -> Any:
     return states[start : start + math.prod(shape)].reshape(shape).astype(jnp.int64) + low
-
-
-def _shared(output: Node, kinds: Mapping[Node, np.ndarray]) -> tuple[Node, dict[Node, np.ndarray]]:
-    """The output from smaller variables, which have one slice for all that take the same states;
-    and the kinds of their elements."""
-    given, smaller = {}, {}
-    for node, array in kinds.items():
-        pattern = pattern_of(np.broadcast_to(array, (*node.shape, 3)))[:-1]
-        given[node] = Repeated.variable(node.shape, node.dtype, pattern)
-        smaller[given[node].distinct] = firsts_of(np.broadcast_to(array, (*node.shape, 3)), pattern)
-    return without_repeats([output], given)[0], smaller
 
 
 class Unknowns:
@@ -150,8 +137,10 @@ class Unknowns:
         grid = np.c_[np.indices(sizes).reshape(len(sizes), count).T, np.zeros(count, int)]
         read = [node for node in varying([output]) if node in self.labels]
         kinds = {node: self._kinds(node, colours) for node in read}
-        found = attempt("sharing of repeated rows", lambda: _shared(output, kinds), self.notes)
-        output, kinds = found or (output, kinds)
+        spread = {node: np.broadcast_to(kinds[node], (*node.shape, 3)) for node in read}
+        shared = partial(on_distinct, [output], spread)
+        if found := attempt("sharing of repeated rows", shared, self.notes):
+            (output,), kinds = found
         rows = {}
         for node, array in kinds.items():
             colour, low, limit = np.moveaxis(array, -1, 0)
@@ -174,6 +163,6 @@ class Unknowns:
     def values(self, states: Node) -> dict[Node, Node]:
         """The variables' values, given a state for each label."""
         return {
-            node: apply(Static(_values, (start, node.shape)), states, self._supports[node].low)
+            node: apply(_values, states, self._supports[node].low, start=start, shape=node.shape)
             for node, start in self._starts.items()
         }

@@ -6,14 +6,14 @@ An unknown is one element of a discrete site, known by an integer label. Its sta
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesjax.graph.capture import apply
-from bayesjax.graph.mapping import Static
+from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.nodes import Node
 
 
@@ -45,31 +45,28 @@ def _as_range(index: np.ndarray) -> range | None:
     return range(int(index[0]), int(index[-1]) + 1, step) if regular else None
 
 
-def _sliced(rows: range, table: Any) -> Any:
-    return lax.slice_in_dim(table, rows.start, rows.stop, rows.step, axis=table.ndim - 1)
-
-
 def _taken(table: Any, rows: Any) -> Any:
     return table.at[..., rows].get(mode="promise_in_bounds", unique_indices=True)
 
 
 def take(table: Node, rows: np.ndarray) -> Node:
     """`table[..., rows]`, for rows that differ."""
-    regular = _as_range(rows)
-    return apply(Static(_sliced, regular), table) if regular else apply(_taken, table, rows)
+    if not (run := _as_range(rows)):
+        return apply(_taken, table, rows)
+    bounds = {"start_index": run.start, "limit_index": run.stop, "stride": run.step}
+    return apply(lax.slice_in_dim, table, **bounds, axis=table.ndim - 1)
 
 
-def _padded(setting: tuple[range, int], table: Any) -> Any:
-    places, count = setting
+def _padded(table: Any, places: range, count: int) -> Any:
     last = (places.start, count - 1 - places[-1], places.step - 1)
     return lax.pad(table, 0.0, [(0, 0, 0)] * (table.ndim - 1) + [last])
 
 
-def _folded(setting: tuple[tuple[int, int], int], table: Any) -> Any:
-    return table.reshape(table.shape[:-1] + setting[0]).sum(setting[1])
+def _folded(table: Any, shape: tuple[int, int], axis: int) -> Any:
+    return table.reshape(table.shape[:-1] + shape).sum(axis)
 
 
-def _scattered(count: int, table: Any, targets: Any) -> Any:
+def _scattered(table: Any, targets: Any, count: int) -> Any:
     zeros = jnp.zeros((*table.shape[:-1], count))
     return zeros.at[..., targets].add(table, mode="promise_in_bounds")
 
@@ -78,18 +75,17 @@ def accumulate(table: Node, targets: np.ndarray, count: int) -> Node:
     """Add each `table[..., i]` into place `targets[i]` of `count`. Scatters are slow, so the
     regular patterns have their own code."""
     if places := _as_range(targets):
-        return table if len(places) == count else apply(Static(_padded, (places, count)), table)
+        return table if len(places) == count else apply(_padded, table, places=places, count=count)
     if len(targets) % count == 0:
         each, order = len(targets) // count, np.arange(count)
         if (targets.reshape(count, each) == order[:, None]).all():
-            return apply(Static(_folded, ((count, each), -1)), table)
+            return apply(_folded, table, shape=(count, each), axis=-1)
         if (targets.reshape(each, count) == order).all():
-            return apply(Static(_folded, ((each, count), -2)), table)
-    return apply(Static(_scattered, count), table, targets)
+            return apply(_folded, table, shape=(each, count), axis=-2)
+    return apply(_scattered, table, targets, count=count)
 
 
-def _aligned(setting: tuple[tuple[int, ...], tuple[int, ...]], table: Any) -> Any:
-    axes, sizes = setting
+def _aligned(table: Any, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Any:
     missing = [(0, sizes[axis] - size, 0) for axis, size in zip(axes, table.shape)]
     if any(high for _, high, _ in missing):
         table = lax.pad(table, 0.0, [*missing, (0, 0, 0)])
@@ -97,8 +93,8 @@ def _aligned(setting: tuple[tuple[int, ...], tuple[int, ...]], table: Any) -> An
     return table.reshape(*(size if i in axes else 1 for i, size in enumerate(sizes)), -1)
 
 
-def _added(shape: tuple[int, ...], *tables: Any) -> Any:
-    return jnp.broadcast_to(sum(tables[1:], tables[0]), shape)
+def added(tables: Sequence[Node]) -> Node:
+    return reduce(partial(apply, jnp.add), tables)
 
 
 def combine(
@@ -111,5 +107,5 @@ def combine(
         positions = (group.scopes[:, :, None] == members[targets][:, None, :]).argmax(axis=-1)
         for axes, places in alike(positions):
             table = accumulate(take(group.table, group.rows[places]), targets[places], len(members))
-            parts.append(apply(Static(_aligned, (axes, sizes)), table))
-    return apply(Static(_added, (*sizes, len(members))), *parts), len(parts)
+            parts.append(apply(_aligned, table, axes=axes, sizes=sizes))
+    return broadcast(added(parts), (*sizes, len(members))), len(parts)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import lax, random
 
 
 class Layout(NamedTuple):
@@ -32,10 +31,9 @@ def _reduced(table: Any, maximise: bool) -> Any:
     return peak + jnp.log(jnp.where(impossible, 1.0, weights))
 
 
-def send(setting: tuple[Layout, bool], table: Any) -> tuple[Any, Any]:
+def send(table: Any, layout: Layout, maximise: bool) -> tuple[Any, Any]:
     """Sum or maximise the blocks out. Returns what is left, and the log weights of each block's
     states given the others'. A chain leaves one number."""
-    layout, maximise = setting
     states = math.prod(layout.own)
     if not layout.length:
         table = table.reshape(states, *layout.others, -1)
@@ -73,20 +71,17 @@ def _choose_chain(weights: Any, uniform: Any) -> Any:
     return lax.scan(backward, start, (weights, uniform), reverse=True)[1].ravel()
 
 
-def recover(setting: tuple[tuple[Layout, ...], int], *inputs: Any) -> Any:
+def recover(*inputs: Any, layouts: tuple[Layout, ...], count: int) -> Any:
     """The states of all unknowns, by undoing the steps from last to first.
 
     The inputs are the weights and the members of each step, and then the random bits, if any.
     """
-    layouts, count = setting
-    key = jax.random.wrap_key_data(inputs[-1], impl="threefry2x32") if len(inputs) % 2 else None
+    key = random.wrap_key_data(inputs[-1], impl="threefry2x32") if len(inputs) % 2 else None
     states = jnp.zeros(count + 1, int)  # The last is written to by padding, whose label is -1.
     for i, layout in reversed(list(enumerate(layouts))):
         weights, members = inputs[2 * i : 2 * i + 2]
         own, others = members[:, : len(layout.own)], members[:, len(layout.own) :]
-        uniform = (
-            None if key is None else jax.random.uniform(jax.random.fold_in(key, i), (len(own),))
-        )
+        uniform = None if key is None else random.uniform(random.fold_in(key, i), (len(own),))
         if layout.length:
             chosen = _choose_chain(weights, uniform)
         else:

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesjax.graph.capture import apply
+from bayesjax.graph.axes import operation
+from bayesjax.graph.capture import apply, custom_name
 from bayesjax.graph.evaluate import MOVES, value_of
 from bayesjax.graph.nodes import Node, compact, rewrite
 
 # Each of these is regular if the input at this position is positive.
 _SINGULAR = {"div": 1, "lgamma": 0, "log": 0, "log1p": 0, "pow": 0, "rsqrt": 0, "sqrt": 0}
 _CURVED = {*_SINGULAR, "exp", "expm1", "integer_pow", "logistic", "mul", "square"}
-_KEEPS_SIGN = {*MOVES, "add", "div", "mul", "reduce_sum", "sqrt"}
+_KEEPS_SIGN = {*MOVES, "add", "div", "dynamic_slice", "gather", "mul", "reduce_sum", "sqrt"}
 
 
 def _is_regular(result: Any, *inputs: Any) -> Any:
@@ -58,12 +59,11 @@ def _xlog1py(x: Any, y: Any) -> Any:
 
 def _written_out(_: Node, node: Node) -> Node | None:
     """JAX gives these two a slope of 0 / 0 where they are defined as `0 log 0 = 0`."""
-    if node.varies and node.op == "pick" and node.inputs[0].op == "custom_jvp_call":
-        name = node.inputs[0].params["call_jaxpr"].jaxpr.debug_info.func_name
-        if name in ("xlogy", "xlog1py") and len(node.inputs[0].inputs) == 2:
-            result = apply(_xlogy if name == "xlogy" else _xlog1py, *node.inputs[0].inputs)
-            return result if (result.shape, result.dtype) == (node.shape, node.dtype) else None
-    return None
+    name = custom_name(whole := operation(node))
+    if not (node.varies and node.op == "pick" and name in ("xlogy", "xlog1py")):
+        return None
+    result = apply(_xlogy if name == "xlogy" else _xlog1py, *whole.inputs)
+    return result if (result.shape, result.dtype) == (node.shape, node.dtype) else None
 
 
 def with_finite_slopes(outputs: Sequence[Node]) -> list[Node]:
@@ -79,10 +79,8 @@ def with_finite_slopes(outputs: Sequence[Node]) -> list[Node]:
                 positive.update([original] if (values > 0).all() else [])
                 unbounded.update([] if np.isfinite(values).all() else [original])
             return None
-        signs = (
-            inputs[:1] if op in ("gather", "dynamic_slice") else inputs if op in _KEEPS_SIGN else ()
-        )
-        if op in ("exp", "logistic") or (signs and positive.issuperset(signs)):
+        signs = inputs[:1] if op in ("gather", "dynamic_slice") else inputs
+        if op in ("exp", "logistic") or (op in _KEEPS_SIGN and positive.issuperset(signs)):
             positive.add(original)
         singular = op in _SINGULAR and inputs[_SINGULAR[op]] not in positive
         singular |= op == "integer_pow" and node.params["y"] < 0 and inputs[0] not in positive

@@ -20,13 +20,13 @@ from scipy.sparse import csgraph
 from bayesjax.compiler.discrete import refusals
 from bayesjax.compiler.discrete.elimination import Elimination, adjacency
 from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns, factors_of
-from bayesjax.compiler.discrete.factors import Factors, accumulate, take
+from bayesjax.compiler.discrete.factors import Factors, accumulate, added, take
 from bayesjax.compiler.discrete.singularities import with_finite_slopes
 from bayesjax.compiler.passes import attempt
 from bayesjax.frontend.sites import Discrete, Role, Term, Trace
 from bayesjax.graph.capture import apply
 from bayesjax.graph.lookups import shorten_lookups
-from bayesjax.graph.mapping import Static, downstream, without_scans
+from bayesjax.graph.mapping import downstream, without_scans
 from bayesjax.graph.nodes import Node, owned, varying
 
 
@@ -34,7 +34,8 @@ class SummedOut:
     """A trace without its discrete variables.
 
     `terms` are those that no discrete site touches, and the sum of `parts` stands for all the
-    others. Neither depends on a discrete variable, nor do the latents of `trace`.
+    others. Neither depends on a discrete variable, nor do the latents of `trace`. If the sites
+    cannot be summed out, a `ModelError` says why.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -95,7 +96,7 @@ class SummedOut:
                 pieces = [(take(gains, parts), rows)] if parts.size else []
                 pieces += [(take(g.table, g.rows), g.rows) for g in self._certain([name])]
                 placed = [accumulate(*piece, elements.size) for piece in pieces]
-                found[name] = apply(Static(_shaped_sum, elements.shape), *placed)
+                found[name] = apply(jnp.reshape, added(placed), shape=elements.shape)
         return found
 
     @cached_property
@@ -115,10 +116,7 @@ class SummedOut:
         return [term.name for term in touched if (term.role is Role.LIKELIHOOD) == likelihood]
 
     def _gathered(self, names: Sequence[str]) -> list[Factors]:
-        return [
-            *self._padding,
-            *(g for name in names for g in self._factors[name] if g.scopes.size),
-        ]
+        return self._padding + [g for name in names for g in self._factors[name] if g.scopes.size]
 
     def _certain(self, names: Sequence[str]) -> list[Factors]:
         """The elements of touched terms that read no unknown."""
@@ -138,9 +136,8 @@ class SummedOut:
         terms = {term.name: term for term in trace.terms}
         for site in trace.discretes:
             with refusals.explaining_size(trace, site.name):
-                unknowns.declare(
-                    site.value, *refusals.finite_range(site, terms[site.name], unknowns)
-                )
+                low, high = refusals.finite_range(site, terms[site.name], unknowns)
+                unknowns.declare(site.value, low, high)
             terms[site.name] = _normalised(site, terms[site.name])
         touched = downstream([term.elements for term in terms.values()], unknowns.labels)
         tables: dict[str, Tabulated] = {}
@@ -173,11 +170,6 @@ class SummedOut:
         chains = ", by the forward algorithm" if any(step.length for step in layouts) else ""
         names = ", ".join(site.name for site in self.trace.discretes)
         return [f"Summed out{chains}, over at most {states:,} joint states at a time: {names}."]
-
-
-def sum_out(trace: Trace) -> SummedOut:
-    """Sum out a trace's discrete sites, or raise a `ModelError` that says why that fails."""
-    return SummedOut(trace)
 
 
 def _vectorised(trace: Trace) -> Trace:
@@ -214,9 +206,5 @@ def _within(elements: Any, value: Any, low: Any, high: Any) -> Any:
     return jnp.where((low <= value) & (value <= high), elements, -jnp.inf)
 
 
-def _difference(added: list[Any], subtracted: list[Any]) -> Any:
-    return sum(added) - sum(subtracted)
-
-
-def _shaped_sum(shape: tuple[int, ...], *parts: Any) -> Any:
-    return sum(parts[1:], parts[0]).reshape(shape)
+def _difference(joint: list[Any], prior: list[Any]) -> Any:
+    return sum(joint) - sum(prior)
