@@ -44,7 +44,7 @@ def test_the_errors_between_two_gaussians_are_the_closed_forms():
         return law.logpdf(points).sum(axis=1), points
 
     drawn = importance.evaluated(target, *gaussian.sample(rng, 40_000))
-    probed = accuracy.Prober(rng, gaussian, target, lambda x: x)(drawn)
+    probed = accuracy.Prober(rng, (gaussian, target), drawn, lambda x: x)(drawn)
     tails = (stats.norm.ppf(accuracy.TAILS)[:, None] - law.ppf(np.c_[[0.05, 0.95]])) / law.std()
     expected = np.vstack([-law.mean() / law.std(), -np.log(law.std()), tails])
     assert np.all(np.abs(probed.errors - expected) < 4 * probed.noise)
@@ -74,6 +74,38 @@ def test_a_fit_warns_if_it_is_off_and_is_quiet_if_it_is_near(method, model, law,
         # Pareto k judges the weights, which can be bad where these statistics are not.
         assert error > 0.6 or codes(fit) in ([], ["far_from_gaussian"])
     assert not fit.warnings
+
+
+@pytest.mark.parametrize("freedom", [2.5, 3.0])
+def test_a_polynomial_tail_is_found_with_every_seed(freedom):
+    for seed in range(6):
+        fit = bj.variational(location(np.array(freedom)), seed=seed)
+        assert fit.warnings and fit.draws["x"].std() < stats.t(freedom).std() / 1.2
+
+
+def contaminated(points):
+    """One part in a hundred is eight times as wide, so each spread is 28% larger."""
+    parts = [stats.norm.logpdf(points, 0, scale).sum(axis=1) for scale in (1, 8)]
+    return np.logaddexp(np.log(0.99) + parts[0], np.log(0.01) + parts[1]), points
+
+
+def long_diagonal(points):
+    """Student's t along the diagonal, with a variance of 21, which doubles each spread."""
+    along = points.sum(axis=1) / points.shape[1] ** 0.5
+    return (along**2 - np.sum(points**2, axis=1)) / 2 + stats.t.logpdf(along, 2.1), points
+
+
+@pytest.mark.parametrize("target", [contaminated, long_diagonal])
+@pytest.mark.parametrize("seed", range(5))
+def test_far_mass_that_follows_no_coordinate_is_found(target, seed):
+    rng, gaussian = np.random.default_rng(seed), Gaussian(np.zeros(8), Dense(np.eye(8)))
+    drawn = importance.evaluated(target, *gaussian.sample(rng, 1000))
+    assert accuracy.Prober(rng, (gaussian, target), drawn, lambda x: x)(drawn).is_open.any()
+
+
+def test_a_clear_verdict_takes_few_draws():
+    fit = bj.laplace(rate(np.array(300.0)), seed=0)
+    assert len(fit.log_ratios) < fit.draws["x"].size == fit.corrected().draws["x"].size
 
 
 def test_each_data_set_of_a_batch_has_its_own_verdict():

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
+from scipy.special import gammaln, softmax
 
 from bayesjax.approximate.importance import Estimator, Sample, evaluated
+from bayesjax.core.factors import Dense
 from bayesjax.core.gaussian import Gaussian
 
 TAILS = (0.05, 0.95)
@@ -23,9 +24,9 @@ _NEAR = 2 / 3  # of the promise: an error under this should not earn a warning
 _SURE = 3.0  # standard errors
 _TAIL_NOISE = 2.1  # the standard error of a Gaussian's 5% point over that of its mean
 _EDGE, _BIN = 5.0, 0.05  # of a histogram of scores. No 5% point is 4.4 standard deviations out.
-_WIDER = 2.0  # the scale of the probes that go in every direction
-_BANDS = 3  # of distance along a coordinate: 2 to 4 standard deviations, 4 to 8, and 8 to 16
-_MOST_ALONG = 3000  # probes along coordinates, in one round
+_BANDS = 3  # of distance along a line: 2 to 4 standard deviations, 4 to 8, and 8 to 16
+_MOST_ALONG = 3000  # probes along lines, in one round
+_STEP = 0.1  # of a difference, in standard deviations
 _FAR = 1e-3  # the share of a variance, from the farthest band, at which probes go beyond it
 
 type Quantities = Callable[[np.ndarray], np.ndarray]
@@ -94,74 +95,96 @@ class Probed(NamedTuple):
 
     @property
     def is_vague(self) -> np.ndarray:
-        """For each quantity, whether noise could hide an error well past its limit."""
-        room = np.fmax(_PROMISE - np.abs(self.errors), (1 - _NEAR) * _PROMISE)
-        return self.is_open | np.any(_SURE * self.noise > room, axis=-2)
+        """For each quantity, whether noise could hide an error of any size."""
+        return self.is_open | np.any(_SURE * self.noise > _PROMISE, axis=-2)
+
+
+@np.errstate(all="ignore")
+def _steepest_line(gaussian: Gaussian, target: Estimator, draws: Sample) -> np.ndarray:
+    """The unit scores along which the ratio rises fastest where it is largest. A long tail lies
+    that way, even if it follows no coordinate."""
+    heaviest = draws.log_ratios.argmax(axis=-1)[..., None, None]
+    scores = gaussian.whiten(np.take_along_axis(draws.points, heaviest, -2))
+    steps = _STEP * np.eye(scores.shape[-1] + 1, scores.shape[-1], -1)
+    ratios = evaluated(target, *gaussian.at(scores + steps)).log_ratios[..., None, :]
+    line = np.nan_to_num(ratios[..., 1:] - ratios[..., :1], posinf=0, neginf=0) + 1e-9 * scores
+    return line / np.linalg.norm(line, axis=-1, keepdims=True)
 
 
 class Prober:
     """Judges a Gaussian, whose own draws cannot show mass that they never reach.
 
-    So probes join them, and all are weighted as draws of that mixture (Hesterberg 1995). Some are
-    wider in every direction. The others are stratified: each coordinate has its own on both sides,
-    in each of some bands of distance that double. `quantities` reads the target's first extra.
+    So probes join them, and all are weighted as draws of that mixture (Hesterberg 1995). Probes are
+    stratified in the log of their distance. Some go in any direction, 1 to 16 times as far as the
+    draws. The others go both ways along lines: that of each coordinate, and the steepest that the
+    first `draws` show. `quantities` reads the target's first extra.
     """
 
     def __init__(
         self,
         rng: np.random.Generator,
-        gaussian: Gaussian,
-        target: Estimator,
+        pair: tuple[Gaussian, Estimator],
+        draws: Sample,
         quantities: Quantities,
     ) -> None:
-        self._rng, self._gaussian = rng, gaussian
-        self._target, self._quantities = target, quantities
-        self._spreads = np.linalg.norm(gaussian.matrix, axis=-1)[..., None, :]
+        self._rng, (self._gaussian, self._target), self._quantities = rng, pair, quantities
+        matrix, steepest = self._gaussian.matrix, _steepest_line(*pair, draws)
+        self._spreads = np.linalg.norm(matrix, axis=-1)[..., None, :]
+        self._lines = np.concatenate([matrix / self._spreads.mT, steepest], axis=-2)
+        self._reader = Dense(matrix.mT).solve(steepest).mT  # of an offset's score along that
         self._probes: list[Sample] = []
-        self._wide = 0
-        self._along = np.zeros(_BANDS)  # by band, the probes on each side of each coordinate
+        # For each doubling of distance from 1: the probes in any direction, and on each half line.
+        self._around, self._along = np.zeros((2, 1 + _BANDS))
 
-    def _add_probes(self, wide: int) -> None:
-        """So many wide ones, and about as many along the coordinates, unless those need more."""
+    def _scores_around(self, count: int) -> np.ndarray:
+        *stack, size = self._gaussian.mean.shape
+        scores = self._rng.standard_normal((*stack, count, size))
+        strata = (np.arange(count) + self._rng.random((*stack, count))) / count
+        radii = size**0.5 * 2 ** (len(self._around) * strata)
+        self._around += count / len(self._around)
+        return scores * (radii / np.linalg.norm(scores, axis=-1))[..., None]
+
+    def _scores_along(self, count: int) -> np.ndarray:
+        """About so many, or more if that leaves some stratum without one."""
         rng, (*stack, size) = self._rng, self._gaussian.mean.shape
-        strata = (size, 2, len(self._along))
-        cells = np.tile(rng.permutation(total := np.prod(strata)), max(wide // total, 1))
-        coordinate, side, band = np.unravel_index(cells[:_MOST_ALONG], strata)
+        strata = (size + 1, 2, len(self._along) - 1)
+        cells = np.tile(rng.permutation(total := np.prod(strata)), max(count // total, 1))
+        line, side, band = np.unravel_index(cells[:_MOST_ALONG], strata)
         distances = (2 * side - 1) * 2 ** (1 + band + rng.random((*stack, len(band))))
-        lines = (self._gaussian.matrix / self._spreads.mT)[..., coordinate, :]
-        scores = rng.standard_normal((*stack, wide + len(band), size))
-        scores[..., :wide, :] *= _WIDER
-        along = scores[..., wide:, :]
-        along += (distances - np.vecdot(along, lines))[..., None] * lines
-        self._probes.append(evaluated(self._target, *self._gaussian.at(scores)))
-        self._wide += wide
-        self._along += len(band) / total
-
-    def _log_mixture(self, sample: Sample, distances: np.ndarray, draws: int) -> np.ndarray:
-        """The density of all the points over the Gaussian's, times their number."""
-        fall, size = self._gaussian.log_peak - sample.log_proposal, distances.shape[-1]
-        wide = np.log(self._wide) + fall * (1 - _WIDER**-2) - size * np.log(_WIDER)
-        mixture = np.logaddexp(np.log(draws), wide)
-        banded = np.nonzero(distances >= 2)
-        far = distances[banded]
-        counts = np.append(self._along, 0).take(np.log2(far / 2).astype(int), mode="clip")
-        terms = np.log(counts * np.sqrt(2 * np.pi) / (far * np.log(2))) + far**2 / 2
-        np.logaddexp.at(mixture, banded[:-1], terms)
-        return mixture
+        scores, lines = rng.standard_normal((*stack, len(band), size)), self._lines[..., line, :]
+        self._along[1:] += len(band) / total
+        return scores + (distances - np.vecdot(scores, lines))[..., None] * lines
 
     @np.errstate(all="ignore")
     def __call__(self, draws: Sample) -> Probed:
-        """One round, given all the draws so far, which are more each time. The next goes further
-        out if the farthest probes still find mass."""
-        count = draws.log_target.shape[-1]
-        self._add_probes(count // 8 - self._wide)
+        """One round, given all the draws so far, which double each time. The next goes further out
+        if the farthest probes still find mass."""
+        gaussian, (count, size) = self._gaussian, draws.points.shape[-2:]
+        scores = np.concatenate(
+            [self._scores_around(count // 6), self._scores_along(count // 8)], -2
+        )
+        self._probes.append(evaluated(self._target, *gaussian.at(scores)))
         sample = draws.joined(*self._probes)
-        distances = np.abs(sample.points - self._gaussian.mean[..., None, :]) / self._spreads
-        mixture = self._log_mixture(sample, distances, count)
+        offsets = sample.points - gaussian.mean[..., None, :]
+        distances = np.abs(np.concatenate([offsets / self._spreads, offsets @ self._reader], -1))
+        radii = np.sqrt(2 * (gaussian.log_peak - sample.log_proposal))
+        mixture = np.logaddexp(np.log(count), _log_share(self._around, radii, size))
+        far = np.nonzero(distances >= 2)
+        np.logaddexp.at(mixture, far[:-1], _log_share(2 * self._along, distances[far], 1))
         true, own = softmax(sample.log_ratios - mixture, -1), softmax(-mixture, -1)
         reference = Reference(self._quantities(sample.extras[0]), true)
-        farthest = true * np.any(distances > 2 ** len(self._along), axis=-1)
+        last = 2 ** (len(self._along) - 1)
+        farthest = true * (np.any(distances > last, axis=-1) | (radii > last * size**0.5))
         is_open = (farthest[..., None, :] @ reference.squares)[..., 0, :] > _FAR
         if is_open.any():
-            self._along = np.pad(self._along, (0, _BANDS))
+            self._around, self._along = np.pad([self._around, self._along], [(0, 0), (0, _BANDS)])
         return Probed(reference, reference.errors(own), reference.noise(own), is_open)
+
+
+def _log_share(counts: np.ndarray, radii: np.ndarray, size: int) -> np.ndarray:
+    """The density of probes over that of a standard Gaussian in `size` dimensions, at these radii.
+    `counts` has the probes for each doubling of the radius, from the root of `size`."""
+    bands = np.log2(2 * radii / size**0.5).astype(int)
+    density = np.pad(counts, 1).take(bands, mode="clip") / np.log(2)
+    halves = radii**2 / 2
+    return np.log(density / 2) + halves - size / 2 * np.log(halves) + gammaln(size / 2)

@@ -241,7 +241,7 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
         checked = slice(importance.CHECKED)
         sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
         weights = [*map(importance.weigh, sample.log_ratios)]
-        probed = accuracy.Prober(chunk.rng, gaussian, estimator, quantities)(sample)
+        probed = accuracy.Prober(chunk.rng, (gaussian, estimator), sample, quantities)(sample)
         findings = {
             row: check_weights(layout, weights[row], sample.points[row])
             or quantities.findings(probed.errors[row], "Laplace", USE_NUTS)

@@ -102,8 +102,8 @@ def check_gaussian(
     """
     (gaussian, estimator), (first, full) = pair, counts
     quantities = Quantities(space.model.layout)
-    probe = accuracy.Prober(rng, gaussian, estimator, quantities)
     sample = importance.evaluated(estimator, *gaussian.sample(rng, first))
+    probe = accuracy.Prober(rng, pair, sample, quantities)
     while True:
         count, weights = len(sample.points), importance.weigh(sample.log_ratios[:full])
         if count >= full and not weights.reliable:

@@ -112,10 +112,11 @@ def _log_densities(positions: Array, density: Density) -> Array:
 def log_density_by_rows(density: Density) -> Callable[[Any], np.ndarray]:
     """The log density at each row, with minus infinity for NaN. Compiling starts at once."""
     large = density.traits.large
+    # About a millisecond of work, since the last call is padded to as many rows.
     rows = (
         16
         if large
-        else max(1, min(1024, 2**20 // density.size, 2**22 // (density.traits.work + 1) + 32))
+        else max(1, min(1024, 2**20 // density.size, 2**19 // (density.traits.work + 1) + 32))
     )
     Compiled(_log_densities, np.zeros((rows, density.size)), density, large=large)
 
