@@ -19,7 +19,7 @@ from bayesjax.core.factors import Dense
 from bayesjax.core.gaussian import Gaussian
 
 _CHECK_DRAWS = 200
-_WIDER, _ROUNDS = 3.0, 3
+_WIDER, _ROUNDS = 3.0, 6
 _HOPEFUL = 0.1  # the share of effective nodes from which unreliable weights earn another round
 _SURE = 2.5  # standard errors
 

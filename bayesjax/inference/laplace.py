@@ -37,7 +37,7 @@ from bayesjax.runtime.options import (
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
-_NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
+_NODES = (250, 2000)  # the fewest and the most of a first round over the hyperparameters
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _FEW = 100  # effective draws, below which they cannot estimate their own noise
 _CLOSE_CALL = 4  # how many times its usual draws the check may take
