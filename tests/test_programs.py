@@ -133,6 +133,7 @@ def test_a_rule_that_closes_over_the_data_of_a_batch():
         lambda x: lax.round(4 * x) + 10 * jnp.round(4 * x),
         lambda x: lax.select_n(jnp.arange(6) * 13, *(x + i for i in range(70))),
         lambda x: jnp.interp(x, jnp.sort(x) + 0.1, x) + jnp.searchsorted(x, 1.0),
+        lambda x: lax.reshape(x.reshape(2, 3), (6,), dimensions=(1, 0)) * jnp.arange(6)[::-1],
     ],
 )
 def test_numpy_agrees_with_jax(function):

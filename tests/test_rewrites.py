@@ -233,3 +233,21 @@ def test_the_compact_beta_function_agrees_with_scipy():
     exact = special.gammaln(a[small]) - np.log(special.poch(b[small], a[small]))
     np.testing.assert_allclose(values[small], exact, rtol=1e-10, atol=1e-10)
     np.testing.assert_allclose(slopes, special.digamma(a) - special.digamma(a + b), atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("predictor", "concave"),
+    [
+        (lambda b: jnp.where(np.arange(3) > 0, b, -b), True),
+        (lambda b: b.at[0].set(0.0), True),
+        (lambda b: jnp.where(b > 0, b, -b), False),
+        (lambda b: b * b[0], False),
+    ],
+)
+def test_a_regression_is_log_concave_only_if_its_predictor_is_affine(predictor, concave):
+    @bj.model
+    def model():
+        b = bj.sample("b", dist.Normal().expand([3]))
+        bj.sample("y", dist.Bernoulli(logits=predictor(b)), obs=np.ones(3))
+
+    assert ("log-concave" in model().explain()) == concave

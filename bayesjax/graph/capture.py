@@ -64,8 +64,7 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
     `declare(node)` gives the traced array of a variable, even from inside a loop body. With
     `eager`, JAX operations on data give concrete results, at the price of compiling each one.
     """
-    leaves: list[Any] = []
-    structure: list[Any] = []
+    returned: list[Any] = []
 
     def traced(anchor: jax.Array) -> list[Any]:
         with core.take_current_trace() as outermost:
@@ -76,9 +75,8 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
                 return _declare_p.bind(anchor, node=node)
 
         with jax.ensure_compile_time_eval() if eager else contextlib.nullcontext():
-            found, treedef = jax.tree.flatten(function(declare))
-        leaves[:], structure[:] = found, [treedef]
-        return [leaf for leaf in found if isinstance(leaf, jax.core.Tracer)]
+            returned[:] = jax.tree.flatten(function(declare))
+        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
 
     with double_precision():
         jaxpr = jax.make_jaxpr(traced)(0.0)
@@ -86,10 +84,9 @@ def capture(function: Callable[[Declare], Any], eager: bool = False) -> Any:
     # JAX traces a custom derivative when it is needed. The data that it closes over must last.
     if not eager and LEAK in operations(nodes):
         return capture(function, eager=True)
-    results = iter(nodes)
-    return jax.tree.unflatten(
-        structure[0],
-        [next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves],
+    (leaves, treedef), results = returned, iter(nodes)
+    return treedef.unflatten(
+        next(results) if isinstance(leaf, jax.core.Tracer) else _leaf(leaf) for leaf in leaves
     )
 
 

@@ -177,8 +177,7 @@ class Elimination:
         table, _ = combine(self._claim(owner, rows), members, sizes * 2)
         actual = np.append(self._sizes, 1)[blocks[:rows]]
         if (actual != widths).any():
-            exists = (np.indices(sizes).T[..., None, :] < actual).all(axis=-1)
-            exists = exists.transpose(*reversed(range(len(sizes))), -1)
+            exists = (np.stack(np.indices(sizes), -1)[..., None, :] < actual).all(axis=-1)
             shape = (*sizes, *[1] * len(sizes), rows)
             table = apply(jnp.add, table, np.where(exists, 0.0, -np.inf).reshape(shape))
         self._send(Layout(sizes, sizes, length), table, members)
