@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, cast
 
@@ -122,8 +122,9 @@ def custom_name(node: Node) -> str:
 @lru_cache(maxsize=2048)
 def _trace(function: Any, treedef: Any, types: Any, /, **settings: Hashable) -> tuple[Any, Any]:
     arguments = jax.tree.unflatten(treedef, [jax.ShapeDtypeStruct(*pair) for pair in types])
+    trace = jax.make_jaxpr(lambda args: function(*args, **settings), return_shape=True)
     with double_precision():
-        jaxpr, shapes = jax.make_jaxpr(partial(function, **settings), return_shape=True)(*arguments)
+        jaxpr, shapes = trace(arguments)
     return jaxpr, jax.tree.structure(shapes)
 
 

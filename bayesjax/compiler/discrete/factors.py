@@ -6,14 +6,13 @@ An unknown is one element of a discrete site, known by an integer label. Its sta
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesjax.graph.capture import apply, broadcast
+from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node
 
 
@@ -93,8 +92,8 @@ def _aligned(table: Any, axes: tuple[int, ...], sizes: tuple[int, ...]) -> Any:
     return table.reshape(*(size if i in axes else 1 for i, size in enumerate(sizes)), -1)
 
 
-def added(tables: Sequence[Node]) -> Node:
-    return reduce(partial(apply, jnp.add), tables)
+def _added(tables: list[Any], shape: tuple[int, ...]) -> Any:
+    return jnp.broadcast_to(sum(tables[1:], tables[0]), shape)
 
 
 def combine(
@@ -108,4 +107,4 @@ def combine(
         for axes, places in alike(positions):
             table = accumulate(take(group.table, group.rows[places]), targets[places], len(members))
             parts.append(apply(_aligned, table, axes=axes, sizes=sizes))
-    return broadcast(added(parts), (*sizes, len(members))), len(parts)
+    return apply(_added, parts, shape=(*sizes, len(members))), len(parts)

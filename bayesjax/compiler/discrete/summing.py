@@ -20,7 +20,7 @@ from scipy.sparse import csgraph
 from bayesjax.compiler.discrete import refusals
 from bayesjax.compiler.discrete.elimination import Elimination, adjacency
 from bayesjax.compiler.discrete.enumeration import Tabulated, Unknowns, factors_of
-from bayesjax.compiler.discrete.factors import Factors, accumulate, added, take
+from bayesjax.compiler.discrete.factors import Factors, accumulate, take
 from bayesjax.compiler.discrete.singularities import with_finite_slopes
 from bayesjax.compiler.passes import attempt
 from bayesjax.frontend.sites import Discrete, Role, Term, Trace
@@ -96,7 +96,7 @@ class SummedOut:
                 pieces = [(take(gains, parts), rows)] if parts.size else []
                 pieces += [(take(g.table, g.rows), g.rows) for g in self._certain([name])]
                 placed = [accumulate(*piece, elements.size) for piece in pieces]
-                found[name] = apply(jnp.reshape, added(placed), shape=elements.shape)
+                found[name] = apply(_shaped_sum, placed, shape=elements.shape)
         return found
 
     @cached_property
@@ -208,3 +208,7 @@ def _within(elements: Any, value: Any, low: Any, high: Any) -> Any:
 
 def _difference(joint: list[Any], prior: list[Any]) -> Any:
     return sum(joint) - sum(prior)
+
+
+def _shaped_sum(parts: list[Any], shape: tuple[int, ...]) -> Any:
+    return sum(parts[1:], parts[0]).reshape(shape)
