@@ -121,7 +121,7 @@ def test_gaps_leave_whole_events_and_broadcast_observations():
         "observed_data": {"y": np.eye(3, 2), "z": np.eye(3, 2), "n": 4, "whole": np.ones(3)},
     }
     dims = {"y": ["row", "event"], "whole": ["row"]}
-    observed = to_arviz(groups, dims, {}, {}, dict.fromkeys("yzn", kept)).observed_data
+    observed = to_arviz(groups, dims, {}, {}, dict.fromkeys("yzn", kept), False).observed_data
     assert observed["y"].dims == ("y_observation", "event")
     assert observed["z"].dims == ("z_dim_0", "z_dim_1")
     assert_array_equal(observed["y"], np.eye(3, 2)[kept])

@@ -19,7 +19,7 @@ from bayesjax.runtime.errors import Error
 from bayesjax.runtime.lazy import pd, xarray
 
 _SAMPLE_DIMS = ("chain", "draw")
-_PAIRED = ("log_likelihood", "observed_data", "posterior_predictive")
+_PAIRED = ("log_likelihood", "observed_data", "posterior_predictive")  # element by element
 
 
 def to_arviz(
@@ -28,6 +28,7 @@ def to_arviz(
     coords: Mapping[str, Sequence[Any]],
     attrs: Mapping[str, object],
     counted: Mapping[str, np.ndarray] | None = None,
+    masked: bool = True,
 ) -> Any:
     """An `xarray.DataTree` for ArviZ.
 
@@ -35,7 +36,8 @@ def to_arviz(
     `observed_data`. Empty groups are left out. `dims[site]` names the axes after chain and draw,
     from the left, and `coords[dim]` labels a dimension. An unnamed axis is `<site>_dim_<i>`.
     `attrs` go on the result and each group, as text. The arrays are shared, not copied. The
-    log likelihood, observations and predictions of a site keep only its `counted` elements.
+    log likelihood of a site keeps only its `counted` elements. Unless `masked`, so do its
+    observations and predictions.
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
@@ -51,7 +53,8 @@ def to_arviz(
         for group, arrays in groups.items()
     }
     if counted:
-        datasets |= _without_gaps(datasets, {sites[site]: kept for site, kept in counted.items()})
+        cut = {g: datasets[g] for g in (_PAIRED[:1] if masked else _PAIRED) if g in datasets}
+        datasets |= _without_gaps(cut, {sites[site]: kept for site, kept in counted.items()})
     # netCDF has no integers beyond 64 bits, and a seed may be one.
     stored = {key: str(value) for key, value in attrs.items()}
     children = {group: own.assign_attrs(stored) for group, own in datasets.items() if own.data_vars}
@@ -59,12 +62,12 @@ def to_arviz(
 
 
 def _without_gaps(datasets: Mapping[str, Any], counted: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    """The groups that ArviZ pairs by element, each with the same elements left out.
+    """These groups, each with the same elements left out.
 
     A vector keeps its dimension, with fewer labels, unless another site needs it whole. Any other
     site gets a dimension of its own, labelled by the flat indices of what is left.
     """
-    paired = {group: dict(datasets[group]) for group in _PAIRED if group in datasets}
+    paired = {group: dict(dataset) for group, dataset in datasets.items()}
     users = [(name, set(array.dims)) for own in paired.values() for name, array in own.items()]
     for name, kept in counted.items():
         if kept.all():

@@ -298,18 +298,28 @@ class Fit(WithModel, Displayed):
         return plots.shrinkage(site, draws, unpooled, self.labels.get(site, [None])[0])
 
     @checked_names
-    def to_arviz(self, *, log_likelihood: bool = True, posterior_predictive: bool = False) -> Any:
+    def to_arviz(
+        self,
+        *,
+        log_likelihood: bool = True,
+        posterior_predictive: bool = False,
+        masked: bool = True,
+    ) -> Any:
         """The fit as a `DataTree` for ArviZ, with named dimensions, sample statistics and observed
         data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
-        the model."""
+        the model. The log likelihood omits masked elements. With `masked=False` the observed and
+        replicated data do too, as `az.loo_pit` requires."""
+        if not (require_flag("masked", masked) or log_likelihood):
+            raise Error("`masked=False` pairs the data with the log likelihood, so it needs that.")
         dims, coords, observed = self.source.export(self.labels)
         groups = dict(posterior=self.draws, sample_stats=self.sample_stats, observed_data=observed)
         if require_flag("posterior_predictive", posterior_predictive):
             groups["posterior_predictive"] = self.predictor(sites=list(observed))()
         pointwise = self._pointwise() if require_flag("log_likelihood", log_likelihood) else {}
+        groups["log_likelihood"] = pointwise
         counted = {name: self._counted(name, array) for name, array in pointwise.items()}
         attrs = {"inference_library": "bayesjax", "method": self.method, "seed": self.seed}
-        return export.to_arviz(groups | {"log_likelihood": pointwise}, dims, coords, attrs, counted)
+        return export.to_arviz(groups, dims, coords, attrs, counted, masked)
 
     def _counted(self, site: str, pointwise: np.ndarray) -> np.ndarray:
         """Which elements are observations. One that is masked or padded has a log likelihood of
