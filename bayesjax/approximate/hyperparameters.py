@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayesjax.approximate import accuracy, importance
+from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.integration import Drawn
 from bayesjax.approximate.proposal import Proposal, fitted
 from bayesjax.core.factors import Dense
@@ -34,6 +35,9 @@ class Drawer(NamedTuple):
     def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
         return rng.standard_normal((count, self.each, self.size))
 
+    def draw(self, rng: np.random.Generator, outer: np.ndarray) -> Drawn:
+        return self.call(outer, self.noise(rng, len(outer)))
+
 
 class Integrated(NamedTuple):
     positions: np.ndarray
@@ -47,18 +51,15 @@ class Integrated(NamedTuple):
 @np.errstate(all="ignore")
 def integrate(
     rng: np.random.Generator,
-    drawer: Drawer,
+    target: Estimator,
     start: Gaussian,
     quantities: accuracy.Quantities,
     counts: tuple[int, int],
 ) -> Integrated:
-    """Draws from the approximate posterior. `counts` are those of the nodes and of the draws. More
-    nodes follow if they could settle a doubt about the weights or one of the `quantities`."""
+    """Draws from the approximate posterior, where the `target` gives a `Drawn`. `counts` are those
+    of the nodes and of the draws. More nodes follow if they could settle a doubt about the weights
+    or one of the `quantities`."""
     (count, draws), pilot, far, one = counts, counts[0] // 4, counts[0] // 8, np.ones(1)
-
-    def target(nodes: np.ndarray) -> Drawn:
-        return drawer.call(nodes, drawer.noise(rng, len(nodes)))
-
     near, sample = fitted(rng, target, Proposal([start], one), pilot, even=True)
     wide = near.components[0]._replace(factor=Dense(_WIDER * near.components[0].matrix))
     used: list[Gaussian] = []
@@ -80,11 +81,11 @@ def integrate(
             # Squared weights lead to where the nodes were too thin.
             near = near.adapted(nodes, weights.weights**2 * weights.effective_size)
     positions, inner = sample.extras
-    shares = weights.weights
+    shares, each = weights.weights, inner.shape[1]
     if not weights.reliable:  # A few nodes would take all the draws.
         shares = np.isfinite(ratios) / max(np.isfinite(ratios).sum(), 1)
         inner = np.fmax(inner, -np.inf) + ratios[:, None]
-    chosen = importance.resample(rng, np.repeat(shares, drawer.each) / drawer.each, draws)
+    chosen = importance.resample(rng, np.repeat(shares, each) / each, draws)
     inner = inner.ravel()[chosen]
     return Integrated(
         positions.reshape(-1, positions.shape[-1])[chosen],

@@ -55,9 +55,8 @@ class _Methods:
         space = self._modes.target
         most = policy.evaluations(space.density, 2, *_DRAWS)
         found = by_importance(self.rng, self._modes.estimator(self.rng), self._modes.proposal, most)
-        return found._replace(
-            doubt=" ".join(filter(None, [found.doubt, *warnings_in(self._modes.findings)]))
-        )
+        doubts = [found.doubt, *warnings_in(self._modes.findings)]
+        return found._replace(doubt=" ".join(filter(None, doubts)))
 
     def laplace(self) -> Estimate:
         """Its error is its distance from an estimate by importance sampling."""
@@ -80,18 +79,12 @@ class _Methods:
             lambda series: float(np.nan_to_num(ess_mean(series[..., None])[0], nan=series.size)),
         )  # fmt: skip
         doubts = warnings_in(f for f in fit.findings if f.code != "no_observations")
-        if (
-            "_modes" in vars(self)
-            and np.exp(self._modes.log_masses[1:] - self._modes.log_masses[0]).sum() > REAL_MASS
-        ):
-            doubts = doubts or [
-                "The posterior has several modes, which they may not weigh rightly."
-            ]
-        return (
-            found._replace(doubt=f"its chains are in doubt. {' '.join(doubts)}")
-            if doubts
-            else found
-        )
+        if not doubts and "_modes" in vars(self):
+            masses = self._modes.log_masses
+            if np.exp(masses[1:] - masses[0]).sum() > REAL_MASS:
+                doubts = ["The posterior has several modes, which they may not weigh rightly."]
+        doubt = f"its chains are in doubt. {' '.join(doubts)}" if doubts else found.doubt
+        return found._replace(doubt=doubt)
 
     def nested(self) -> Estimate:
         whole, needed = self.target.model, nested.RUNS * nested.LIVE
@@ -125,17 +118,15 @@ class _Methods:
 
     def auto(self) -> tuple[str, Estimate]:
         """The first method that is precise and passes its checks, or else the best there is."""
-        found: dict[str, Estimate] = {}
-        small = (
-            self.target.model.layout.size <= _NESTED and self.target.model.definition.start is None
-        )
+        model, found = self.target.model, dict[str, Estimate]()
+        small = model.layout.size <= _NESTED and model.definition.start is None
         for method in ["exact", "importance", "bridge", *["nested"] * small]:
             if method == "nested" and any(not e.doubt and e.error < _ROUGH for e in found.values()):
                 break
             try:
                 found[method] = getattr(self, method)()
             except (ModelError, ConvergenceError):
-                if not self.target.model.trace.latents or (method == "bridge" and not found):
+                if not model.trace.latents or (method == "bridge" and not found):
                     raise
             if method in found and not found[method].doubt and found[method].error < _PRECISE:
                 break
@@ -181,10 +172,9 @@ def evidence(target: SiteTarget, seed: int, method: str, fit: Fit | None = None)
     findings = target.model.findings
     other = "Try method='auto'" if method in ("laplace", "elbo") else "Try another `method`"
     if found.doubt:
-        text = (
-            f"The {method} estimate of the evidence cannot be trusted: {found.doubt.rstrip('.')}."
-        )
-        findings.append(warning("unreliable_evidence", f"{text} {other}."))
+        doubt = found.doubt.rstrip(".")
+        text = f"The {method} estimate of the evidence cannot be trusted: {doubt}. {other}."
+        findings.append(warning("unreliable_evidence", text))
     elif found.error > _ROUGH:
         text = f"The {method} estimate of the log evidence has an error of {found.error:.2g}."
         findings.append(warning("imprecise_evidence", f"{text} {other}.", error=found.error))

@@ -13,19 +13,15 @@ from bayesjax.frontend.running import quote_line
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.evaluate import evaluate, evaluate_all
 from bayesjax.graph.nodes import Node, user_line, varying
-from bayesjax.inference.undefined import (
-    Origin,
-    first_origin,
-    has_density,
-    of_value,
-    singular_factor,
-)
+from bayesjax.inference.undefined import first_origin, has_density, of_value, singular_factor
 from bayesjax.optimize.outcome import FOUND, UNUSABLE, Outcome, Verdict
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.target import Target
 from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
 
 _NAMED = 6  # coordinates in one message
+_NO_START = "No start with a finite density was found"
+_CHECK_SITE = "Check the site's data and parameters, or pass an `init` where it is finite."
 
 
 def _involved(outcome: Outcome) -> list[int]:
@@ -117,20 +113,14 @@ def _bad_value(model: BoundModel, position: np.ndarray) -> Error:
             for condition in () if origin else term.conditions:
                 check_condition(term, condition, model.arguments, point)
         except Error as error:
-            return type(error)(f"No start with a finite density was found. {error}")
-        return ModelError(
-            f"No start with a finite density was found: the log density of site '{term.name}' is "
-            f"{elements[index]}{row_name(index)}"
-            + (
-                f". At the first start, {origin.explanation()}"
-                if origin
-                else f"{_first_infinity(term, point)}. Check the site's data and parameters, or "
-                "pass an `init` where it is finite."
-            )
-        )
-    return ModelError(
-        "No start with a finite density was found. Pass an `init` where it is finite."
-    )
+            return type(error)(f"{_NO_START}. {error}")
+        start = f"{_NO_START}: the log density of site '{term.name}' is {elements[index]}"
+        if origin:
+            cause = f". At the first start, {origin.explanation()}"
+        else:
+            cause = f"{_first_infinity(term, point)}. {_CHECK_SITE}"
+        return ModelError(f"{start}{row_name(index)}{cause}")
+    return ModelError(f"{_NO_START}. Pass an `init` where it is finite.")
 
 
 def _first_infinity(term: Term, point: dict[Node, object]) -> str:
@@ -160,18 +150,13 @@ def _bad_derivative(target: Target, outcome: Outcome) -> Error:
 
 
 @np.errstate(all="ignore")
-def _undefined_ahead(target: Target, outcome: Outcome) -> Origin | None:
-    """What is NaN just beyond where a search stalled, if anything is."""
+def _numerical_stall(target: Target, outcome: Outcome) -> str | None:
+    """Why a search stalled, if it is for a NaN just ahead or a matrix that is all but singular."""
     ahead = outcome.gradient * outcome.spread**2
     if outcome.factor is not None:
         ahead = outcome.factor @ (outcome.gradient @ outcome.factor)
     ahead = np.nan_to_num(ahead / max(1.0, np.abs(ahead / outcome.spread).max()))
-    return first_origin(target, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead))
-
-
-def _numerical_stall(target: Target, outcome: Outcome) -> str | None:
-    """Why a search stalled, if it is for a NaN or for a matrix that is all but singular."""
-    if origin := _undefined_ahead(target, outcome):
+    if origin := first_origin(target, outcome.position + np.outer(np.logspace(-6, 0, 7), ahead)):
         values = values_of(target.layout, outcome.position, _involved(outcome))
         return (
             f"The search stalled ({values}), since the density rises towards values at which it "

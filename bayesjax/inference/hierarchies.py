@@ -49,10 +49,9 @@ def reduced(target: SiteTarget) -> SiteTarget:
 
 
 def marginal_advice(target: SiteTarget) -> str:
-    names = listed(target.effects)
     return (
-        f"The model is hierarchical, so take the mode with {names} integrated out: "
-        "`bj.find_map(bj.marginalize(posterior))`."
+        f"The model is hierarchical, so take the mode with {listed(target.effects)} integrated "
+        "out: `bj.find_map(bj.marginalize(posterior))`."
     )
 
 
@@ -68,13 +67,8 @@ def check_joint_mode(target: SiteTarget, solver: Solver | None, mode: Outcome) -
     if mode.verdict is not Verdict.MODE:
         return [warning("joint_mode", f"The joint mode is degenerate. {advice}", target.effects)]
     if solver is None or mode.factor is None or len(outer) > PROBED:
-        return [
-            warning(
-                "joint_mode",
-                f"A joint mode ignores the volume of the effects, and so misleads. {advice}",
-                target.effects,
-            )
-        ]
+        text = f"A joint mode ignores the volume of the effects, and so misleads. {advice}"
+        return [warning("joint_mode", text, target.effects)]
 
     def log_volume(factor: np.ndarray | None) -> float:
         """Of the effects given the rest: that of everything, less that of the rest."""

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from bayesjax.approximate import accuracy, hyperparameters, importance
 from bayesjax.approximate.importance import Estimator, Sample, Weights
-from bayesjax.approximate.integration import Drawn
 from bayesjax.core import policy
-from bayesjax.core.density import log_window
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, decision, listed, warning
 from bayesjax.core.gaussian import Gaussian
@@ -30,10 +29,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode, require_dense
 from bayesjax.results.storage import Source
 from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
-from bayesjax.runtime.options import (
-    Stream,
-    stream,
-)
+from bayesjax.runtime.options import Stream, stream
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
@@ -168,29 +164,19 @@ def _integrated(
     affordable = policy.evaluations(marginal.density, 1, *_NODES)
     each = max(1, round(draws / affordable))
     nodes = max(-(-draws // each), _NODES[0])
-    marginal.evaluator  # noqa: B018  (compiles at the same time as the drawer)
-    marginal.drawer(each)
-    if not marginal.joint.structure.quadratic:
-        marginal.skewness()
+    marginal.start_compiling(each)
     mode, gaussian = expansion(marginal, seed, init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     drawer, centres = marginal.drawer(each, mode.position), marginal.layout.centres(mode.position)
-
-    def confined(outer: np.ndarray, noise: np.ndarray) -> Drawn:
-        drawn = drawer.call(outer, noise)
-        return drawn._replace(marginal=drawn.marginal + log_window(outer, centres))
-
+    estimator = within_a_turn(partial(drawer.draw, rng), centres)
     quantities = Quantities(marginal.layout)
-    found = hyperparameters.integrate(
-        rng, drawer._replace(call=confined), gaussian, quantities, (nodes, draws)
-    )
+    found = hyperparameters.integrate(rng, estimator, gaussian, quantities, (nodes, draws))
     undefined = _undefined_among(marginal, found.nodes, found.failed)
     findings = mode.findings + (undefined or _inner_failures(marginal, found))
+    typical = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
     findings += (
         check_weights(marginal.layout, found.weights, found.nodes)
-        or marginal.check_gaussians(
-            found.nodes[importance.resample(rng, found.weights.weights, nodes)], rng, drawer
-        )
+        or marginal.check_draws(typical, rng, drawer)
         or _check_nodes(quantities, found)
         or _check_effects(target.model.layout, found)
     )
@@ -251,9 +237,8 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     if fits:
         fit = fits[0] if fits[-1].warnings else fits[-1]
         text = f"The model is hierarchical, so {listed(fit.integrated)} were integrated out."
-        return replace(
-            fit, findings=[*fit.findings, decision("marginalised", text, fit.integrated)]
-        )
+        note = decision("marginalised", text, fit.integrated)
+        return replace(fit, findings=[*fit.findings, note])
     try:
         fit = _gaussian(target, seed, draws, init)
     except ConvergenceError:

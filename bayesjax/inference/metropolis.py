@@ -6,7 +6,10 @@ import numpy as np
 
 from bayesjax.approximate import importance
 from bayesjax.approximate.proposal import fitted
+from bayesjax.core.density import Density
+from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.inference.hierarchies import reduced
 from bayesjax.inference.modes import FoundModes, all_modes
 from bayesjax.inference.multimodality import missed_modes
@@ -22,10 +25,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
 from bayesjax.runtime.errors import Error, ModelError
 from bayesjax.runtime.memory import require_memory
-from bayesjax.runtime.options import (
-    Stream,
-    stream,
-)
+from bayesjax.runtime.options import Stream, stream
 
 METHODS = ("independence", "random-walk", "riemannian")
 _RIEMANNIAN = 30  # coordinates; each step takes third derivatives and eigenvectors several times
@@ -44,11 +44,10 @@ def _independence(
     require_memory(3 * steps * pilot.extras[0].shape[1], "The proposals", "Ask for fewer draws.")
     positions, chances = [], []
     for _ in range(shape[0]):
-        first = (
-            proposal.sample(rng, estimator, 1)
-            if start is None
-            else proposal.ratios(estimator, start[None])
-        )
+        if start is None:
+            first = proposal.sample(rng, estimator, 1)
+        else:
+            first = proposal.ratios(estimator, start[None])
         sample = first.joined(proposal.sample(rng, estimator, steps))
         held, own = independent_choices(rng, sample.log_ratios)
         positions.append(sample.extras[0][held[_BURN_IN + thinning - 1 :: thinning]])
@@ -57,51 +56,34 @@ def _independence(
 
 
 def _starts(
-    space: SiteTarget,
-    rng: np.random.Generator,
-    centre: np.ndarray,
-    factor: np.ndarray,
-    count: int,
-    init: Init,
+    space: SiteTarget, rng: np.random.Generator, around: Gaussian, count: int, init: Init
 ) -> np.ndarray:
-    """Points around the centre where the density is positive, with the user's values set."""
-    trials = (
-        centre
-        + rng.standard_normal((count, 8, centre.size)) @ factor.T * 0.3 ** np.arange(8)[:, None]
-    )
-    trials = np.array([space.placed(init, x)[0] for x in trials.reshape(-1, centre.size)])
+    """Points of a Gaussian where the density is positive, with the user's values set."""
+    scores = rng.standard_normal((count, 8, space.size)) * 0.3 ** np.arange(8)[:, None]
+    trials = around.place(scores.reshape(-1, space.size))
+    trials = np.array([space.placed(init, trial)[0] for trial in trials])
     usable = np.isfinite(log_densities(space.density, trials)).reshape(count, 8)
     if init and not usable.any():
         raise Error("The density is zero at `init`. Give values that the data allow.")
     chosen = trials.reshape(count, 8, -1)[np.arange(count), usable.argmax(axis=1)]
-    return np.where(usable.any(axis=1)[:, None], chosen, centre)
+    return np.where(usable.any(axis=1)[:, None], chosen, around.mean)
 
 
-def _riemannian(
-    target: SiteTarget, seed: int, shape: tuple[int, int], init: Init
-) -> tuple[Walk, FoundModes | None]:
-    """On the model as it is written, since a funnel is what this sampler is for."""
-    density, rng = target.density, np.random.default_rng(stream(seed, Stream.SEARCH))
+def _walker(method: str, density: Density) -> Walker | None:
+    """The compiled chain, which independent proposals do without."""
+    if method != "riemannian":
+        return Walker(walking(density.size), density) if method == "random-walk" else None
     if density.size > _RIEMANNIAN:
         raise Error(
             f"Riemannian HMC is for up to {_RIEMANNIAN} coordinates, not {density.size}. Use "
             "`bj.nuts`."
         )
-    if (density.traits.first, density.traits.second) != (
-        "reverse",
-        "forward",
-    ) or density.traits.thins:
+    traits = density.traits
+    if (traits.first, traits.second) != ("reverse", "forward") or traits.thins:
         raise ModelError(
             "Riemannian HMC needs third derivatives, which this density lacks. Use `bj.nuts`."
         )
-    walker, found = Walker(riemannian.KERNEL, density), None
-    centre = target.centre
-    factor = np.diag(np.nan_to_num(target.layout.prior_box[1], nan=1.0))
-    if not target.effects:
-        found = all_modes(target, seed, init)
-        centre, factor = (heaviest := found.proposal.components[0]).mean, heaviest.matrix
-    starts = _starts(target, rng, centre, factor, shape[0], init)
-    return walker.sample(stream(seed, Stream.DRAWS), starts, factor, shape[1]), found
+    return Walker(riemannian.KERNEL, density)
 
 
 def metropolis(
@@ -115,21 +97,23 @@ def metropolis(
     target.model.require_priors()
     target.model.require_room(shape[0] * shape[1])
     rng, findings = np.random.default_rng(stream(seed, Stream.EFFECTS)), list[Finding]()
-    if method == "riemannian":
-        (walk, found), space = _riemannian(target, seed, shape, init), target
+    # The Riemannian sampler is meant for funnels, so it takes the model as it is written.
+    space, init = (target if method == "riemannian" else reduced(target)).started(init)
+    walker = _walker(method, space.density)
+    space.estimator(rng)  # compiles during the search
+    if method == "riemannian" and target.effects:
+        found, widths = None, np.nan_to_num(target.layout.prior_box[1], nan=1.0)
+        around = Gaussian(target.centre, Dense(np.diag(widths)))
     else:
-        space, init = reduced(target).started(init)
-        walker = (
-            Walker(walking(space.density.size), space.density) if method == "random-walk" else None
-        )
-        space.estimator(rng)  # compiles during the search
         found = all_modes(space, seed, init)
-        centre, factor = (heaviest := found.proposal.components[0]).mean, heaviest.matrix
-        starts = _starts(space, rng, centre, factor, shape[0], init) if walker or init else None
-        if walker and starts is not None:
-            walk = walker.sample(stream(seed, Stream.DRAWS), starts, factor, shape[1])
-        else:
-            walk = _independence(found, rng, shape, None if starts is None else starts[0])
+        around = found.proposal.components[0]
+    if walker:
+        starts = _starts(space, rng, around, shape[0], init)
+        walk = walker.sample(stream(seed, Stream.DRAWS), starts, around.matrix, shape[1])
+    else:
+        assert found is not None
+        start = _starts(space, rng, around, 1, init)[0] if init else None
+        walk = _independence(found, rng, shape, start)
     positions = walk.positions
     if method != "independence":
         findings += missed_modes(space, found.modes if found else [], positions)
@@ -142,11 +126,7 @@ def metropolis(
     )  # fmt: skip
     before = found.findings if found else target.model.findings
     findings = [*before, *check_chains(diagnostics, *shape), *findings]
-    mode = (
-        make_mode(space, Survey(found.modes[0], [], found.survey.starts), True, seed)
-        if found
-        else None
-    )
+    mode = found and make_mode(space, Survey(found.modes[0], [], found.survey.starts), True, seed)
     return Fit(
         draws, f"{method} metropolis", seed, findings, positions, target.model.labels,
         Source(target), mode, diagnostics, {"acceptance_rate": walk.acceptance},

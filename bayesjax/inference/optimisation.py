@@ -24,19 +24,14 @@ from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.results.mode import Mode
 from bayesjax.results.storage import Source
 from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
-from bayesjax.runtime.options import (
-    Stream,
-    stream,
-)  # fmt: skip
+from bayesjax.runtime.options import Stream, stream
 
 MAX_STEPS = 200
 METHODS = ("auto", "newton", "lbfgs", "bfgs", "gd", "sgd")
 _EDGE = 700.0  # a logarithm or logit this far out is the edge itself, to within 1e-300
-_KINDS = {
-    Verdict.MODE: "interior",
-    Verdict.BOUNDARY: "boundary",
-    Verdict.KINK: "kink",
-    Verdict.WALL: "wall",
+_OBSTACLES = {
+    Verdict.KINK: "a kink, where the density has no derivative",
+    Verdict.WALL: "a wall where the density drops to zero, so its gradient is not zero",
 }
 
 
@@ -72,9 +67,7 @@ def with_factor(target: SiteTarget, mode: Outcome) -> Outcome:
     if not mode.found or mode.factor is not None:
         return mode
     dense = Solver(target.density, target.layout.kinds, "dense", MAX_STEPS)
-    exact = (
-        dense.run(mode.position) if mode.verdict is Verdict.MODE else dense.inspect(mode.position)
-    )
+    exact = (dense.run if mode.verdict is Verdict.MODE else dense.inspect)(mode.position)
     if mode.verdict is Verdict.MODE and not exact.found:
         raise failure(target, exact)
     return replace(mode, factor=exact.factor, history=mode.history + exact.history)
@@ -89,12 +82,11 @@ def likelihood(target: SiteTarget) -> SiteTarget:
             "their scale. Integrate them out: `bj.find_map(bj.marginalize(posterior), "
             "prior=False)`."
         )
-    kept = {*target.integrated, *(site.name for site in target.model.trace.discretes)}
+    trace = target.model.trace
+    kept = {*target.integrated, *(site.name for site in trace.discretes)}
+    priors = [t for t in trace.terms if t.role is not Role.LIKELIHOOD and t.name not in kept]
     # A factor that reads an integrated site is that site's prior.
-    inner = {site.position for site in target.model.trace.latents if site.name in kept}
-    priors = [
-        t for t in target.model.trace.terms if t.role is not Role.LIKELIHOOD and t.name not in kept
-    ]
+    inner = {site.position for site in trace.latents if site.name in kept}
     names = [t.name for t in priors if not (t.is_factor and downstream([t.elements], inner))]
     return target.with_priors("flat", names)
 
@@ -110,12 +102,11 @@ def _by_minibatches(target: SiteTarget, seed: int, options: Options) -> Survey:
     _require_gradients(target)
     target.model.require_all_rows("method='sgd'")
     density, columns = minibatches(target.model.compilation, options.batch_size)
-    rows = stochastic.Minibatches(
-        density.configured(jacobian=jacobian), columns, options.batch_size
-    )
+    density = density.configured(jacobian=jacobian)
+    rows = stochastic.Minibatches(density, columns, options.batch_size)
     rng = np.random.default_rng(stream(seed, Stream.SEARCH))
     start, fixed = target.placed(init, target.centre)
-    starts = itertools.chain([start], scattered(rng, rows.density, target.hints, start, fixed))
+    starts = itertools.chain([start], scattered(rng, density, target.hints, start, fixed))
     optimizer = options.optimizer or stochastic.default_optimizer()
     end = stochastic.stochastic_ascent(rng, rows, kinds, starts, optimizer, max_steps)
     if end.verdict is Verdict.SINGULAR:  # Only Newton's method can tell a boundary from a ridge.
@@ -140,16 +131,12 @@ def _check_kind(layout: Layout, mode: Outcome) -> list[Finding]:
             "error; the others' are conditional on it. `bj.nuts` gives its uncertainty."
         )
         return [warning("boundary_mode", text, sites)]
-    text = (
-        "The mode of {} is on {}. The Hessian ignores that, so it gives no valid standard errors. "
-        "`bj.nuts` gives the uncertainty."
-    )
-    if mode.verdict is Verdict.KINK:
-        what = "a kink, where the density has no derivative"
-        return [warning("kink_mode", text.format(names, what), sites)]
-    if mode.verdict is Verdict.WALL:
-        what = "a wall where the density drops to zero, so its gradient is not zero"
-        return [warning("wall_mode", text.format(names, what), sites)]
+    if mode.verdict in _OBSTACLES:
+        text = (
+            f"The mode of {names} is on {_OBSTACLES[mode.verdict]}. The Hessian ignores that, so "
+            "it gives no valid standard errors. `bj.nuts` gives the uncertainty."
+        )
+        return [warning("kink_mode" if mode.verdict is Verdict.KINK else "wall_mode", text, sites)]
     return []
 
 
@@ -158,10 +145,8 @@ def _check_other_modes(layout: Layout, found: Survey) -> list[Finding]:
     if not modes:
         return []
     rival = max(modes, key=lambda end: end.log_density)
-    gap, (where, sites) = (
-        rival.log_density - found.best.log_density,
-        differences(layout, found.best, rival),
-    )
+    gap = rival.log_density - found.best.log_density
+    where, sites = differences(layout, found.best, rival)
     height = f"{'higher' if gap > 0 else 'lower'} by {abs(gap):.3g} in log density"
     text = (
         f"The {found.starts} starts disagreed: there is another mode at {where}, "
@@ -194,13 +179,11 @@ def check_higher_ends(target: Target, found: Survey) -> list[Finding]:
 def make_mode(target: SiteTarget, found: Survey, jacobian: bool, seed: int) -> Mode:
     """The result of a search, or the error that says why it has none."""
     best, layout = found.best, target.layout
-    if target.placement.single and np.isfinite(best.log_density + best.spread.sum()):
+    is_near = best.verdict in (Verdict.MODE, Verdict.UNFINISHED)
+    if target.placement.single and is_near and np.isfinite(best.log_density + best.spread.sum()):
         noise = np.random.default_rng(0).standard_normal((8, layout.size))
-        steps = (
-            noise * best.spread / best.inflation() if best.factor is None else noise @ best.factor.T
-        )
-        if best.verdict in (Verdict.MODE, Verdict.UNFINISHED):
-            target.require_precision(best.position + steps)
+        steps = noise * best.spread if best.factor is None else noise @ best.factor.T
+        target.require_precision(best.position + steps)
     # With the Jacobian, a density that levels out towards a boundary has infinite mass there.
     if not best.found or (jacobian and best.verdict is Verdict.BOUNDARY):
         raise failure(target, best)
@@ -215,9 +198,10 @@ def make_mode(target: SiteTarget, found: Survey, jacobian: bool, seed: int) -> M
         *target.model.findings, *_check_kind(layout, best), *_check_other_modes(layout, found),
         *check_higher_ends(target, found), *target.check_mode(position),
     ]  # fmt: skip
+    kind = "interior" if best.verdict is Verdict.MODE else best.verdict.name.lower()
     return Mode(
         params=target.model.params(target.lift_mode(position)), log_density=best.log_density,
-        jacobian=jacobian, position=position, kind=_KINDS[best.verdict],
+        jacobian=jacobian, position=position, kind=kind,
         method=" then ".join(dict(best.history)), seed=seed, starts=found.starts,
         other_modes=others, findings=findings, steps=best.history, factor=best.factor,
         on_boundary=on_boundary, labels=target.model.labels, source=Source(target),

@@ -14,10 +14,7 @@ from bayesjax.posterior.target import Init, SiteTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.storage import Source
 from bayesjax.runtime.errors import ConvergenceError
-from bayesjax.runtime.options import (
-    Stream,
-    stream,
-)
+from bayesjax.runtime.options import Stream, stream
 
 METHODS = ("full-rank", "mean-field")
 

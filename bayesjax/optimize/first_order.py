@@ -36,7 +36,7 @@ def bfgs(density: Density, position: Array, limits: Limits) -> Search:
             multiply = density.linearize(search.position)[2]
             return jnp.diag(equilibrate(multiply, jnp.sqrt(jnp.abs(jnp.diag(inverse))), 8) ** 2)
 
-        usable = (search.length > 0) & (curvature > 0) & (search.length > 1e-4)
+        usable = (curvature > 0) & (search.length > 1e-4)
         inverse = lax.cond(usable, update, restart)
         spread = jnp.sqrt(jnp.abs(jnp.diag(inverse)))
         return _proposal(value, gradient, inverse @ gradient, spread, (inverse, search.position))

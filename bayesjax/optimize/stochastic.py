@@ -70,11 +70,9 @@ class _Round:
     ) -> Array:
         """The mean of the later half of the optimiser's steps, in the columns of `basis`. Its loss
         is in units of `height`."""
-        position, gradient = anchor
-
         import optax
 
-        optimizer = optax.with_extra_args_support(self.optimizer)
+        (position, gradient), optimizer = anchor, optax.with_extra_args_support(self.optimizer)
 
         def step(state: Any, batch: Any) -> tuple[Any, Array]:
             (moved, memory), own = state, density.supplied(*batch)
@@ -107,10 +105,8 @@ class _Reader:
         size, parts = blocks * self.rows.batch, [column[chosen] for column in self.rows.columns]
         weights = np.where(np.arange(size) < len(parts[0]), weight, 0.0)
         parts = [p if len(p) == size else np.resize(p, (size, *p.shape[1:])) for p in parts]
-        return [
-            np.full(blocks, share),
-            *(p.reshape(blocks, -1, *p.shape[1:]) for p in [weights, *parts]),
-        ]
+        blocked = [part.reshape(blocks, -1, *part.shape[1:]) for part in [weights, *parts]]
+        return [np.full(blocks, share), *blocked]
 
     def total(
         self, position: np.ndarray, basis: np.ndarray, sample: np.ndarray | None = None
@@ -118,17 +114,15 @@ class _Reader:
         """As `_summed`, over all rows, or estimated from a sample of them."""
         size, count = self.blocks * self.rows.batch, self.count if sample is None else len(sample)
         starts, rest = range(0, count, size), (position, basis, self.rows.density)
+        share, weight = 1 / (len(starts) * self.blocks), self.count / count
 
         def chunk(start: int) -> list[np.ndarray]:
             chosen = slice(start, start + size) if sample is None else sample[start : start + size]
-            return self.batches(
-                chosen, self.blocks, 1 / (len(starts) * self.blocks), self.count / count
-            )
+            return self.batches(chosen, self.blocks, share, weight)
 
         program = Compiled(_summed, chunk(0), *rest).wait()
-        return [
-            sum(parts) for parts in zip(*in_parallel(lambda s: program(chunk(s), *rest), starts))
-        ]
+        sums = in_parallel(lambda start: program(chunk(start), *rest), starts)
+        return [sum(parts) for parts in zip(*sums)]
 
 
 @np.errstate(all="ignore")
@@ -165,14 +159,9 @@ def stochastic_ascent(
         unit = trust * min(distance, *(1 / spread[kinds != Kind.REAL]), np.inf)
         chosen = rng.integers(reader.count, size=STEPS * rows.batch)
         batches = reader.batches(chosen, STEPS, 1.0, reader.count / rows.batch)
-        arguments = (
-            batches,
-            (position, gradient),
-            unit * hessian.factor,
-            np.float64(unit * distance),
-            rows.density,
-        )
-        trial = position + arguments[2] @ call(_Round(optimizer), *arguments)
+        basis, height = unit * hessian.factor, np.float64(unit * distance)
+        moved = call(_Round(optimizer), batches, (position, gradient), basis, height, rows.density)
+        trial = position + basis @ moved
         reached, slope, _ = reader.total(trial, nothing)
         if np.isfinite(slope.sum()) and reached > value - 1e-13 * abs(value):
             position, value, gradient, trust = trial, reached, slope, min(3 * trust, 1.0)

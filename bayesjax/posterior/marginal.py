@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,14 +27,13 @@ from bayesjax.graph.algebra import degree
 from bayesjax.graph.closure import close
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import downstream
-from bayesjax.graph.nodes import Node
 from bayesjax.linalg.ordering import Ordering
 from bayesjax.posterior.bound import BoundModel, restored
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.posterior.variances import effect_variances
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
-from bayesjax.runtime.execution import Compiled, in_batches
+from bayesjax.runtime.execution import Compiled, call, in_batches
 from bayesjax.storage import records
 
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
@@ -130,18 +129,10 @@ class MarginalTarget(SiteTarget):
         start = np.sin(1.0 + np.arange(size)) * (0.0 if structure.quadratic else 0.01)
         if self._guesses is not None:
             start = parts.standardised(self.model.layout.point(self._guesses))
-        placement = self.placement
-        seeds, slots, plan, start = placement.put(
-            (colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start)
-        )
-        joint = Joint(
-            close(outputs, [*parts.outer, *parts.inner], placement),
-            seeds,
-            slots,
-            plan,
-            start,
-            structure,
-        )
+        function = close(outputs, [*parts.outer, *parts.inner], self.placement)
+        leaves = colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start
+        seeds, slots, plan, start = self.placement.put(leaves)
+        joint = Joint(function, seeds, slots, plan, start, structure)
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 
     @property
@@ -209,18 +200,17 @@ class MarginalTarget(SiteTarget):
         )
         return [warning("multimodal_effects", text, self._inner.sites(apart.argmax()))]
 
-    def check_draws(self, positions: np.ndarray, rng: np.random.Generator) -> list[Finding]:
-        return self.check_gaussians(positions, rng, self.drawer(1))
-
-    def check_gaussians(
-        self, draws: np.ndarray, rng: np.random.Generator, drawer: Drawer
+    def check_draws(
+        self, positions: np.ndarray, rng: np.random.Generator, drawer: Drawer | None = None
     ) -> list[Finding]:
         """Whether the Gaussians that stand in for the integrated sites misrepresent one, or
         displace the remaining sites."""
-        if self.joint.structure.quadratic or len(draws) < 2:
+        if self.joint.structure.quadratic or len(positions) < 2:
             return []
-        centre, remedy = np.median(draws, axis=0), "Run `bj.nuts` on the whole posterior instead."
-        for coordinate, logs, move in zip(*self.skewness(centre)(centre)):
+        drawer, centre = drawer or self.drawer(1), np.median(positions, axis=0)
+        joint, remedy = self._joint_near(centre), "Run `bj.nuts` on the whole posterior instead."
+        lines = call(integration.most_skewed, joint, centre, large=joint.has_dense_algebra)
+        for coordinate, logs, move in zip(*lines):
             shift, errors = self._along(int(coordinate), logs, move)
             if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
                 text = (
@@ -231,9 +221,9 @@ class MarginalTarget(SiteTarget):
                 sites, spread = self._inner.sites(coordinate), np.exp(-errors[1, 0])
                 return [warning("skewed_effect", text, sites, shift=shift, spread=spread)]
         probed = np.argsort(self.layout.kinds == 0, kind="stable")[:PROBED]  # scales first
-        deviations = draws - draws.mean(axis=0)
+        deviations = positions - positions.mean(axis=0)
         scores = deviations[:, probed] / np.fmax(deviations[:, probed].std(axis=0), 1e-300)
-        shifts = bias(rng, drawer, centre, scores.T @ deviations / len(draws))
+        shifts = bias(rng, drawer, centre, scores.T @ deviations / len(positions))
         if (shift := shifts.max()) < _DISPLACED:
             return []
         amount = f" by at least {shift:.1f} standard deviations" if shift < 10 else ""
@@ -256,12 +246,12 @@ class MarginalTarget(SiteTarget):
         values = np.column_stack([fine, np.exp(move[index] * fine) if is_positive else fine])
         return shift, accuracy.Reference(values, true).errors(softmax(-((fine - shift) ** 2) / 2))
 
-    def skewness(self, near: np.ndarray | None = None) -> Callable[[np.ndarray], Any]:
-        """`integration.most_skewed`, which starts compiling at once."""
-        joint = self.joint if near is None else replace(self.joint, start=self._near(near)[1])
-        example = np.zeros(self.layout.size)
-        program = Compiled(integration.most_skewed, joint, example, large=joint.has_dense_algebra)
-        return lambda position: program(joint, position)
+    def start_compiling(self, each: int) -> None:
+        """All that a search, a `drawer` and `check_draws` need, so that it compiles at one time."""
+        joint, example = self.evaluator.joint, np.zeros(self.layout.size)
+        self.drawer(each)
+        if not joint.structure.quadratic:
+            Compiled(integration.most_skewed, joint, example, large=joint.has_dense_algebra)
 
     def inner_failure(self, position: np.ndarray) -> Error | None:
         """Why the inner search fails at this position, unless it is for a density of zero."""
@@ -305,52 +295,48 @@ class MarginalTarget(SiteTarget):
                 break
         return near, found.inner
 
-    def _point(self, outer: np.ndarray, inner: np.ndarray) -> dict[Node, Any]:
-        pieces = split(inner, self.joint.structure.inner)
-        return {**self.layout.point(outer), **dict(zip(self.integrand.inner, pieces))}
+    def _joint_near(self, position: np.ndarray) -> Joint:
+        """With inner searches that start at the mode for this position."""
+        return replace(self.joint, start=self._near(position)[1])
 
     def lift_mode(self, position: np.ndarray) -> np.ndarray:
         inner = self._near(position)[1]
         inner = inner if np.isfinite(inner).all() else np.asarray(self.joint.start)
-        return evaluate([self.integrand.position], self._point(position, inner))[0]
+        pieces = dict(zip(self.integrand.inner, split(inner, self.joint.structure.inner)))
+        return evaluate([self.integrand.position], self.layout.point(position) | pieces)[0]
 
     def variances(self, position: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
         sites, (near, start) = self.model.real_sites, self._near(position)
         nodes = self.integrand.changed(list(sites.values()))
         variables = self.integrand.outer, self.integrand.inner
-        joint = replace(self.joint, start=start)
-        return dict(
-            zip(sites, effect_variances(joint, self._compiled[1], nodes, variables, near, columns))
-        )
+        joint, ordering = replace(self.joint, start=start), self._compiled[1]
+        return dict(zip(sites, effect_variances(joint, ordering, nodes, variables, near, columns)))
 
     def drawer(self, each: int, near: np.ndarray | None = None) -> Drawer:
         """Conditional draws, from inner searches that start at the mode for `near`. Compiling
         starts at once."""
-        joint, size = self.joint, self.joint.plan.size
-        joint = joint if near is None else replace(joint, start=self._near(near)[1])
+        joint, size = self.joint if near is None else self._joint_near(near), self.joint.plan.size
         batch = int(np.clip(min(2**19 // (each * size), 2e7 // self.density.traits.work), 1, 250))
         example = np.zeros((batch, self.layout.size)), np.zeros((batch, each, size))
         Compiled(integration.draw, example, joint, large=joint.has_dense_algebra)
 
-        def call(*rows: np.ndarray) -> integration.Drawn:
+        def draw(*rows: np.ndarray) -> integration.Drawn:
             return in_batches(integration.draw, rows, batch, joint, large=joint.has_dense_algebra)
 
-        return Drawer(call, each, size)
+        return Drawer(draw, each, size)
 
     def estimator(self, rng: np.random.Generator) -> Estimator:
         """One draw of the effects at each position makes the estimate unbiased."""
         drawer = self.drawer(1)
 
         def estimate(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            drawn = drawer.call(positions, drawer.noise(rng, len(positions)))
+            drawn = drawer.draw(rng, positions)
             return drawn.marginal + drawn.log_ratios[:, 0], drawn.positions[:, 0]
 
         return estimate
 
     def lift(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        flat = positions.reshape(-1, positions.shape[-1])
-        drawer = self.drawer(1)
-        drawn = drawer.call(flat, drawer.noise(rng, len(flat)))
+        drawn = self.drawer(1).draw(rng, positions.reshape(-1, self.size))
         return drawn.positions.reshape(*positions.shape[:2], -1)
 
 

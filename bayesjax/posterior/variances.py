@@ -65,29 +65,23 @@ def effect_variances(
 
     shared = np.vstack([np.hstack([columns, columns @ following.T]), widened(factor.loadings)])
     found = [np.array(total) for total in variances(function, pieces, shared)]
-    ends = np.cumsum([site.size for site in variables[1]])
-    sparse_sites = [
-        site
-        for site, part in zip(variables[1], np.split(plan.diagonal, ends))
-        if np.any(part < plan.border_start)
-    ]
+    diagonals = split(plan.diagonal, tuple(site.shape for site in variables[1]))
+    sparse_sites = [s for s, own in zip(variables[1], diagonals) if np.any(own < plan.border_start)]
     plain = [all(labels_of([node], site) for site in sparse_sites) for node in nodes]
     colouring = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
     if np.any(plan.diagonal[colouring.dense] < plan.border_start):
         plain = [False] * len(nodes)
     along = call(_along_seeds, function, pieces, widened(colouring.seeds))
     for index, met, pairs in zip(np.flatnonzero(plain), colouring.met, colouring.pairs()):
-        total, slopes = 0.0, along[index].reshape(len(colouring.seeds), nodes[index].size)
+        node = nodes[index]
+        total, slopes = np.zeros(node.size), along[index].reshape(len(colouring.seeds), node.size)
         for a, b in pairs:
-            slots = np.where(
-                np.minimum(met[a], met[b]) < 0, inside.size, ordering.locate(met[a], met[b])
-            )
+            is_absent = np.minimum(met[a], met[b]) < 0
+            slots = np.where(is_absent, inside.size, ordering.locate(met[a], met[b]))
             entries = np.where(slots < inside.size, inside.take(slots, mode="clip"), 0.0)
             total += (1 + (a != b)) * entries * slopes[a] * slopes[b]
             plain[index] &= bool(np.all(slots >= 0))
-        found[index] += (
-            np.broadcast_to(total, nodes[index].size).reshape(nodes[index].shape) * plain[index]
-        )
+        found[index] += total.reshape(node.shape) * plain[index]
     unbordered = factor._replace(loadings=np.zeros_like(factor.loadings))
     for start in range(0, 0 if all(plain) else plan.size, _COLUMNS):
         rows = call(sparse.correlate, joint.plan, unbordered, np.eye(plan.size, _COLUMNS, -start)).T
