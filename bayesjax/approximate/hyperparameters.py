@@ -20,8 +20,10 @@ from bayesjax.core.factors import Dense
 from bayesjax.core.gaussian import Gaussian
 
 _CHECK_DRAWS = 200
-_WIDER, _ROUNDS = 3.0, 6
+_WIDER = 3.0
+_DOUBTFUL = 3  # how many times the usual nodes a doubt may take
 _HOPEFUL = 0.1  # the share of effective nodes from which unreliable weights earn another round
+_EASY = 0.5  # of the tolerable noise, under which fewer nodes than usual will do
 _SURE = 2.5  # standard errors
 
 
@@ -54,16 +56,20 @@ def integrate(
     target: Estimator,
     start: Gaussian,
     quantities: accuracy.Quantities,
-    counts: tuple[int, int],
+    counts: tuple[int, int, int],
 ) -> Integrated:
-    """Draws from the approximate posterior, where the `target` gives a `Drawn`. `counts` are those
-    of the nodes and of the draws. More nodes follow if they could settle a doubt about the weights
-    or one of the `quantities`."""
-    (count, draws), pilot, far, one = counts, counts[0] // 4, counts[0] // 8, np.ones(1)
+    """Draws from the approximate posterior, where the `target` gives a `Drawn`.
+
+    `counts` are those of the nodes in a round, of the usual nodes in all, and of the draws.
+    More nodes follow if they could settle a doubt about the weights or the `quantities`.
+    """
+    count, usual, draws = counts
+    pilot, far, one = count // 4, count // 8, np.ones(1)
+    rounds = round(_DOUBTFUL * usual / count)
     near, sample = fitted(rng, target, Proposal([start], one), pilot, even=True)
     wide = near.components[0]._replace(factor=Dense(_WIDER * near.components[0].matrix))
     used: list[Gaussian] = []
-    for done in range(_ROUNDS):
+    for done in range(rounds):
         for part, size in (near, count - far - pilot * (not done)), (Proposal([wide], one), far):
             sample = sample.joined(part.sample(rng, target, size, even=True))
         used += [*near.components, wide]
@@ -73,10 +79,11 @@ def integrate(
         weights = importance.weigh(ratios)
         reference = accuracy.Reference(quantities(nodes), weights.weights)
         noise = (_SURE * reference.noise() / accuracy.LIMITS)[:2]
-        if weights.reliable and not 1 < noise.max() < (_ROUNDS / (done + 1)) ** 0.5:
+        is_enough = noise.max() < _EASY or len(nodes) >= usual
+        if weights.reliable and is_enough and not 1 < noise.max() < (rounds / (done + 1)) ** 0.5:
             break
         if not weights.reliable:
-            if weights.effective_size < _HOPEFUL * len(nodes):
+            if is_enough and weights.effective_size < _HOPEFUL * len(nodes):
                 break
             # Squared weights lead to where the nodes were too thin.
             near = near.adapted(nodes, weights.weights**2 * weights.effective_size)

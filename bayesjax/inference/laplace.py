@@ -33,7 +33,8 @@ from bayesjax.runtime.options import Stream, stream
 
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
-_NODES = (250, 2000)  # the fewest and the most of a first round over the hyperparameters
+_NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
+_ROUND = 2000  # nodes at a time, at most
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _FEW = 100  # effective draws, below which they cannot estimate their own noise
 _CLOSE_CALL = 4  # how many times its usual draws the check may take
@@ -162,15 +163,16 @@ def _integrated(
 ) -> Fit:
     marginal, init = marginal.started(init)
     affordable = policy.evaluations(marginal.density, 1, *_NODES)
-    each = max(1, round(draws / affordable))
+    each = max(1, round(draws / min(affordable, _ROUND)))
     nodes = max(-(-draws // each), _NODES[0])
+    counts = nodes, nodes * max(round(min(affordable, draws) / nodes), 1), draws
     marginal.start_compiling(each)
     mode, gaussian = expansion(marginal, seed, init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
     drawer, centres = marginal.drawer(each, mode.position), marginal.layout.centres(mode.position)
     estimator = within_a_turn(partial(drawer.draw, rng), centres)
     quantities = Quantities(marginal.layout)
-    found = hyperparameters.integrate(rng, estimator, gaussian, quantities, (nodes, draws))
+    found = hyperparameters.integrate(rng, estimator, gaussian, quantities, counts)
     undefined = _undefined_among(marginal, found.nodes, found.failed)
     findings = mode.findings + (undefined or _inner_failures(marginal, found))
     typical = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
