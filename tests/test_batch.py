@@ -224,6 +224,19 @@ def test_a_minor_mode_is_not_passed_as_the_answer():
         assert bj.nuts(batch[0], seed=seed).draws["mu"].mean() == pytest.approx(30.1, abs=0.2)
 
 
+def test_nuts_reveals_a_second_mode_that_no_start_from_the_prior_reaches():
+    """Where the data are at odds with the prior, the mode beside the prior holds a third."""
+
+    @bj.model
+    def conflict(y):
+        bj.sample("y", dist.StudentT(4, bj.sample("x", dist.StudentT(4, 0, 0.05)), 0.042), obs=y)
+
+    batch = conflict.batch(np.array([2.8, 2.9, -2.9, 0.0]))
+    for seed in range(3):
+        with pytest.warns(bj.InferenceWarning, match="3 drew warnings"):
+            assert list(bj.nuts(batch, seed=seed).ok) == [False, False, False, True]
+
+
 def test_empty_and_textual_data_sets_fail_alone():
     @bj.model
     def level(y):

@@ -29,6 +29,7 @@ from bayesjax.mcmc.kernel import Point
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.batched import Found, Solve
+from bayesjax.optimize.multistart import stratified
 from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
 from bayesjax.posterior.batch import Batch, Group, Template, quiet_member
@@ -44,6 +45,7 @@ from bayesjax.runtime.memory import require_memory
 from bayesjax.runtime.options import Stream, stream
 
 _STEPS = 40  # A data set that needs more would hold up its whole chunk.
+_PAIRS = 4  # of the starts of dispersed chains: as many as a single NUTS fit has at most
 _CHECKS = ("max_r_hat", "min_ess", "divergences")
 _BLOCK = importance.CHECKED // 4  # points, so that draws and probes share their compiled code
 
@@ -79,11 +81,14 @@ class _Chunk(NamedTuple):
         spread = self.group.example.placement.spread(function)
         return call(spread, rows, self.group.template, *shared)
 
-    def modes(self, jacobian: bool, init: Any, max_steps: int = _STEPS) -> Found:
+    def modes(self, jacobian: bool, init: Any, max_steps: int = _STEPS, pairs: int = 0) -> Found:
+        """So many `pairs` of further searches start where Stan's and NumPyro's chains would."""
         example = self.group.example
         density, hints = self.group.density, example.hints
         starts = [example.placed(init, hints.centre)[0]]
-        starts += [] if hints.concave else dispersed(self.rng, density, hints, None)
+        if not hints.concave:
+            starts += dispersed(self.rng, density, hints, None)
+            starts += [*2 * stratified(self.rng, pairs, density.size)] if pairs else []
         limits = Limits(np.int32(min(max_steps, _STEPS)), reach(density, hints.kinds))
         tiled = np.tile(starts, (len(self.rows[0]), 1, 1))
         return self.run(Solve(jacobian), (self.rows, tiled), limits)
@@ -262,7 +267,9 @@ def batch_laplace(batch: Batch, seed: int, draws: int, init: Init, marginalize: 
 
 @np.errstate(all="ignore")
 def _sample(chunk: _Chunk, settings: Settings, init: Init) -> Any:
-    found, example, chains = chunk.modes(True, init), chunk.group.example, settings.chains
+    example, chains = chunk.group.example, settings.chains
+    # All the chains start at one mode, so R-hat would not see a second.
+    found = chunk.modes(True, init, pairs=_PAIRS)
     count, size = found.position.shape
     factors = np.where(found.clean[:, None, None], found.factor, np.eye(size))
     offsets = 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
