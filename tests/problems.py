@@ -125,6 +125,11 @@ def regression_data(seed=0, rows=120):
     return x, signal + rng.normal(size=rows), 1 * (signal > rng.logistic(size=rows))
 
 
+def warned(result):
+    """The codes of its warnings. They are issued as one, so a filter for one hides them all."""
+    return {finding.code for finding in result.findings if finding.is_warning}
+
+
 def assert_moments(draws, mean, sd, least=400):
     """The first two moments agree within 4.5 Monte Carlo errors, from enough draws to tell."""
     standard = ((draws - mean) / sd).reshape(*draws.shape[:2], -1)

@@ -11,6 +11,7 @@ from bayesjax.approximate import accuracy, importance
 from bayesjax.core.factors import Dense, LowRank
 from bayesjax.core.gaussian import Gaussian
 
+# These tests provoke warnings, and read them from `findings`.
 pytestmark = pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 
 

@@ -212,14 +212,14 @@ def test_flags_add_as_they_do_in_a_single_fit():
     assert_same_modes(batch, bj.find_map(batch, seed=0))
 
 
-@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 def test_a_minor_mode_is_not_passed_as_the_answer():
     @bj.model
     def outliers(y):
         bj.sample("y", dist.StudentT(3, bj.sample("mu", dist.Normal(0, 10)), 0.3), obs=y)
 
     batch = outliers.batch(np.array([1, 1.1, 30, 30.1, 30.2]) + 0.01 * np.arange(3)[:, None])
-    np.testing.assert_allclose(bj.find_map(batch, seed=0).params["mu"], 30.1, atol=0.1)
+    with pytest.warns(bj.InferenceWarning, match="another mode at mu = 1"):
+        np.testing.assert_allclose(bj.find_map(batch, seed=0).params["mu"], 30.1, atol=0.1)
     for seed in range(6):
         assert bj.nuts(batch[0], seed=seed).draws["mu"].mean() == pytest.approx(30.1, abs=0.2)
 

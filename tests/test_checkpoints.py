@@ -89,7 +89,7 @@ def heavy_tailed():
     bj.sample("angle", bj.dist.VonMises(3.0, 2.0))
 
 
-@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+@pytest.mark.filterwarnings("ignore:.*cut short")  # by `max_depth`, to make the run thin itself
 @pytest.mark.parametrize("options", [{"max_depth": 1, "draws": 401}, {"target_ess": 3000}])
 def test_a_run_resumes_from_any_record_without_its_search(tmp_path, monkeypatch, options):
     whole = bj.nuts(heavy_tailed(), seed=0, checkpoint=tmp_path / "run", **options)
@@ -101,7 +101,7 @@ def test_a_run_resumes_from_any_record_without_its_search(tmp_path, monkeypatch,
         assert fit.findings == whole.findings
 
 
-@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+@pytest.mark.filterwarnings("ignore:Sampling was interrupted")  # by the test itself
 def test_a_run_that_is_interrupted_after_tuning_its_step_again_goes_on(monkeypatch):
     """The fit holds the earlier draws, and its angle has been centred anew since."""
     run, tuned = chains.Chains.chunks, []
@@ -137,6 +137,7 @@ def test_a_run_resumes_on_another_machine_and_kernel(tmp_path, monkeypatch):
     assert_moments(fit.draws["tau"], *exact_schools()["tau"])
 
 
+# Only some damage is cut off with this warning, and the test reads that from `findings`.
 @pytest.mark.filterwarnings("ignore:The checkpoint .* is damaged")
 def test_damage_anywhere_is_refused_or_cut_off(tmp_path):
     path, rng = tmp_path / "run", np.random.default_rng(0)

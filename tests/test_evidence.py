@@ -52,7 +52,8 @@ def test_the_elbo_is_a_labelled_bound_and_tight_for_a_gaussian():
         bj.bayes_factor(bound, skewed())
 
 
-@pytest.mark.filterwarnings("ignore:.*diverged")
+# The funnel's neck may cost the NUTS run behind "bridge" a divergence, as rounding decides.
+@pytest.mark.filterwarnings(r"ignore:.*\b\d of \d+ transitions diverged")
 @pytest.mark.parametrize("method", ["auto", "laplace", "bridge", "nested"])
 def test_centred_eight_schools(method):
     found = bj.evidence(bj.model(schools)(EFFECTS, ERRORS), method=method, seed=0)
@@ -180,6 +181,7 @@ def test_a_narrow_mode_among_dozens_is_found(seed):
     truth = special.logsumexp(
         stats.norm(np.sin(np.outer(grid, times)), 0.5).logpdf(y).sum(1)
     ) - np.log(1e5)
+    # The search cannot know that it has found the one mode of dozens that matters.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*still finding more")
         found = bj.evidence(wave(), method="importance", seed=seed)

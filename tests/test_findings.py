@@ -12,6 +12,7 @@ import bayesjax as bj
 from bayesjax import dist
 from tests.problems import EFFECTS, ERRORS, X, Y, line, schools
 
+# These tests provoke warnings, and read them from `findings`.
 pytestmark = pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 
 

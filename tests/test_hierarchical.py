@@ -11,7 +11,15 @@ from scipy import special, stats
 import bayesjax as bj
 from bayesjax import dist
 from tests import hierarchies
-from tests.problems import EFFECTS, ERRORS, assert_moments, exact_schools, schools, standard_schools
+from tests.problems import (
+    EFFECTS,
+    ERRORS,
+    assert_moments,
+    exact_schools,
+    schools,
+    standard_schools,
+    warned,
+)
 
 
 @pytest.mark.parametrize("model", [schools, standard_schools])
@@ -29,10 +37,12 @@ def test_laplace_integrates_a_skewed_scale(model):
 
 @pytest.mark.parametrize("model", [schools, standard_schools])
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.filterwarnings("ignore:.*diverged")
+# The funnel's neck may cost a divergence or two, as rounding decides.
+@pytest.mark.filterwarnings(r"ignore:\d of \d+ transitions diverged")
 def test_nuts_finds_its_own_coordinates(model, seed):
     fit = bj.nuts(bj.model(model)(EFFECTS, ERRORS), seed=seed)
-    assert "rescale" in fit.diagnostics.start and fit.diagnostics.divergences < 20
+    assert "rescale" in fit.diagnostics.start and fit.diagnostics.divergences < 10
+    assert warned(fit) <= {"divergences"}
     assert fit.diagnostics.min_ess > 1000
     for name, (mean, sd) in exact_schools().items():
         assert_moments(fit.draws[name], mean, sd)

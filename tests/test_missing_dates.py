@@ -56,6 +56,7 @@ REACHING = {
 }
 
 
+# NumPy warns as the model itself casts the missing date.
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 @pytest.mark.parametrize("name", REACHING)
 def test_a_missing_date_that_reaches_the_density_is_refused(name):

@@ -13,6 +13,7 @@ from benchmarks import multimodal
 from tests.problems import assert_moments
 from tests.test_checkpoints import cut, stored
 
+# These tests provoke warnings, and read them from `findings`.
 pytestmark = pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
 
 

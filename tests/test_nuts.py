@@ -27,6 +27,7 @@ from tests.problems import (
     logistic,
     regression_data,
     schools,
+    warned,
 )  # fmt: skip
 
 
@@ -122,9 +123,10 @@ def test_divergences_warn():
         assert bj.nuts(bounded(np.array([1.0, 3.0])), seed=0).draws["top"].min() >= 3
 
 
-@pytest.mark.filterwarnings("ignore:.*cut short")
 def test_a_slow_chain_is_run_longer_and_thinned():
-    fit = bj.nuts(line(X, Y), seed=0, max_depth=2, target_accept=0.999, max_thinning=64)
+    with pytest.warns(bj.InferenceWarning, match="cut short"):
+        fit = bj.nuts(line(X, Y), seed=0, max_depth=2, target_accept=0.999, max_thinning=64)
+    assert warned(fit) == {"max_depth"}
     assert fit.diagnostics.thinning > 1 and fit.draws["a"].shape == (4, 1000)
 
 

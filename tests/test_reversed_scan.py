@@ -13,6 +13,7 @@ from bayesjax.runtime.compat import SCAN_STACKS_BY_POSITION
 from tests.problems import assert_moments
 
 pytestmark = [
+    # NumPyro announces its change of order at every reversed scan.
     pytest.mark.filterwarnings("ignore:scan.reverse=True"),
     pytest.mark.skipif(SCAN_STACKS_BY_POSITION, reason="NumPyro mixes two orders before 0.23"),
 ]

@@ -251,7 +251,7 @@ def test_an_angle_at_its_seam_is_summarised_and_compared_without_the_model():
     assert comparison.results["nuts"].source._target is None
 
 
-@pytest.mark.filterwarnings("ignore::bayesjax.InferenceWarning")
+@pytest.mark.filterwarnings("ignore:.*reliable summaries need")  # Twenty draws will do to pickle.
 def test_pickles_name_no_class_or_module_of_ours():
     import pandas as pd
 

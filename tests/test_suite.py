@@ -11,6 +11,7 @@ from bayesjax.inference.initialisation import initialise
 from bayesjax.mcmc.warmup import Settings
 from benchmarks.accuracy import least_ess, worst_error
 from tests.conftest import shared_module
+from tests.problems import warned
 
 suite = shared_module("suite/models.py")
 
@@ -20,9 +21,11 @@ def test_matches_the_reference_with_three_seeds(name):
     function, data, reference = suite.load(name)
     posterior = bj.model(function)(**data)  # A warning about the data or the model fails the test.
     for seed in range(3):
+        # Under ten divergences come by chance, and the reference would show any harm from them.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"\d of \d+ transitions diverged")
-            draws = bj.nuts(posterior, seed=seed).draws
+            draws = (fit := bj.nuts(posterior, seed=seed)).draws
+        assert warned(fit) <= {"divergences"}
         verdict = worst_error(draws, reference, quantiles_only=name == "election88")
         assert verdict.passed, verdict
         assert least_ess(draws, reference) > 400
