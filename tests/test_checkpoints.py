@@ -94,7 +94,7 @@ def heavy_tailed():
 def test_a_run_resumes_from_any_record_without_its_search(tmp_path, monkeypatch, options):
     whole = bj.nuts(heavy_tailed(), seed=0, checkpoint=tmp_path / "run", **options)
     assert whole.diagnostics.thinning > 1 or whole.draws["x"].shape[1] > 1000
-    monkeypatch.delattr("bayesjax.inference.checkpoints.initialise")
+    monkeypatch.delattr("bayesjax.inference.coordinates.in_own_coordinates")
     for kept in range(2, stored(tmp_path / "run") + 1):
         fit = bj.nuts(heavy_tailed(), checkpoint=cut(tmp_path / "run", kept), **options)
         np.testing.assert_array_equal(fit.positions, whole.positions)
@@ -130,7 +130,9 @@ def test_a_run_resumes_on_another_machine_and_kernel(tmp_path, monkeypatch):
     monkeypatch.setattr("platform.node", lambda: "elsewhere")
     monkeypatch.setattr("bayesjax.core.policy.dense_metric", lambda density: False)
     monkeypatch.setattr("bayesjax.core.policy.by_differences", lambda density: False)
-    monkeypatch.setattr(chains, "_Threads", lambda *a: chains._Lockstep(*a, Placement()))
+    monkeypatch.setattr(
+        chains, "_Threads", lambda density, unit: chains._Lockstep(density, 5, unit, Placement())
+    )
     rounded = bj.model(schools)(EFFECTS * (1 + 1e-15), ERRORS)
     fit = bj.nuts(rounded, checkpoint=cut(path, stored(path) - 2))
     np.testing.assert_allclose(fit.draws["tau"][:, :500], first.draws["tau"][:, :500])

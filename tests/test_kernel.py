@@ -10,8 +10,10 @@ from scipy import stats
 
 from bayesjax.core.factors import Dense, LowRank
 from bayesjax.linalg.random import uniform
+from bayesjax.mcmc import integrator
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.kernel import Control, Edge, Point, leapfrog, transition
+from bayesjax.mcmc.integrator import Geometry, Point, Stride
+from bayesjax.mcmc.kernel import Control, transition
 
 RNG = np.random.default_rng(0)
 METRICS = [
@@ -19,6 +21,11 @@ METRICS = [
     LowRank(
         np.array([0.5, 1, 2]), np.linalg.qr(RNG.normal(size=(3, 2)))[0].T, np.array([0.6, 1.5])
     ),
+]
+# Plain leapfrog steps, and rotations about a point that is not the centre.
+GEOMETRIES = [Geometry.plain(metric) for metric in METRICS] + [
+    Geometry(metric, metric.dual(), np.array([0.2, 0.7, 0.5]), np.array(rotated))
+    for metric, rotated in zip(METRICS, [[1.0, 1, 1], [1.0, 0, 1]])
 ]
 target = jax.value_and_grad(lambda x: jnp.sum(2 * x - jnp.exp(x)))  # logs of Gamma(2) variables
 
@@ -29,15 +36,19 @@ def strict():
         yield
 
 
-def step(metric, size, state):
+def edge_at(geometry, state, target=target):
     position, momentum = jnp.split(state, 2)
-    edge = Edge(position, momentum, metric.apply_transposed(target(position)[1]))
-    return jnp.concatenate(leapfrog(target, metric, size, edge)[0][:2])
+    return geometry.edge(Point(position, *target(position)), momentum)
 
 
-@pytest.mark.parametrize("metric", METRICS)
-def test_leapfrog_reverses_preserves_volume_and_is_second_order(metric):
-    state, move = np.array([0.1, 0.5, -0.3, 1.0, -0.4, 0.7]), jax.jit(partial(step, metric))
+def step(geometry, size, state, target=target):
+    edge = edge_at(geometry, state, target)
+    return jnp.concatenate(integrator.step(target, geometry, size, edge)[0][:2])
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_a_step_reverses_preserves_volume_and_is_second_order(geometry):
+    state, move = np.array([0.1, 0.5, -0.3, 1.0, -0.4, 0.7]), jax.jit(partial(step, geometry))
     np.testing.assert_allclose(move(-0.3, move(0.3, state)), state, atol=1e-14)
     assert np.linalg.det(jax.jacfwd(move, 1)(0.3, state)) == pytest.approx(1, abs=1e-13)
 
@@ -48,11 +59,44 @@ def test_leapfrog_reverses_preserves_volume_and_is_second_order(metric):
     assert errors[0] / errors[1] == pytest.approx(8, rel=0.05)
 
 
-def transitions(metric, step_size, seeds, momenta, positions):
+def test_a_quarter_turn_of_a_gaussian_exchanges_position_and_momentum():
+    metric, _, centre, *_ = geometry = GEOMETRIES[2]
+    gaussian = jax.value_and_grad(
+        lambda x: -0.5 * jnp.sum(jnp.linalg.solve(metric.matrix, x - centre) ** 2)
+    )
+    scores, momentum = np.array([[3.0, -1, 0.5], [0.3, 2, -1]])
+    state = np.concatenate([centre + metric.apply(scores), momentum])
+    expected = np.concatenate([centre + metric.apply(momentum), -scores])
+    np.testing.assert_allclose(step(geometry, np.pi / 2, state, gaussian), expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES[1::2])
+def test_a_step_that_is_split_either_reverses_or_says_that_it_does_not(geometry):
+    def stride(edge):
+        take, start = partial(integrator.step, target, geometry), Point(edge[0], 0.0, edge[0])
+        return jax.lax.while_loop(
+            lambda stride: ~stride.done,
+            lambda stride: stride.advanced(take, edge, 0.9, 12),
+            Stride(edge, edge, start),
+        )
+
+    def there_and_back(state):
+        there = stride(edge_at(geometry, state))
+        back = stride(there.end.facing(-1))
+        miss = jnp.abs(jnp.concatenate(back.end.facing(-1)[:2]) - state).max()
+        return there.gradients, there.irreversible, miss
+
+    states = np.random.default_rng(4).normal(1, 1.5, (500, 6))
+    gradients, irreversible, miss = jax.jit(jax.vmap(there_and_back))(states)
+    np.testing.assert_array_equal(irreversible, miss > 1e-8)
+    assert 0.02 < irreversible.mean() < 0.3 and np.sum((gradients > 8) & ~irreversible) > 20
+
+
+def transitions(geometry, step_size, seeds, momenta, positions, **settings):
     def one(seed, momentum, position):
-        control = Control(1, np.int32(8), np.float64(step_size), 0.0, 0.8)
+        control = Control(1, np.int32(8), np.float64(step_size), 0.0, 0.8, **settings)
         return transition(
-            seed, momentum, Point(position, *target(position)), target, metric, control
+            seed, momentum, Point(position, *target(position)), target, geometry, control
         )
 
     return jax.jit(lambda *rows: jax.lax.map(lambda row: one(*row), rows))(
@@ -60,9 +104,9 @@ def transitions(metric, step_size, seeds, momenta, positions):
     )
 
 
-def reference_steps(metric, step_size, seed, momentum, position):
+def reference_steps(geometry, step_size, seed, momentum, position):
     """The length of a trajectory, by the recursive definition of the U-turn rule."""
-    move = jax.jit(partial(step, metric))
+    move = jax.jit(partial(step, geometry))
 
     def turns(momenta):
         half = len(momenta) // 2
@@ -92,18 +136,29 @@ def reference_steps(metric, step_size, seed, momentum, position):
 def test_trajectories_stop_where_the_recursive_rule_does():
     rng = np.random.default_rng(1)
     rows = rng.integers(2**63, size=25, dtype=np.uint64), *rng.normal(size=(2, 25, 3))
-    steps = transitions(METRICS[0], 0.12, *rows)[1].n_steps
-    assert list(steps) == [reference_steps(METRICS[0], 0.12, *row) for row in zip(*rows)]
+    steps = transitions(GEOMETRIES[0], 0.12, *rows)[1].n_steps
+    assert list(steps) == [reference_steps(GEOMETRIES[0], 0.12, *row) for row in zip(*rows)]
     assert len(set(steps.tolist())) > 3
 
 
-@pytest.mark.parametrize(("metric", "step_size"), [*zip(METRICS, [0.9, 0.3])])
-def test_a_transition_leaves_the_target_invariant(metric, step_size):
+@pytest.mark.parametrize(
+    ("geometry", "step_size", "settings"),
+    [
+        (GEOMETRIES[0], 0.9, {}),
+        (GEOMETRIES[1], 0.3, {}),
+        (GEOMETRIES[3], 0.3, {}),
+        (GEOMETRIES[2], 0.6, {"turns": 1.0}),
+        (GEOMETRIES[1]._replace(halvings=7), 0.55, {}),
+        (GEOMETRIES[3]._replace(halvings=1), 0.4, {"turns": 0.5}),
+    ],
+)
+def test_a_transition_leaves_the_target_invariant(geometry, step_size, settings):
     rng, count = np.random.default_rng(2), 200_000
     positions = np.log(rng.gamma(2, size=(count, 3)))
     seeds = rng.integers(2**63, size=count, dtype=np.uint64)
+    momenta = rng.normal(size=(count, 3))
     moved = np.asarray(
-        transitions(metric, step_size, seeds, rng.normal(size=(count, 3)), positions)[0][0]
+        transitions(geometry, step_size, seeds, momenta, positions, **settings)[0][0]
     )
     assert np.mean(moved != positions) > 0.7
     for column in moved.T:
@@ -115,6 +170,13 @@ def test_the_random_stream_is_splitmix64():
     assert uniform(np.uint64(0), 1) == (0xE220A8397B1DCDAF >> 11) / 2**53
 
 
+def test_directions_that_no_draw_spans_are_left_alone():
+    scales = np.geomspace(0.1, 10, 3000)
+    draws = scales * np.random.default_rng(3).normal(size=(100, 3000))
+    metric = metrics.update(metrics.from_scales(scales, False), draws, -draws / scales**2)[0]
+    np.testing.assert_allclose(metric.stretch, 1, atol=0.01)
+
+
 def test_the_metric_of_a_gaussian_is_exact_from_few_draws():
     rng = np.random.default_rng(3)
     root = np.eye(5) + 0.3 * rng.normal(size=(5, 5))
@@ -123,4 +185,4 @@ def test_the_metric_of_a_gaussian_is_exact_from_few_draws():
     for _ in range(10):
         metric = metrics.update(metric, draws[:40], gradients[:40])[0]
     np.testing.assert_allclose(metric.matrix @ metric.matrix.T, root @ root.T, atol=1e-4)
-    assert metrics.mismatch(metric, draws, gradients) < 1e-8
+    assert metrics.mismatch(metric, draws, gradients).max() < 1e-8

@@ -5,7 +5,8 @@ import pytest
 
 import bayesjax as bj
 from bayesjax.mcmc import metric
-from bayesjax.mcmc.chains import Chains, Tuning
+from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.tuning import Rotation, Tuning
 from bayesjax.results.convergence import convergence
 from bayesjax.results.diagnostics import Diagnostics, check_chains, r_hat_limit
 from bayesjax.runtime.devices import Placement
@@ -13,8 +14,9 @@ from tests.problems import assert_moments, skewed, skewed_truth
 
 
 @pytest.mark.parametrize("step_size", [0.05, 0.6, 4.0])
-def test_lockstep_takes_the_same_transitions_as_the_nested_kernel(step_size):
-    windows, tuning = [], Tuning(metric.from_scales(np.ones(2), True), step_size, 0.8, 5)
+@pytest.mark.parametrize("extras", [(), (4, Rotation(np.zeros(2), np.array([1.0, 0]), 0.5, 1.2))])
+def test_lockstep_takes_the_same_transitions_as_the_nested_kernel(step_size, extras):
+    windows, tuning = [], Tuning(metric.from_scales(np.ones(2), True), step_size, 0.8, 5, *extras)
     for placement in (None, Placement()):
         chains = Chains(skewed().target().density, 5, np.random.SeedSequence(0), placement)
         chains.points = chains.evaluate(np.arange(10).reshape(5, 2) / 5 - 1)

@@ -63,7 +63,8 @@ def test_chains_start_at_the_heaviest_mode_and_not_the_highest():
 
 
 def test_chains_in_a_negligible_mode_are_restarted_and_that_survives_a_checkpoint(tmp_path):
-    posterior, path = bj.model(multimodal.tilted(1200).model)(), tmp_path / "run"
+    # A transport would weigh the two modes beforehand.
+    posterior, path = bj.model(multimodal.tilted(1200).model, optimize=False)(), tmp_path / "run"
     fit = bj.nuts(posterior, draws=50, seed=0, checkpoint=path)
     (restart,) = (finding for finding in fit.findings if finding.code == "restarted")
     assert restart.numbers == {"chains": 2} and fit.draws["x"].min() > 0

@@ -2,6 +2,8 @@ import gc
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
@@ -125,7 +127,8 @@ def test_divergences_warn():
 
 def test_a_slow_chain_is_run_longer_and_thinned():
     with pytest.warns(bj.InferenceWarning, match="cut short"):
-        fit = bj.nuts(line(X, Y), seed=0, max_depth=2, target_accept=0.999, max_thinning=64)
+        crawling = {"max_depth": 2, "target_accept": 0.999, "trajectory": "doubling"}
+        fit = bj.nuts(line(X, Y), seed=0, max_thinning=64, **crawling)
     assert warned(fit) == {"max_depth"}
     assert fit.diagnostics.thinning > 1 and fit.draws["a"].shape == (4, 1000)
 
@@ -191,6 +194,22 @@ def test_progress_shows_when_asked_and_not_in_logs(capsys):
     assert not capsys.readouterr().err
     bj.nuts(line(X, Y), seed=0, progress=True)
     assert "Sampling" in capsys.readouterr().err
+
+
+def test_progress_shows_while_the_start_is_still_sought(capsys, monkeypatch):
+    shown = []
+
+    def slow(*arguments):
+        for _ in range(600):  # A minute, only if the bar never shows.
+            shown.append(capsys.readouterr().err)
+            if "finding a start" in "".join(shown):
+                raise KeyboardInterrupt
+            time.sleep(0.1)
+
+    monkeypatch.setattr("bayesjax.inference.nuts.initialise", slow)
+    with pytest.raises(KeyboardInterrupt):
+        bj.nuts(line(X, Y), seed=0, progress=True)
+    assert "bayesjax-progress" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_fits_from_several_threads_agree_with_serial_ones():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bayesjax as bj
-from bayesjax.inference.initialisation import initialise
+from bayesjax.inference.initialisation import in_own_coordinates
 from bayesjax.mcmc.warmup import Settings
 from benchmarks.accuracy import least_ess, worst_error
 from tests.conftest import shared_module
@@ -36,7 +36,7 @@ def test_rounding_does_not_decide_whether_crossed_effects_are_rescaled():
     model = bj.model(function)
     for step in range(20):  # The search is chaotic, so that each of these takes its own path.
         posterior = model(**{**data, "x": data["x"] * (1 + 1e-9 * step)})
-        assert "rescale" in initialise(posterior.target(), 0, Settings(), None)[0].start
+        assert in_own_coordinates(posterior.target(), 0, Settings(), None)[0].target.sites
 
 
 @pytest.mark.parametrize(

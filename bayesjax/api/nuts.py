@@ -41,6 +41,7 @@ def nuts(
     target_ess: int | None = None,
     max_draws: int = Settings.max_draws,
     layout: str = Settings.layout,
+    trajectory: str = Settings.trajectory,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Sample a posterior with the No-U-Turn sampler, on all cores, and check the result.
@@ -66,6 +67,9 @@ def nuts(
             `max_draws`.
         layout: "threads" runs each chain as a call of its own, and "vectorized" many in each call,
             shared out among the model's devices. "auto" chooses by the device.
+        trajectory: With "auto", the Gaussian part of the posterior is solved exactly, and most
+            transitions are quarter turns if warm-up finds those safe and faster. "doubling" keeps
+            to No-U-Turn trajectories of leapfrog steps.
         checkpoint: A file to write to as the chains run. The same call resumes from it, and gives
             the draws that an unbroken run would.
 
@@ -83,6 +87,7 @@ def nuts(
     ):
         raise Error(f"`target_accept` must be between 0 and 1, not {target_accept!r}.")
     require_choice("layout", layout, ["auto", "threads", "vectorized"])
+    require_choice("trajectory", trajectory, ["auto", "doubling"])
     settings = Settings(
         chains=Settings.chains if chains is None else require_count("chains", chains),
         draws=require_count("draws", draws),
@@ -93,6 +98,7 @@ def nuts(
         target_ess=None if target_ess is None else require_count("target_ess", target_ess),
         max_draws=require_count("max_draws", max_draws),
         layout=layout,
+        trajectory=trajectory,
     )
     if target_ess is None and max_draws != Settings.max_draws:
         raise Error("`max_draws` caps a run with `target_ess`. Otherwise set `draws`.")

@@ -32,7 +32,7 @@ class Evaluator:
 
     def __init__(self, joint: Joint, locations: np.ndarray) -> None:
         self.joint, self.locations, large = joint, locations, joint.has_dense_algebra
-        outer, found = np.zeros(locations.size), unstarted(joint.plan, joint.start)
+        outer, found = np.zeros(locations.size), unstarted(joint)
         self._programs = [
             Compiled(condition, joint, outer, joint.start, large=large),
             Compiled(differentiate, joint, outer, found, np.True_, large=large),

@@ -62,7 +62,8 @@ class Joint:
     """A density of outer and inner coordinates, with the means to form its inner Hessian.
 
     `seeds` are the colours of `compiler.sparsity`, and `targets` has, for each atom, the slot of
-    each pair's second derivative of each element, or one past the last.
+    each pair's second derivative of each element, or one past the last. The `ties` of
+    `linalg.sparse` stand for constant parts of the Hessian that are no atom's.
     """
 
     function: Any
@@ -71,6 +72,16 @@ class Joint:
     plan: Plan
     start: Any  # of the inner search
     structure: Structure = field(metadata={"static": True})
+    ties: Any = None
+
+    def factor(self, matrix: Array) -> sparse.Cholesky:
+        factor = sparse.cholesky(self.plan, matrix)
+        return factor if self.ties is None else sparse.tied(self.plan, factor, self.ties)
+
+    @property
+    def blank(self) -> sparse.Cholesky:
+        downdates = None if self.ties is None else np.zeros(self.ties.shape)
+        return sparse.blank(self.plan)._replace(downdates=downdates)
 
     def pieces(self, outer: Array, inner: Array) -> list[Array]:
         return [*split(outer, self.structure.outer), *split(inner, self.structure.inner)]
@@ -161,8 +172,8 @@ class Conditional(NamedTuple):
         return jnp.where(self.status == Status.CONVERGED, value, jnp.nan)
 
 
-def unstarted(plan: Plan, start: Any) -> Conditional:
-    return Conditional(start, np.float64(-np.inf), sparse.blank(plan), np.int32(0), np.int32(-1))
+def unstarted(joint: Joint) -> Conditional:
+    return Conditional(joint.start, np.float64(-np.inf), joint.blank, np.int32(0), np.int32(-1))
 
 
 class _Damped(NamedTuple):
@@ -185,7 +196,7 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
     """Find the inner mode by Newton's method, damped wherever the Hessian is not definite."""
     plan, slope = joint.plan, jax.value_and_grad(joint.value, 1)
     if joint.structure.quadratic:
-        factor = sparse.cholesky(plan, joint.precision(outer, start))
+        factor = joint.factor(joint.precision(outer, start))
         inner = start + _solve(joint, factor, slope(outer, start)[1])
         value = joint.value(outer, inner)
         status = _first_of(
@@ -201,7 +212,7 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
         def attempt(state: Any) -> Any:
             *_, damping = state
             damped = matrix.at[plan.diagonal].add(damping * jnp.abs(matrix[plan.diagonal]))
-            return sparse.cholesky(plan, damped), damping, jnp.maximum(10 * damping, 0.03)
+            return joint.factor(damped), damping, jnp.maximum(10 * damping, 0.03)
 
         lighter = jnp.where(last.damping > 2e-3, last.damping / 5, 0.0)
         factor, damping, _ = lax.while_loop(
@@ -219,7 +230,7 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
             search.spread, memory,
         )  # fmt: skip
 
-    first = ascent.unstarted(start, _Damped(sparse.blank(plan), np.float64(0), np.int32(-1)))
+    first = ascent.unstarted(start, _Damped(joint.blank, np.float64(0), np.int32(-1)))
     end = ascent.climb(
         lambda inner: joint.value(outer, inner), first._replace(length=np.float64(1)), propose,
         ascent.Limits(_STEPS, np.inf, _TOLERANCE), spares_trials=True,

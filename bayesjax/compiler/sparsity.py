@@ -19,12 +19,15 @@ from scipy import sparse
 
 from bayesjax.compiler.kernels import ByRow, Fused
 from bayesjax.compiler.passes import attempt
-from bayesjax.graph.algebra import is_linear
+from bayesjax.core.density import split
+from bayesjax.graph.algebra import degree, is_linear
 from bayesjax.graph.capture import apply
+from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.dependence import Dependence, Entangled
 from bayesjax.graph.lookups import numbered
 from bayesjax.graph.mapping import Static, cut, downstream
-from bayesjax.graph.nodes import Node, ancestors, call, substitute, variable
+from bayesjax.graph.nodes import Node, ancestors, call, substitute, variable, varying
+from bayesjax.runtime import execution
 
 _COLOURS = 12  # for one site, past which its rows of the Hessian are taken as full
 
@@ -96,6 +99,28 @@ def labels_of(nodes: Sequence[Node], site: Node) -> list[np.ndarray] | None:
     if (found := attempt("sparse Hessian", follow, [])) is None:
         return None
     return [labels.reshape(node.size, labels.shape[-1]) for node, labels in zip(nodes, found)]
+
+
+def _products(function: Closure, probes: Any, pieces: list[Any]) -> Any:
+    """Of the constant Hessian of a scalar function of these pieces, with each row."""
+    shapes = tuple(piece.shape for piece in pieces)
+    slope = jax.grad(lambda vector: function(*split(vector, shapes))[0].sum())
+    return jax.vmap(slope)(probes) - slope(0 * probes[0])
+
+
+def tie_of(atom: Node, variables: Sequence[Node]) -> np.ndarray | None:
+    """The `g` for which minus the atom's Hessian is always `g g'`, if that would fill the rows of
+    a site, as a soft constraint on its sum does."""
+    own = {node for node in varying([atom]) if node.op == "variable"}
+    if atom.size > 1 or not own <= set(variables) or degree([atom], own).power != 2:
+        return None
+    if all(site.size <= _COLOURS or labels_of([atom], site) for site in own):
+        return None
+    pieces = [np.zeros(site.shape) for site in variables]
+    probes = np.random.default_rng(0).normal(size=(2, sum(site.size for site in variables)))
+    products = -execution.call(_products, close([atom], variables), probes, pieces)
+    tie = products[0] / np.sqrt(np.abs(products[0] @ probes[0]))
+    return tie if np.allclose(products, np.outer(probes @ tie, tie), atol=0) else None
 
 
 class Colouring(NamedTuple):

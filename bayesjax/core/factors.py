@@ -6,6 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+_FUSED = 32  # rows, up to which XLA compiles and runs a product faster as a sum
+
+
+def _is_fused(vector: Any) -> bool:
+    return not isinstance(vector, np.ndarray) and vector.ndim == 1 and vector.size <= _FUSED
+
 
 class Dense(NamedTuple):
     """Any square matrix, or a stack of them."""
@@ -13,10 +19,10 @@ class Dense(NamedTuple):
     matrix: Any
 
     def apply(self, vector: Any) -> Any:
-        return vector @ self.matrix.mT
+        return (self.matrix * vector[None]).sum(1) if _is_fused(vector) else vector @ self.matrix.mT
 
     def apply_transposed(self, vector: Any) -> Any:
-        return vector @ self.matrix
+        return (self.matrix * vector[:, None]).sum(0) if _is_fused(vector) else vector @ self.matrix
 
     def log_det(self) -> Any:
         return np.linalg.slogdet(self.matrix)[1]
@@ -25,6 +31,10 @@ class Dense(NamedTuple):
         # Pivoting needs rows of like size.
         scale = np.linalg.norm(self.matrix, axis=-1, keepdims=True)
         return np.linalg.solve(self.matrix / scale, vectors.mT / scale).mT
+
+    def dual(self) -> Dense:
+        """A factor of the precision, whose `apply_transposed` is `solve`."""
+        return Dense(np.ascontiguousarray(self.solve(np.eye(len(self.matrix)))))
 
 
 class LowRank(NamedTuple):
@@ -48,7 +58,10 @@ class LowRank(NamedTuple):
         return float(np.log(self.scale).sum() + np.log(self.stretch).sum())
 
     def solve(self, vectors: np.ndarray) -> np.ndarray:
-        return self._stretched(vectors / self.scale, 1 / self.stretch)
+        return self.dual().apply_transposed(vectors)
+
+    def dual(self) -> LowRank:
+        return LowRank(1 / self.scale, self.directions, 1 / self.stretch)
 
 
 Factor = Dense | LowRank

@@ -12,6 +12,7 @@ import numpy as np
 from bayesjax.core.density import Density
 
 _CALL = 400  # what a gradient costs beyond its arrays
+_COMPILING = 4e9  # to compile, fit and try other coordinates: ten seconds of one core
 _HOST_STEP = 2e5  # a call of compiled code from NumPy, with a step of a search around it
 
 
@@ -29,9 +30,12 @@ def _affords_hessian(density: Density, gradients: float, spare: float) -> bool:
 def by_differences(density: Density) -> bool:
     """Whether NUTS should find its start with Hessians from differences of its kernel's gradient,
     and so compile no solver. Twenty of them cost a tenth of the sampling, or under 50 ms. Rounding
-    to float32 would swamp the differences, and a large density has faster ways."""
+    to float32 would swamp the differences. A large density has faster ways, if they repay their
+    compiling."""
     traits = density.traits
-    return not (traits.large or traits.single) and _affords_hessian(density, 160, 1e6)
+    if traits.large and (traits.accelerated or search_effort(density) > 1e9):
+        return False
+    return not traits.single and _affords_hessian(density, 64 if traits.large else 160, 1e6)
 
 
 def newton_throughout(density: Density) -> bool:
@@ -55,16 +59,58 @@ def marginal_start(density: Density) -> bool:
     return _affords_hessian(density, 100, 1e6)
 
 
+def transports_first(density: Density, has_field: bool, rescales: bool) -> bool:
+    """Whether to try a transport before the model's own coordinates. In those a small model needs
+    no more compiling, and a Hessian suits one that has no funnel. If it `rescales` the whole field,
+    that compiles sooner, and will do where sampling takes seconds."""
+    if by_differences(density) or (rescales and sampling_cost(density) < _COMPILING):
+        return False
+    return has_field or not dense_hessian(density)
+
+
+def affords_transport(marginal: Density, budget: float) -> bool:
+    """It is fitted from thirty or so values of the `marginal`. Nobody would notice a second."""
+    return 30 * gradient_cost(marginal) <= budget + 4e8
+
+
+def transport_rank(density: Density, entries: int) -> int:
+    """How many ways a factor of so many entries may vary, for a quarter of a gradient's cost."""
+    return int(np.clip((1.5 * gradient_cost(density) + 3e4) // max(entries, 1) - 1, 1, 8))
+
+
+def expected_cost(density: Density, gradients: float) -> float:
+    """Of a default NUTS fit, which takes so many `gradients` for each effective draw."""
+    return 2000 * gradients * _leapfrog_cost(density)
+
+
+def is_worth_trying(cost: float, density: Density, compiles: bool) -> bool:
+    """Whether other coordinates may save more of this expected cost than they take to try.
+    `density` is the model's own. Few coordinates are so good as to leave under forty gradients for
+    each effective draw."""
+    return cost > expected_cost(density, 40) + (_COMPILING if compiles else _COMPILING / 100)
+
+
+def newton_steps(density: Density) -> int:
+    """So that the search for a start costs a tenth of the sampling, or a quarter of a second. A
+    step takes a product with the Hessian for each coordinate, or a few hundred. A streamed density
+    forms its Hessian in one pass."""
+    step = 2 * min(1 if density.traits.thins else density.size, 500) * gradient_cost(density)
+    return int(np.clip((0.1 * sampling_cost(density) + 1e8) / step, 4, 50))
+
+
 def stacks(density: Density) -> bool:
     """Whether many data sets can be fitted together, each with Hessians and a dense metric."""
     return _affords_hessian(density, 100, 4e5)
 
 
-def dense_metric(density: Density) -> bool:
+def dense_metric(density: Density, whitened: bool = False) -> bool:
     """Whether its product costs little beside the data that a gradient reads, and its estimation
-    little beside the sampling."""
-    data, size = sum(leaf.size for leaf in jax.tree.leaves(density)), density.size
-    return size**2 <= 1e4 + 2 * data and size**3 <= 2000 * gradient_cost(density) + 1e6
+    little beside the sampling. For a density that is `whitened` already, it must cost nothing."""
+    data, size = sum(leaf.size for leaf in jax.tree.leaves(density.function)), density.size
+    return (
+        size**2 <= 1e4 + 2 * data * (not whitened)
+        and size**3 <= 2000 * gradient_cost(density) + 1e6
+    )
 
 
 def chains(density: Density) -> int:
@@ -94,9 +140,15 @@ def _leapfrog_cost(density: Density) -> float:
     return gradient_cost(density) + 20 * density.size
 
 
-def _sampling_cost(density: Density) -> float:
+def sampling_cost(density: Density) -> float:
     """Of a default NUTS fit, if the posterior is as easy as a Gaussian."""
     return 4200 * 3 * density.size**0.25 * _leapfrog_cost(density)
+
+
+def splits_at_once(density: Density) -> bool:
+    """Whether NUTS should be able to split its steps from the start. That adds a third of a second
+    to compiling, so where sampling takes under one it waits until smaller steps have failed."""
+    return sampling_cost(density) > 4e8
 
 
 def trial_lengths(density: Density, searches: int) -> int:
@@ -118,19 +170,24 @@ def pairs_before_chains(density: Density) -> int:
     leapfrog = _leapfrog_cost(density)
     if (8 + density.size**3 * newton_from_all_starts(density)) * leapfrog < _HOST_STEP / 10:
         return 8
-    return int(np.clip(_sampling_cost(density) / (50 * 200 * leapfrog), 4, 8))
+    return int(np.clip(sampling_cost(density) / (50 * 200 * leapfrog), 4, 8))
+
+
+def marginal_pairs(marginal: Density) -> int:
+    """The same for a marginal density: more than four dispersed chains if they take a second."""
+    return 4 if 100 * gradient_cost(marginal) < 4e8 else 2
 
 
 def steps_of_starts(density: Density) -> int:
     """So that eight which never converge cost a twentieth of the sampling."""
     step = _HOST_STEP + 16 * _leapfrog_cost(density)
-    return int(np.clip(0.05 * _sampling_cost(density) / step, 50, 100))
+    return int(np.clip(0.05 * sampling_cost(density) / step, 50, 100))
 
 
 def most_starts(density: Density) -> int:
     """Where they keep finding new modes, they may cost as much as the sampling, or 0.25 s."""
     start = 60 * (_leapfrog_cost(density) + 100 * density.size)
-    return int(min((_sampling_cost(density) + 1e8) / start, 600))
+    return int(min((sampling_cost(density) + 1e8) / start, 600))
 
 
 def starts_for_all_modes(density: Density) -> float:

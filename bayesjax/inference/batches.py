@@ -25,7 +25,7 @@ from bayesjax.inference.laplace import USE_NUTS, check_weights, laplace
 from bayesjax.inference.nuts import nuts
 from bayesjax.inference.optimisation import Options, find_map
 from bayesjax.mcmc import batched
-from bayesjax.mcmc.kernel import Point
+from bayesjax.mcmc.integrator import Point
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.batched import Found, Solve

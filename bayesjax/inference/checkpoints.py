@@ -13,7 +13,7 @@ import json
 import math
 import os
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,11 @@ from bayesjax.core.findings import decision
 from bayesjax.frontend.layout import nudged
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.nodes import ancestors, compact, is_key
-from bayesjax.inference.initialisation import Setup, initialise, make_chains
+from bayesjax.inference.initialisation import Setup, in_own_coordinates, make_chains
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.chains import Chains, Chunk, Tuning, Window
+from bayesjax.mcmc.chains import Chains, Chunk, Window
 from bayesjax.mcmc.sampler import Sampler
+from bayesjax.mcmc.tuning import Tuning
 from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.runtime.compat import releases
@@ -76,7 +77,9 @@ class Run:
             "Choose another path, or delete it to start again."
         )
 
-    def resume(self, target: SiteTarget, init: Init) -> tuple[Setup, Sampler]:
+    def resume(
+        self, target: SiteTarget, init: Init, begin: Callable[[], tuple[Setup, Sampler]]
+    ) -> tuple[Setup, Sampler]:
         """The run as it was left, or else a new one. From here on it is written to the file."""
         file = self._file
         if self._version == 1:
@@ -84,7 +87,7 @@ class Run:
         if stored := next(file.read("setup"), None):
             setup, sampler = self._restored(target, stored)
         else:
-            setup, sampler = initialise(target, self.seed, self.settings, init)
+            setup, sampler = begin()
             self._write(setup, sampler.state)
         if file.damaged:
             text = (
@@ -106,8 +109,8 @@ class Run:
     def _restored(self, target: SiteTarget, stored: dict[str, Any]) -> tuple[Setup, Sampler]:
         state = next(self._file.read("state", last=True), stored["sampler"])
         if setup := Setup.restored(target, stored):
-            metric = Tuning.restored(state["warmup"]["tuning"]).metric
-            chains = make_chains(setup.target, self.settings, metric=metric)
+            dense = Tuning.restored(state["warmup"]["tuning"]).is_dense
+            chains = make_chains(setup.target, self.settings, dense=dense)
             chunks = map(Chunk.restored, self._file.read("chunk"))
             sampler = Sampler.restored(chains, self.settings, state, chunks)
             if chains.gives(chains.points.position, chains.points.log_density):
@@ -138,7 +141,7 @@ class Run:
         """Format 1 holds only chunks. They give the draws and the states exactly. The metric is
         estimated from them again, and the search for other modes is repeated."""
         settings = self.settings
-        setup, sampler = initialise(target, self.seed, settings, init, reparameterise=False)
+        setup, sampler = in_own_coordinates(target, self.seed, settings, init, rescales=False)
         chains = make_chains(target, settings, stream(self.seed, Stream.RESAMPLE))
         if not (stored := list(self._format_1(chains))):
             return self._write(setup, sampler.state)

@@ -7,8 +7,9 @@ import numpy as np
 from bayesjax.core.findings import Finding
 from bayesjax.graph.program import operations
 from bayesjax.inference.undefined import Origin, check_origin, first_origin
-from bayesjax.mcmc.chains import Chains, Tuning, Window
+from bayesjax.mcmc.chains import Chains, Window
 from bayesjax.mcmc.sampler import Samples
+from bayesjax.mcmc.tuning import Tuning
 from bayesjax.posterior.target import Target
 from bayesjax.runtime.errors import ModelError
 

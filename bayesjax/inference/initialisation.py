@@ -9,27 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.core import policy
-from bayesjax.core.density import nearest_turn
-from bayesjax.core.factors import Dense, Factor
+from bayesjax.core.density import Density, nearest_turn
 from bayesjax.core.findings import Finding, decision
+from bayesjax.core.hints import Hints
 from bayesjax.frontend.sites import Role
 from bayesjax.inference.failures import failure, names_of
 from bayesjax.inference.multimodality import Searched, further_starts, look_further
-from bayesjax.inference.reparameterisation import by_marginal_mode, by_search, unconfined
+from bayesjax.inference.reparameterisation import (
+    MarginalMode,
+    by_marginal_mode,
+    by_search,
+    unconfined,
+)
+from bayesjax.inference.transport import transporting
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose_start, shared_out
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.warmup import Settings, Warmup
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.quick import QuickSolver
+from bayesjax.optimize.quick import QuickSolver, Unsearched
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
-from bayesjax.posterior.reparameterised import (
-    ReparameterisedTarget,
-    coordinates_state,
-    reparameterised,
-    with_coordinates,
-)
+from bayesjax.posterior.coordinates import with_coordinates
+from bayesjax.posterior.reparameterised import ReparameterisedTarget, reparameterised
 from bayesjax.posterior.target import Init, Target
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.options import Stream, stream
@@ -52,7 +54,7 @@ class Setup(NamedTuple):
     def state(self) -> dict[str, Any]:
         """As plain values."""
         return {
-            "coordinates": coordinates_state(self.target),
+            "coordinates": self.target.coordinates,
             "ends": [end.state for end in (self.found.best, *self.found.others)],
             "starts": self.found.starts,
             "start": self.start,
@@ -74,20 +76,22 @@ class Setup(NamedTuple):
         )
 
 
-def _at_marginal_mode(target: ReparameterisedTarget) -> Searched | None:
-    found = by_marginal_mode(target)
+def _at_marginal_mode(found: MarginalMode | None) -> Searched | None:
     return found and Searched(
-        found.target, Survey(found.mode, [], 1), None, target.sites, (), cache(found.is_apart)
+        found.target, Survey(found.mode, [], 1), None, found.target.sites, (), cache(found.is_apart)
     )
+
+
+def _flat_sites(target: Target) -> list[str]:
+    return [term.name for term in target.model.trace.terms if term.role is Role.IMPROPER]
 
 
 def _is_improper(target: Target, chains: Chains, outcome: Outcome) -> bool:
     """Whether the density stays level far along the direction that the search found open."""
     if outcome.verdict not in (Verdict.RUNAWAY, Verdict.SINGULAR, Verdict.BOUNDARY):
         return False
-    flat = [term.name for term in target.model.trace.terms if term.role is Role.IMPROPER]
     moving = outcome.direction != 0
-    if not (moving & target.layout.coordinates_of(flat)).any():
+    if not (moving & target.layout.coordinates_of(_flat_sites(target))).any():
         return False
     sizes = np.abs(outcome.position) + outcome.spread / outcome.inflation()
     reach = np.min(sizes[moving] / np.abs(outcome.direction[moving]))
@@ -103,6 +107,12 @@ def _why_dispersed(target: Target, outcome: Outcome) -> str:
     return f"dispersed starts, since {reason}" + (f" ({names})" if names else "")
 
 
+def _solver(density: Density, hints: Hints) -> Solver:
+    solver = make_solver(density, hints, "auto", _SEARCH_STEPS)
+    solver.newton_steps = policy.newton_steps(density)
+    return solver
+
+
 def _search(
     target: Target,
     rescaled: ReparameterisedTarget | None,
@@ -111,18 +121,25 @@ def _search(
     rng: np.random.Generator,
 ) -> Searched:
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
-    a small model, and for a large hierarchical one only its marginal, which needs no solver."""
+    a small model, and for a large hierarchical one only its marginal, which needs no solver.
+    Without that, such a model has no mode that is worth a search."""
     target, sites = rescaled or target, list[str]()
     small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
-    if rescaled and not small and (marginal := _at_marginal_mode(rescaled)):
+    if rescaled and not small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
     solver: Solver | QuickSolver = QuickSolver(chains.slopes, target.hints.kinds)
+    if rescaled and not small and not chains.density.traits.single:
+        plain, solver = rescaled.switched_off(), Unsearched(chains.slopes, target.hints.kinds)
+        chains.density = unconfined(plain)
+        end = solver.inspect(plain.placed(init, plain.hints.centre)[0], 0, chains.density)
+        if end.verdict is Verdict.UNFINISHED:
+            return Searched(plain, Survey(end, [], 1), solver)
     if not small or target.hints.nested:
-        solver = make_solver(unconfined(target), target.hints, "auto", _SEARCH_STEPS)
+        solver = _solver(unconfined(target), target.hints)
     position = target.hints.centre
     if rescaled and (fitted := by_search(rescaled, solver.inspect)):
-        (target, position), sites = fitted, rescaled.sites
-    elif rescaled and small and (marginal := _at_marginal_mode(rescaled)):
+        (target, position), sites = fitted, list(rescaled.sites)
+    elif rescaled and small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
     elif rescaled:
         target = rescaled.switched_off()
@@ -138,17 +155,20 @@ def _search(
         if not hints.concave and policy.newton_from_all_starts(chains.density):
             pairs = policy.pairs_before_chains(chains.density)
             starts = np.vstack([starts, further_starts(rng, target, None, pairs)])
-        if ends := solver.survey(chains.density, starts):
-            return Searched(target, Survey(ends[0], [], 1), solver, sites, ends[1:])
+        first, *ends = solver.survey(chains.density, starts)
+        # The compiled solver would stall on a kink too, but only it can see an improper posterior.
+        stalled = first.verdict is Verdict.UNFINISHED and not _flat_sites(target)
+        if solver.vouches(first) or (stalled and hints.smoothed([first.position])):
+            return Searched(target, Survey(first, [], 1), solver, sites, ends)
     # The chains need no exact mode, so a kink is not worth a second solver.
-    solver = make_solver(chains.density, hints, "auto", _SEARCH_STEPS)
+    solver = _solver(chains.density, hints)
     return Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
 
 
 def make_chains(
-    target: Target, settings: Settings, seed: Any = None, metric: Factor | None = None
+    target: Target, settings: Settings, seed: Any = None, dense: bool | None = None
 ) -> Chains:
-    """Chains that will be given a stored state need no `seed`, but must suit its `metric`."""
+    """Chains that will be given a stored state need no `seed`, but must be as `dense` as it is."""
     placement, density = target.placement, unconfined(target)
     count, layout = settings.chains, settings.layout
     if layout == "auto":
@@ -157,7 +177,7 @@ def make_chains(
         layout = "vectorized" if together else "threads"
     if layout == "threads" and placement.spans_hosts:
         raise Error("Chains that span processes cannot run on threads. Leave out `layout`.")
-    seed, dense = seed or np.random.SeedSequence(0), metric and isinstance(metric, Dense)
+    seed = seed or np.random.SeedSequence(0)
     return Chains(density, count, seed, None if layout == "threads" else placement, dense)
 
 
@@ -177,34 +197,31 @@ def _start(
     return start
 
 
-def _described(searched: Searched, start: Start, init: Init) -> tuple[str, list[Finding]]:
-    target, found, solver, sites, *_ = searched
+def _described(searched: Searched, start: Start, init: Init) -> tuple[str, Finding]:
+    target, found, solver, *_ = searched
     where = "the mode" if solver else "the marginal mode"
     where = where if start.at_mode else _why_dispersed(target, found.best)
-    where, findings = f"init, with other sites from {where}" if init else where, []
-    if sites:
-        how = f"in coordinates that rescale {', '.join(sites)} with their priors"
-        findings.append(decision("reparameterised", f"NUTS ran {how}.", sites))
-        where = f"{where}, {how}"
-    text, starts = f"The chains started from {where}.", found.starts
-    first = decision(
-        "started_at_mode" if start.at_mode else "started_dispersed", text, starts=starts
+    where = f"init, with other sites from {where}" if init else where
+    text = f"The chains started from {where}."
+    return where, decision(
+        "started_at_mode" if start.at_mode else "started_dispersed", text, starts=found.starts
     )
-    return where, [first, *findings]
 
 
-def initialise(
-    own: Target, seed: int, settings: Settings, init: Init, reparameterise: bool = True
+def _begun(
+    rng: np.random.Generator,
+    own: Target,
+    searched: Searched,
+    chains: Chains,
+    settings: Settings,
+    init: Init,
 ) -> tuple[Setup, Sampler]:
-    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
-    rng, coupled = np.random.default_rng(start_seed), policy.by_differences(own.density)
-    rescaled = reparameterised(own, coupled) if reparameterise else None
-    chains = make_chains(rescaled or own, settings, chain_seed)
-    target, found, _, sites, *_ = searched = _search(own, rescaled, chains, init, rng)
+    """Look for other modes than that of the search, and place the chains."""
+    target, found, _, sites, *_ = searched
     chains.density = unconfined(target)
     start, apart, findings = _start(rng, own, searched, chains, init), False, list[Finding]()
     chains.points = start.points
-    if not target.hints.concave:
+    if not (target.hints.concave or searched.is_whitened):
         others = look_further(rng, searched, chains, start, init)
         searched, apart, findings = searched._replace(found=others.found), *others[2:]
         if others.found.best is not found.best:
@@ -216,10 +233,46 @@ def initialise(
         centres = target.layout.centres(start.points.position.mean(axis=0))
         chains.density = chains.density.around(centres)
         chains.points = chains.evaluate(nearest_turn(chains.points.position, centres))
-    where, decisions = _described(searched, start, init)
+    where, started = _described(searched, start, init)
     # With `init`, every group starts from the same values.
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
     has_mode = start.at_mode and not sites
-    setup = Setup(target, searched.found, where, has_mode, decisions + findings, groups)
-    warmup = replace(Warmup.begin(settings, start.metric, target.size), apart=apart)
+    setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
+    warmup = Warmup.begin(settings, start.metric, target.size, chains.splits)
+    # An angle may be moved by a whole turn after any window, away from the Gaussian's centre.
+    rotates = warmup.rotates and not target.layout.circular.any()
+    warmup, best = replace(warmup, apart=apart, rotates=rotates), searched.found.best
+    is_whitened = searched.is_whitened or (chains.dense and best.factor is not None)
+    if start.at_mode and is_whitened and not init:
+        warmup = warmup.around(start.centre)
     return setup, Sampler(chains, warmup)
+
+
+def in_own_coordinates(
+    own: Target, seed: int, settings: Settings, init: Init, rescales: bool = True
+) -> tuple[Setup, Sampler]:
+    """But for random effects, which are rescaled if that can be fitted."""
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(2)
+    rng, coupled = np.random.default_rng(start_seed), policy.by_differences(own.density)
+    rescaled = reparameterised(own, coupled) if rescales else None
+    chains = make_chains(rescaled or own, settings, chain_seed)
+    return _begun(rng, own, _search(own, rescaled, chains, init, rng), chains, settings, init)
+
+
+def by_transport(
+    own: Target, seed: int, settings: Settings, init: Init, budget: float
+) -> tuple[Setup, Sampler] | None:
+    """None if no transport can be fitted, or if there is another mode, which it would not suit."""
+    if (transport := transporting(own, budget)) is None:
+        return None
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(4)[2:]
+    dense = policy.dense_metric(transport.target.density, whitened=True)
+    chains = make_chains(transport.target, settings, chain_seed, dense)
+    rng = np.random.default_rng(start_seed)
+    if (found := transport.fit()) is None or (starts := transport.starts_if_alone(rng, found)) == 0:
+        return None
+    searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)
+    try:
+        return _begun(rng, own, searched, chains, settings, init)
+    except Error:  # It is for the model's own coordinates to say what is wrong.
+        return None

@@ -43,6 +43,7 @@ class Searched(NamedTuple):
     rescaled: Sequence[str] = ()
     ends: Sequence[Outcome] = ()  # of further starts that ran along with the first
     is_apart: Callable[[Outcome], bool] = lambda end: True
+    is_whitened: bool = False  # whether the target is a transport, whose mode has no rival
 
 
 class Others(NamedTuple):
@@ -72,7 +73,7 @@ def _log_mass(mode: Outcome) -> float:
     return mode.log_density + Dense(mode.factor).log_det()
 
 
-def _could_matter(hints: Hints, best: Outcome, end: Outcome) -> bool:
+def could_matter(hints: Hints, best: Outcome, end: Outcome) -> bool:
     """Whether a mode would hold real mass if it were as wide as the prior, or as its distance. The
     volume from a Hessian that does not fit its mode may still be out by e in each coordinate."""
     if best.factor is not None and end.factor is not None:
@@ -131,7 +132,7 @@ def _confirmed(searched: Searched, chains: Chains, search: Multistart) -> list[O
     home, solver, ends = search.home, searched.solver, list[Outcome]()
     for end in filter(searched.is_apart, search.places):
         if solver and not (end.found and end.factor is not None):
-            if end.found and not _could_matter(searched.target.hints, home, end):
+            if end.found and not could_matter(searched.target.hints, home, end):
                 continue
             exact = solver.run(end.position, chains.density)
             end = exact if exact.found else replace(end, verdict=Verdict.UNFINISHED, factor=None)
@@ -194,7 +195,7 @@ def look_further(
     elif not (init or searched.solver):
         top = max(ends, key=lambda end: end.log_density)
     others = [end if end in weighed else replace(end, factor=None) for end in found.others]
-    ends = [e for e in ends if e not in [top, *weighed] and _could_matter(target.hints, top, e)]
+    ends = [e for e in ends if e not in [top, *weighed] and could_matter(target.hints, top, e)]
     # Half of the chains stay at the top, since no more than half may be restarted.
     places = [place for end in ends[:2] or [top] for place in (top, end)]
     centres = [None if place is usual else place.position for place in places]

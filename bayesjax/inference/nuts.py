@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesjax.core.findings import Finding, decision, warning
 from bayesjax.inference.checkpoints import Run
+from bayesjax.inference.coordinates import initialise
 from bayesjax.inference.divergences import CholeskyWatch, undefined_nearby
-from bayesjax.inference.initialisation import initialise, make_chains
+from bayesjax.inference.initialisation import Setup, make_chains
 from bayesjax.inference.multimodality import missed_modes
 from bayesjax.inference.optimisation import make_mode
 from bayesjax.inference.progress import progress_bar
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.sampler import Sampler, Samples
-from bayesjax.mcmc.warmup import USUAL_ACCEPTANCE, Settings
-from bayesjax.posterior.reparameterised import coordinates_state, with_coordinates
+from bayesjax.mcmc.tuning import USUAL_ACCEPTANCE
+from bayesjax.mcmc.warmup import Settings
+from bayesjax.posterior.coordinates import with_coordinates
 from bayesjax.posterior.target import Init, SiteTarget, Target
 from bayesjax.prediction.drawing import Draws
 from bayesjax.results.convergence import ebfmi
@@ -26,10 +29,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.storage import Source
 from bayesjax.runtime.errors import Error
-from bayesjax.runtime.options import (
-    Stream,
-    stream,
-)
+from bayesjax.runtime.options import Stream, stream
 
 
 def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
@@ -43,9 +43,10 @@ def _sample_stats(samples: Samples) -> dict[str, np.ndarray]:
 
 def _diagnose(run: _Run, samples: Samples, draws: Draws) -> Diagnostics:
     stats, tuning, chains = samples.stats, samples.tuning, run.sampler.chains
+    full = (stats.tree_depth == tuning.max_depth) & (stats.n_steps >= 2**tuning.max_depth - 1)
     return diagnose(
         run.target.model, draws, divergences=int(stats.diverging.sum()), start=run.start,
-        max_depth_hits=int(np.sum(stats.n_steps == 2**tuning.max_depth - 1)),
+        max_depth_hits=int(full.sum()), quarter_turns=tuning.turns,
         ebfmi=ebfmi(stats.energy), warmup=samples.warmup, thinning=samples.thinning,
         step_size=tuning.step_size, target_accept=tuning.target_accept, superchains=run.superchains,
         gradient_evaluations=chains.gradient_evaluations, interrupted=samples.interrupted,
@@ -76,6 +77,9 @@ def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
     if settings.target_accept is None and accept > USUAL_ACCEPTANCE:
         text = f"The target acceptance rate was raised to {accept}, to avoid divergences."
         findings.append(decision("smaller_steps", text, target_accept=accept))
+    if share := samples.tuning.turns:
+        text = f"The posterior is near enough to Gaussian for quarter turns: {share:.0%} were."
+        findings.append(decision("quarter_turns", text, share=share))
     if thinning > 1:
         text = f"The chains mixed slowly, so they ran {thinning} transitions for each draw."
         findings.append(decision("thinned", text, thinning=thinning))
@@ -116,7 +120,7 @@ def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
         findings.append(warning("inner_search_failed", text, target.integrated))
     findings += _adaptations(samples, settings)
     state = {
-        "coordinates": coordinates_state(sampled),
+        "coordinates": sampled.coordinates,
         "chains": chains.state,
         "samples": samples.state,
         "layout": settings.layout,
@@ -144,12 +148,19 @@ def nuts(
     target.model.require_priors()
     target.model.require_room(settings.chains * settings.draws)
     target, init = target.started(init)
-    setup, sampler = (
-        checkpoint.resume(target, init) if checkpoint else initialise(target, seed, settings, init)
-    )
-    (sampled, found, start, has_mode, findings, superchains), chains = setup, sampler.chains
-    chains.watch = CholeskyWatch(sampled, chains)
-    with progress_bar(progress) as chains.report:
+    with progress_bar(progress) as report:
+
+        def watch(setup: Setup, chains: Chains) -> None:
+            chains.watch, chains.report = CholeskyWatch(setup.target, chains), report
+
+        begin = partial(initialise, target, seed, settings, init, watch)
+        setup, sampler = checkpoint.resume(target, init, begin) if checkpoint else begin()
+        (sampled, found, start, has_mode, findings, superchains), chains = setup, sampler.chains
+        watch(setup, chains)
+        if sampled.sites:
+            start = f"{start}, {sampled.description}"
+            text = f"NUTS ran {sampled.description}."
+            findings = [*findings, decision("reparameterised", text, sampled.sites)]
         run = _Run(target, sampled, sampler, seed, start, superchains)
         fit = _finish(run, sampler.run(), settings)
     assert fit.sampler is not None
@@ -177,7 +188,7 @@ def resumed(fit: Fit) -> tuple[Target, Chains, Samples]:
     samples = Samples.restored(state["samples"])
     if sampled := with_coordinates(fit.source.get(), state["coordinates"]):
         settings = Settings(chains=len(samples.positions), layout=state["layout"])
-        chains = make_chains(sampled, settings, metric=samples.tuning.metric)
+        chains = make_chains(sampled, settings, dense=samples.tuning.is_dense)
         chains.state = state["chains"]
         if chains.gives(chains.points.position, chains.points.log_density):
             return sampled, chains, samples

@@ -12,11 +12,12 @@ from bayesjax.approximate.integration import Conditional, Status
 from bayesjax.compiler.passes import attempt
 from bayesjax.core import policy
 from bayesjax.core.density import Density
+from bayesjax.optimize.multistart import stratified
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
 from bayesjax.optimize.search import make_solver, scattered
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.reparameterised import ReparameterisedTarget
-from bayesjax.posterior.target import Target
+from bayesjax.posterior.target import MappedTarget, Target
 from bayesjax.runtime.errors import Error
 
 type Inspect = Callable[[np.ndarray, int, Density], Outcome]
@@ -25,7 +26,7 @@ type Inspect = Callable[[np.ndarray, int, Density], Outcome]
 _ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
 _AGREED = 0.2  # the change in the log of any spread below which the pseudo-data have settled
 _SETTLING = 1.0  # and below which a long round earns another
-_MARGINAL_STEPS = 60
+_STEPS = 60  # of the search for a marginal mode
 _WAY = np.array([0.25, 0.5, 0.75, 1.0])  # where a valley in the marginal density is looked for
 
 
@@ -90,13 +91,32 @@ def _marginal(target: ReparameterisedTarget) -> MarginalTarget | None:
 
 class MarginalMode(NamedTuple):
     """The `target` that is fitted to the mode of the `marginal`, and that `mode` in its
-    coordinates. Those of the `unfitted` target are the marginal's own."""
+    coordinates, and as the `end` of the marginal's search."""
 
-    target: ReparameterisedTarget
+    target: MappedTarget
     mode: Outcome
     effects: Conditional  # there
     marginal: MarginalTarget
-    unfitted: ReparameterisedTarget
+    end: Outcome
+
+    @classmethod
+    def of(
+        cls,
+        target: MappedTarget,
+        marginal: MarginalTarget,
+        end: Outcome,
+        effects: Conditional,
+        scores: np.ndarray,
+    ) -> MarginalMode:
+        """`scores` are the effects, in the target."""
+        inner, (position, spread, zeros) = target.rescaled, np.zeros((3, target.size))
+        position[~inner], spread[~inner] = end.position, end.spread
+        position[inner], spread[inner] = scores, 1.0
+        mode = replace(
+            end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None,
+            circular=target.layout.circular,
+        )  # fmt: skip
+        return cls(target, mode, effects, marginal, end)
 
     @np.errstate(all="ignore")
     def is_apart(self, end: Outcome) -> bool:
@@ -108,32 +128,46 @@ class MarginalMode(NamedTuple):
         rises = np.diff(values, prepend=self.mode.log_density + 0.1) > 0
         if np.any(rises | (gradients @ (there - home) > 0.1)):
             return True
+        return self.stays_apart(self.target.declared(end.position))
+
+    @np.errstate(all="ignore")
+    def stays_apart(self, position: np.ndarray) -> bool:
+        """Whether the effects of a declared position climb to a mode of their own, given the other
+        sites at their mode."""
         if self.marginal.joint.structure.quadratic:
             return False
-        # Given the other sites at their mode, do the effects stay in a mode of their own?
-        moved = np.where(effects, self.target.declared(end.position), self.mode.position)
-        other = evaluator.search(home, self.unfitted.undeclared(moved)[effects])
+        effects, evaluator = self.target.rescaled, self.marginal.evaluator
+        moved, home = np.where(effects, position, self.mode.position), self.mode.position[~effects]
+        try:
+            start = self.marginal.integrand.standardised(self.target.layout.point(moved))
+        except np.linalg.LinAlgError:  # A scale has broken down there.
+            return False
+        other = evaluator.search(home, start)
         gaps = (other.inner - self.effects.inner) ** 2 * self.effects.factor.diagonal
         return bool(other.status == Status.CONVERGED and gaps.max() > 1)
+
+
+def marginal_mode(marginal: MarginalTarget) -> tuple[Outcome, Conditional] | None:
+    """The mode, if it has a plain one, and the effects there. The centre of the prior may lie
+    between the modes that matter, so a few other points are looked at, and a higher one climbed."""
+    hints, solver = marginal.hints, make_solver(marginal.density, marginal.hints, "auto", _STEPS)
+    end, others = (
+        solver.run(hints.centre),
+        2 * stratified(np.random.default_rng(0), 2, marginal.size),
+    )
+    values = np.nan_to_num(marginal.evaluator.slopes(True)(others)[0], nan=-np.inf)
+    if end.verdict is Verdict.MODE and values.max() > end.log_density:
+        end = solver.run(others[values.argmax()])
+    return (end, marginal.evaluator.search(end.position)) if end.verdict is Verdict.MODE else None
 
 
 @np.errstate(all="ignore")
 def by_marginal_mode(target: ReparameterisedTarget) -> MarginalMode | None:
     marginal = attempt("marginal start", lambda: _marginal(target), target.model.compilation.notes)
-    if marginal is None:
+    if marginal is None or (found := marginal_mode(marginal)) is None:
         return None
-    hints, effects = marginal.hints, target.rescaled
-    end = make_solver(marginal.density, hints, "auto", _MARGINAL_STEPS).run(hints.centre)
-    if end.verdict is not Verdict.MODE:
-        return None
-    found = marginal.evaluator.search(end.position)
-    position, curvature, spread = np.ones((3, effects.size))
-    position[~effects], spread[~effects] = end.position, end.spread
-    position[effects], curvature[effects] = found.inner, found.factor.diagonal
+    (end, effects), inner, (position, curvature) = found, target.rescaled, np.ones((2, target.size))
+    position[~inner], position[inner] = end.position, effects.inner
+    curvature[inner] = effects.factor.diagonal
     better, position, _ = target.standardisation.refined(position, 0 * position, curvature)
-    zeros = np.zeros_like(position)
-    mode = replace(
-        end, position=position, spread=spread, direction=zeros, gradient=zeros, factor=None,
-        circular=target.layout.circular,
-    )  # fmt: skip
-    return MarginalMode(target.with_data(better.data), mode, found, marginal, target)
+    return MarginalMode.of(target.with_data(better.data), marginal, end, effects, position[inner])

@@ -4,6 +4,9 @@ Without its border the matrix is `A = L D L'`. With the border's rows `[B C]` an
 factor `R` of `C - B A^-1 B'`, the inverse is `A^-1 + W'W`, where `W = R^-1 [-B A^-1, I]`. Each
 routine is one loop over the plan's steps, so the code is as small for any pattern. Vectors are the
 columns of a matrix.
+
+A few *ties* `g` may each add `g g'`, which would fill the matrix. They take `V'V` off its inverse
+(Woodbury's identity).
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ class Cholesky(NamedTuple):
     diagonal: Array  # of the matrix itself
     log_det: Array
     definite: Array
+    downdates: Any = None  # V
 
 
 def blank(plan: Plan) -> Cholesky:
@@ -63,15 +67,31 @@ def _sweep(step: Callable[..., Array], array: Array, tables: Any, reverse: bool 
     return array
 
 
+def _along(edges: Array, multipliers: Array, vectors: Array, transposed: bool) -> Array:
+    def step(vectors: Array, ends: Array, multipliers: Array) -> Array:
+        source, target = ends[::-1] if transposed else ends
+        return _add(vectors, target, -(multipliers * _take(vectors, source).T).T)
+
+    return _sweep(step, vectors, (edges, multipliers), transposed)
+
+
 def _substitute(plan: Plan, factor: Cholesky, vectors: Array, transposed: bool) -> Array:
     """Solve with `L`, or with `L'`."""
     entries = factor.multipliers[:-1].reshape(plan.edges[:, 0].shape)
+    return _along(plan.edges, entries, vectors, transposed)
 
-    def step(vectors: Array, ends: Array, multipliers: Array) -> Array:
-        source, target = ends[::-1] if transposed else ends
-        return _add(vectors, target, -multipliers[:, None] * _take(vectors, source))
 
-    return _sweep(step, vectors, (plan.edges, entries), transposed)
+def back_substitute(edges: Array, multipliers: Array, vector: Array) -> Array:
+    """Solve with `L'` for one vector. Its derivative is another sweep, where that of the loop
+    itself would copy the vector at every step."""
+
+    def product(x: Array) -> Array:
+        return x.at[edges[:, 0]].add(multipliers * _take(x, edges[:, 1]), mode="promise_in_bounds")
+
+    forward, backward = (
+        lambda _, right, way=way: _along(edges, multipliers, right, way) for way in (False, True)
+    )
+    return lax.custom_linear_solve(product, vector, backward, forward)
 
 
 def _off_border(plan: Plan, vectors: Array) -> Array:
@@ -118,7 +138,17 @@ def cholesky(plan: Plan, matrix: Array) -> Cholesky:
 
 
 def solve(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
-    return _solve_inside(plan, factor, vectors) + factor.loadings.T @ (factor.loadings @ vectors)
+    found = _solve_inside(plan, factor, vectors) + factor.loadings.T @ (factor.loadings @ vectors)
+    downdates = factor.downdates
+    return found if downdates is None else found - downdates.T @ (downdates @ vectors)
+
+
+def tied(plan: Plan, factor: Cholesky, ties: Array) -> Cholesky:
+    """With a tie added for each row. Only `solve` and `inverse` heed them."""
+    solved = solve(plan, factor, ties.T)
+    root = lax.linalg.cholesky(jnp.eye(len(ties)) + ties @ solved)
+    log_det = factor.log_det + 2 * jnp.sum(jnp.log(jnp.diag(root)))
+    return factor._replace(downdates=solve_triangular(root, solved.T, lower=True), log_det=log_det)
 
 
 def correlate(plan: Plan, factor: Cholesky, noise: Array) -> Array:
@@ -159,15 +189,19 @@ def inverse_inside(plan: Plan, factor: Cholesky) -> Array:
     return _sweep(update, found, (plan.updates,), reverse=True)
 
 
+def _gram(plan: Plan, rows: Array) -> Array:
+    """The entries of `rows.T @ rows` that have slots."""
+    ends, on_tail = rows.T[plan.edges], rows[:, plan.tail]
+    parts = [
+        jnp.sum(rows**2, axis=0), jnp.sum(ends[:, 0] * ends[:, 1], axis=-1), jnp.zeros(1),
+        on_tail.T @ on_tail, rows[:, plan.border].T @ rows,
+    ]  # fmt: skip
+    return jnp.concatenate([part.ravel() for part in parts])
+
+
 def inverse(plan: Plan, factor: Cholesky) -> Array:
     """The entries of the whole inverse that have slots."""
-    found, loadings = inverse_inside(plan, factor), factor.loadings
-    if not plan.border.size:
-        return found
-    ends, on_tail = loadings.T[plan.edges], loadings[:, plan.tail]
-    shared = [
-        jnp.sum(loadings**2, axis=0), jnp.sum(ends[:, 0] * ends[:, 1], axis=-1), jnp.zeros(1),
-        on_tail.T @ on_tail,
-    ]  # fmt: skip
-    rows = solve_triangular(factor.border, loadings, lower=True, trans="T")
-    return jnp.concatenate([found + jnp.concatenate([a.ravel() for a in shared]), rows.ravel()])
+    found = inverse_inside(plan, factor)
+    if plan.border.size:
+        found = jnp.pad(found, (0, factor.loadings.size)) + _gram(plan, factor.loadings)
+    return found if factor.downdates is None else found - _gram(plan, factor.downdates)

@@ -18,9 +18,10 @@ from jax import Array, lax
 from bayesjax.core.density import Density, log_window, nearest_turn
 from bayesjax.core.factors import Dense
 from bayesjax.mcmc.chains import Window
-from bayesjax.mcmc.kernel import Control, Point, pack, run_chunk, unpack
+from bayesjax.mcmc.integrator import Geometry, Point
+from bayesjax.mcmc.kernel import Control, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
-from bayesjax.mcmc.warmup import Settings, Stage, Warmup
+from bayesjax.mcmc.warmup import Settings, Splits, Stage, Warmup
 
 CAPACITY = 50  # transitions in one call
 _TARGET = 0.85  # a little cautious, since a divergence means fitting again
@@ -50,12 +51,12 @@ class Advance:
                 lambda a: jnp.repeat(a, packed.shape[1], 0), (own, matrices)
             )
             flat = packed.reshape(-1, packed.shape[2])
-            found = run_chains(flat, own, Dense(matrices), density_of)
+            found = run_chains(flat, own, Geometry.plain(Dense(matrices)), density_of)
             return found.reshape(*packed.shape[:2], *found.shape[1:])
 
         def one(row: tuple[Array, Any, Array]) -> Array:
-            density = density_of(row[1])
-            return lax.map(lambda chain: run_chunk(chain, density, Dense(row[2])), row[0])
+            density, geometry = density_of(row[1]), Geometry.plain(Dense(row[2]))
+            return lax.map(lambda chain: run_chunk(chain, density, geometry), row[0])
 
         return lax.map(one, rows)
 
@@ -79,11 +80,12 @@ def sample_batch(
     count, chains, size = points.position.shape
     seeds, done = rng.integers(2**53, size=(count, chains)), 0
     settings = replace(settings, target_accept=settings.target_accept or _TARGET)
-    warmup = replace(Warmup.begin(settings, Dense(factors), size), most_windows=_WINDOWS)
+    warmup = Warmup.begin(settings, Dense(factors), size)
+    warmup = replace(warmup, most_windows=_WINDOWS, rotates=False, splits=Splits.NEVER)
 
     def run(length: int, gain: float) -> Window:
         nonlocal points, done
-        metric, step_size, target, depth = warmup.tuning
+        metric, step_size, target, depth, *_ = warmup.tuning
         parts, steps = [], np.reshape(step_size, (-1, 1))
         for start in range(0, length, CAPACITY):
             control = Control(min(CAPACITY, length - start), depth, steps, gain, target)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +17,13 @@ import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.core.density import Density, slopes_by_row, window_centres, within_half_turn
-from bayesjax.core.factors import Dense, Factor, LowRank
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.kernel import Control, Point, Stats, pack, run_chunk, unpack
+from bayesjax.mcmc.integrator import Geometry, Point
+from bayesjax.mcmc.kernel import Control, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
+from bayesjax.mcmc.tuning import Tuning
 from bayesjax.runtime.devices import Placement
-from bayesjax.runtime.execution import Compiled, in_batches, in_parallel
+from bayesjax.runtime.execution import Compiled, cores, in_batches, in_parallel
 
 _WORST = -1e300
 _LANES = 64  # chains in one call on a CPU
@@ -70,46 +72,34 @@ class Chunk(NamedTuple):
         return cls(first, Window(positions, gradients, Stats(*stats), step_sizes), chains)
 
 
-class Tuning(NamedTuple):
-    metric: Factor
-    step_size: Any
-    target_accept: float
-    max_depth: int
-
-    @property
-    def state(self) -> list[Any]:
-        """As plain values."""
-        return [list(self.metric), *self[1:]]
-
-    @classmethod
-    def restored(cls, state: list[Any]) -> Tuning:
-        metric, *rest = state
-        return cls((Dense if len(metric) == 1 else LowRank)(*metric), *rest)
-
-
 class _Threads:
     """One call for each chain, which suits a few chains on a CPU."""
 
-    def __init__(self, density: Density, count: int, metric: Factor) -> None:
-        self.size, self.metric = density.size, metric
+    def __init__(self, density: Density, geometry: Geometry) -> None:
+        self.size, self._geometry = density.size, geometry
         self.capacity = int(np.clip(2**16 // self.size, 8, 500))  # a megabyte of output
         probe = self._probe(density, np.zeros((1, self.size)))
-        self.kernel = Compiled(run_chunk, *probe)
+        self.compiled = partial(Compiled, run_chunk, probe[0])
+        self.kernel = self.compiled(density, geometry)
 
     def _probe(self, density: Density, positions: np.ndarray) -> tuple[object, ...]:
         """Transitions that do not move, and must accept since their starts look so bad."""
         rows, nowhere = np.zeros((self.capacity, self.size)), np.zeros(self.size)
         rows[: len(positions)] = positions
         control = Control(len(positions), 1, 0, 0, 0)
-        return pack(Point(nowhere, _WORST, nowhere), control, 0, 0, rows), density, self.metric
+        return pack(Point(nowhere, _WORST, nowhere), control, 0, 0, rows), density, self._geometry
 
     def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """This borrows the kernel, to spare compiling a gradient."""
-        parts = [
-            positions[at : at + self.capacity] for at in range(0, len(positions), self.capacity)
-        ]
-        results = [self.kernel.start(*self._probe(density, part)) for part in parts]
-        rows = np.concatenate([np.asarray(rows)[: len(part)] for rows, part in zip(results, parts)])
+        is_costly = len(positions) * policy.gradient_cost(density) > 2e6  # milliseconds
+        length = min(self.capacity, -(-len(positions) // (cores() if is_costly else 1)))
+
+        def evaluate(first: int) -> np.ndarray:
+            part = positions[first : first + length]
+            return self.kernel(*self._probe(density, part))[: len(part)]
+
+        self.kernel.wait()
+        rows = np.concatenate(in_parallel(evaluate, range(0, len(positions), length), is_costly))
         return unpack(rows, self.size)[0][1:]
 
     def groups(self, count: int) -> Sequence[Any]:
@@ -119,7 +109,9 @@ class _Threads:
 class _Lockstep:
     """Many chains in each call, on one device or shared out among several."""
 
-    def __init__(self, density: Density, count: int, metric: Factor, placement: Placement) -> None:
+    def __init__(
+        self, density: Density, count: int, geometry: Geometry, placement: Placement
+    ) -> None:
         size, large = density.size, density.traits.large
         # On a CPU the calls share the cores. Their width is fixed, as is the rounding.
         most = max(1, density.traits.batch(count)) if placement.accelerated or large else _LANES
@@ -129,7 +121,8 @@ class _Lockstep:
         vectors = np.zeros((self.width, size))
         momenta = np.zeros((self.width, self.capacity, size))
         packed = pack(Point(vectors, 0, vectors), Control(0, 0, 0, 0, 0), 0, 0, momenta)
-        self.kernel = Compiled(placement.spread(run_chains), packed, density, metric)
+        self.compiled = partial(Compiled, placement.spread(run_chains), packed)
+        self.compiled(density, geometry)
         self._rows = density.traits.batch(int(np.clip(count, 16, 256)) if large else 256)
         Compiled(slopes_by_row, np.zeros((self._rows, size)), density)
 
@@ -169,11 +162,11 @@ class Chains:
         self._pace = 2.5e-9 * count * density.traits.work  # a guess at the seconds for a transition
         # Processes that share a density must make the same calls, whatever their clocks say.
         self._is_timed = not (placement and placement.spans_hosts)
+        self.splits = policy.splits_at_once(density)
         unit = metrics.from_scales(np.ones(self.size), self.dense)
+        blank = Tuning(unit, 0, 0, 0).geometry(self.splits)
         self._runner: _Threads | _Lockstep = (
-            _Lockstep(density, count, unit, placement)
-            if placement
-            else _Threads(density, count, unit)
+            _Lockstep(density, count, blank, placement) if placement else _Threads(density, blank)
         )
 
     @property
@@ -224,13 +217,13 @@ class Chains:
             self._streams[chain].standard_normal(out=rows[:count])
         return momenta[places]
 
-    def _advance(self, control: Control, metric: Factor) -> np.ndarray:
+    def _advance(self, kernel: Compiled, control: Control, geometry: Geometry) -> np.ndarray:
         def advance(chains: Any) -> np.ndarray:
             point = Point(*(part[chains] for part in self.points))
             momenta = self._momenta(chains, control.count)
             own = control._replace(step_size=control.step_size[chains])
             packed = pack(point, own, self._seeds[chains], self.transitions, momenta)
-            rows = self._runner.kernel(packed, self.density, metric)
+            rows = kernel(packed, self.density, geometry)
             return rows.reshape(-1, *rows.shape[-2:])[:, : control.count]
 
         began, groups = time.perf_counter(), self._runner.groups(self.count)
@@ -255,13 +248,14 @@ class Chains:
     ) -> Iterator[tuple[int, Window]]:
         """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`.
         Yields each chunk after the index of its first transition."""
-        self._runner.kernel.wait()
+        geometry = tuning.geometry(self.splits)
+        kernel = self._runner.compiled(self.density, geometry).wait()
         step_sizes = np.full(self.count, tuning.step_size) if step_sizes is None else step_sizes
         while length > 0:
             timed = max(_CHUNK_SECONDS / max(self._pace, 1e-9), 1)
             count, first = int(min(timed, length, self._runner.capacity)), self.transitions
-            control = Control(count, tuning.max_depth, step_sizes, gain, tuning.target_accept)
-            window = Window.of(self._advance(control, tuning.metric), self.size)
+            control = tuning.control(count, step_sizes, gain)
+            window = Window.of(self._advance(kernel, control, geometry), self.size)
             step_sizes, length = window.step_sizes[:, -1], length - count
             # Whoever takes the chunk has it before the chains move on, in case of Ctrl-C.
             yield first, window

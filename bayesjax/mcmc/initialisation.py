@@ -12,7 +12,7 @@ from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.hints import Hints
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
-from bayesjax.mcmc.kernel import Point
+from bayesjax.mcmc.integrator import Point
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.quick import QuickSolver
 from bayesjax.optimize.solver import Solver

@@ -1,42 +1,37 @@
-"""Multinomial NUTS in whitened coordinates, as one small program.
+"""Multinomial NUTS and quarter turns, as one small program.
 
-The transition is that of Betancourt (2017), with the two further U-turn checks across the seam of
-merged subtrees that Stan makes. Momentum lives in the whitened space of the metric, where the mass
-is the identity. The program holds a single copy of the gradient and serves warm-up and sampling
-alike: the metric, the step size and the number of transitions are all arguments.
+NUTS is that of Betancourt (2017), with the two further U-turn checks across the seam of merged
+subtrees that Stan makes. A quarter turn is a trajectory of fixed length, with a Metropolis test at
+its end: for a Gaussian that end is an independent draw, where a U-turn takes twice as long. It is
+built as a tree of one subtree, whose last leaf alone has weight.
+
+Momentum lives in the whitened space of the metric, where the mass is the identity. The program
+holds a single copy of the gradient and serves warm-up and sampling alike: the geometry, the step
+size and the number of transitions are all arguments.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density
-from bayesjax.core.factors import Factor
 from bayesjax.linalg.random import random_bits, uniform
-
-type Slope = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
+from bayesjax.mcmc.integrator import DIVERGENCE, Edge, Geometry, Point, Slope, Stride, select, step
 
 DEPTH_LIMIT = 15  # rows of checkpoints, and so the largest `max_depth`
-DIVERGENCE = 1000.0  # the energy error past which a trajectory is abandoned, as in Stan
-
-
-class Point(NamedTuple):
-    """The state of a chain."""
-
-    position: Any
-    log_density: Any
-    gradient: Any
+# A turn is longer by a random share up to this, so that no direction resonates with it, and since
+# one that is not Gaussian comes round more slowly.
+QUARTER_TURN, _JITTER = np.pi / 2, 0.25
 
 
 class Stats(NamedTuple):
-    """What one transition reports."""
+    """What one transition reports. `n_steps` counts gradients, and a quarter turn has a
+    `tree_depth` of zero."""
 
     log_density: Any
     energy: Any
@@ -49,24 +44,20 @@ class Stats(NamedTuple):
 
 class Control(NamedTuple):
     """How to run a chunk. After each transition the log step size moves by
-    `gain * (acceptance_rate - target_accept)`, so a gain of zero samples."""
+    `gain * (acceptance_rate - target_accept)`, so a gain of zero samples. A share of the
+    transitions are quarter `turns`, whose steps are longer by the factor `turn_stretch`."""
 
     count: Any
     max_depth: Any
     step_size: Any
     gain: Any
     target_accept: Any
+    longest_step: Any = np.inf
+    turns: Any = 0.0
+    turn_stretch: Any = 1.0
 
 
 _HEADER = 3 + len(Control._fields)  # numbers before the vectors of a packed chunk
-
-
-class Edge(NamedTuple):
-    """An end of a trajectory. `force` is the gradient in whitened coordinates."""
-
-    position: Array
-    momentum: Array
-    force: Array
 
 
 class Subtree(NamedTuple):
@@ -78,6 +69,7 @@ class Subtree(NamedTuple):
     log_weight: Any
     checkpoints: Any
     leaves: Any
+    n_steps: Any
     acceptance_sum: Any
     turning: Any
     diverging: Any
@@ -94,18 +86,11 @@ class Tree(NamedTuple):
     momentum_sum: Any
     checkpoints: Any
     depth: Any
+    leaves: Any
     n_steps: Any
     acceptance_sum: Any
     stopped: Any
     diverging: Any
-
-
-def select(condition: Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(partial(lax.select, condition), if_true, if_false)
-
-
-def _dot(left: Array, right: Array) -> Array:
-    return jnp.sum(left * right)
 
 
 def _row(array: Array, index: Array) -> Array:
@@ -118,16 +103,6 @@ def _set_row(array: Array, index: Array, row: Array) -> Array:
 
 def _log_add(left: Array, right: Array) -> Array:
     return lax.max(left, right) + lax.log1p(lax.exp(-lax.abs(left - right)))
-
-
-def leapfrog(target: Slope, metric: Factor, step_size: Array, edge: Edge) -> tuple[Edge, Point]:
-    """One step of the integrator."""
-    momentum = edge.momentum + 0.5 * step_size * edge.force
-    position = edge.position + step_size * metric.apply(momentum)
-    log_density, gradient = target(position)
-    force = metric.apply_transposed(gradient)
-    edge = Edge(position, momentum + 0.5 * step_size * force, force)
-    return edge, Point(position, log_density, gradient)
 
 
 def turns(left: tuple[Array, Array, Array], right: tuple[Array, Array, Array]) -> Array:
@@ -169,22 +144,28 @@ def empty_checkpoints(vector: Array) -> Array:
     return jnp.zeros((DEPTH_LIMIT + 1, 3, vector.size), vector.dtype)
 
 
-class Builder(NamedTuple):
+class Builder:
     """The steps of one transition, which has a random 64-bit `seed` of its own."""
 
-    seed: Any
-    start_energy: Any
-    target: Slope
-    metric: Factor
-    control: Control
+    def __init__(self, seed: Array, target: Slope, geometry: Geometry, control: Control) -> None:
+        self.seed, self.control = seed, control
+        kind, jitter, rounding = (uniform(seed, 2 * DEPTH_LIMIT + k) for k in range(3))
+        self.is_turn = kind < control.turns
+        length = QUARTER_TURN * (1 + _JITTER * jitter)
+        steps = lax.floor(length / (control.step_size * control.turn_stretch) + rounding)
+        steps = lax.clamp(1.0, steps, lax.exp2(control.max_depth.astype(float)))
+        self._turn_steps = steps.astype(np.int32)
+        # The doubling trajectories look after the tails, so a turn may rotate every coordinate.
+        self.geometry = geometry._replace(rotated=jnp.where(self.is_turn, 1.0, geometry.rotated))
+        self._size = lax.select(self.is_turn, length / steps, control.step_size)
+        self._take = partial(step, target, self.geometry)
 
     def sapling(self, point: Point, momentum: Array) -> Tree:
-        """The tree of one point. Its `energy` is the `start_energy`."""
-        edge = Edge(point.position, momentum, self.metric.apply_transposed(point.gradient))
-        energy, zero = 0.5 * _dot(momentum, momentum) - point.log_density, np.float64(0)
+        """The tree of one point."""
+        edge, zero, none = self.geometry.edge(point, momentum), np.float64(0), np.int32(0)
         return Tree(
-            edge, edge, point, energy, zero, momentum, empty_checkpoints(momentum), np.int32(0),
-            np.int32(0), zero, np.False_, np.False_,
+            edge, edge, point, edge.energy, zero, momentum, empty_checkpoints(momentum), none, none,
+            none, zero, np.False_, np.False_,
         )  # fmt: skip
 
     def may_grow(self, tree: Tree) -> Array:
@@ -196,32 +177,43 @@ class Builder(NamedTuple):
         flip = uniform(self.seed, 2 * tree.depth) < 0.5
         sign = jnp.where(flip, np.float64(-1), np.float64(1))
         head, tail = (
-            edge._replace(momentum=sign * edge.momentum)
+            edge.facing(sign)
             for edge in select(flip, (tree.tail, tree.head), (tree.head, tree.tail))
         )
         return tree._replace(head=head, tail=tail, momentum_sum=sign * tree.momentum_sum), Subtree(
             head, tree.proposal, tree.energy, np.float64(-np.inf), tree.checkpoints, np.int32(0),
-            tree.acceptance_sum, np.False_, np.False_,
+            tree.n_steps, tree.acceptance_sum, np.False_, np.False_,
         )  # fmt: skip
 
     def is_open(self, tree: Tree, sub: Subtree) -> Array:
-        return (sub.leaves < lax.shift_left(np.int32(1), tree.depth)) & ~(
-            sub.turning | sub.diverging
-        )
+        leaves = lax.select(self.is_turn, self._turn_steps, lax.shift_left(np.int32(1), tree.depth))
+        return (sub.leaves < leaves) & ~(sub.turning | sub.diverging)
 
-    def add_leaf(self, tree: Tree, sub: Subtree) -> Subtree:
-        tip, candidate = leapfrog(self.target, self.metric, self.control.step_size, sub.tip)
-        energy = 0.5 * _dot(tip.momentum, tip.momentum) - candidate.log_density
-        gain = jnp.where(lax.is_finite(energy), self.start_energy - energy, -np.inf)
-        log_weight = _log_add(sub.log_weight, gain)
-        chance = uniform(self.seed, 2 * DEPTH_LIMIT + tree.n_steps + sub.leaves)
+    def stride(self, sub: Subtree) -> Stride:
+        """The step to the next leaf, not yet begun."""
+        return Stride(sub.tip, sub.tip, sub.proposal)
+
+    def advanced(self, sub: Subtree, stride: Stride) -> Stride:
+        return stride.advanced(self._take, sub.tip, self._size, self.geometry.halvings)
+
+    def add_leaf(self, start_energy: Array, tree: Tree, sub: Subtree, stride: Stride) -> Subtree:
+        tip, gain = stride.end, start_energy - stride.end.energy
+        log_weight = lax.select(self.is_turn, gain, _log_add(sub.log_weight, gain))
+        chance = uniform(self.seed, 2 * DEPTH_LIMIT + 3 + tree.leaves + sub.leaves)
         proposal, energy = select(
-            chance < lax.exp(gain - log_weight), (candidate, energy), (sub.proposal, sub.energy)
+            chance < lax.exp(gain - log_weight),
+            (stride.point, tip.energy),
+            (sub.proposal, sub.energy),
         )
-        checkpoints, turning = _close_spans(sub.checkpoints, sub.leaves, tip.momentum)
+        leaf = lax.select(self.is_turn, np.int32(0), sub.leaves)  # A first leaf closes no span.
+        checkpoints, turning = _close_spans(sub.checkpoints, leaf, tip.momentum)
+        earlier = lax.select(self.is_turn, np.float64(0), sub.acceptance_sum)
+        # A step that had to be split counts as a failure, or nothing would limit the step size.
+        acceptance = (stride.gradients == 1) * lax.exp(lax.min(gain, np.float64(0)))
         return Subtree(
             tip, proposal, energy, log_weight, checkpoints, sub.leaves + 1,
-            sub.acceptance_sum + lax.exp(lax.min(gain, np.float64(0))), turning, gain < -DIVERGENCE,
+            sub.n_steps + stride.gradients, earlier + acceptance, turning | stride.irreversible,
+            ~(gain > -DIVERGENCE),
         )  # fmt: skip
 
     def merged(self, tree: Tree, sub: Subtree) -> Tree:
@@ -236,27 +228,36 @@ class Builder(NamedTuple):
         turning = turns((*own, tree.momentum_sum), (span[0], span[1], span[2]))
         return Tree(
             sub.tip, tree.tail, proposal, energy, _log_add(sub.log_weight, tree.log_weight),
-            tree.momentum_sum + span[2], sub.checkpoints, tree.depth + 1, tree.n_steps + sub.leaves,
-            sub.acceptance_sum, turning | ~valid, sub.diverging,
+            tree.momentum_sum + span[2], sub.checkpoints, tree.depth + 1, tree.leaves + sub.leaves,
+            sub.n_steps, sub.acceptance_sum, turning | ~valid | self.is_turn, sub.diverging,
         )  # fmt: skip
 
     def stats(self, tree: Tree) -> Stats:
+        counted, depth = select(self.is_turn, (np.int32(1), np.int32(0)), (tree.leaves, tree.depth))
         return Stats(
-            tree.proposal.log_density, tree.energy, tree.acceptance_sum / tree.n_steps,
-            self.control.step_size, tree.n_steps, tree.depth, tree.diverging,
+            tree.proposal.log_density, tree.energy, tree.acceptance_sum / counted,
+            self.control.step_size, tree.n_steps, depth, tree.diverging,
         )  # fmt: skip
 
 
 def transition(
-    seed: Array, momentum: Array, point: Point, target: Slope, metric: Factor, control: Control
+    seed: Array, momentum: Array, point: Point, target: Slope, geometry: Geometry, control: Control
 ) -> tuple[Point, Stats]:
-    """One NUTS transition, given a standard normal `momentum` and a random 64-bit `seed`."""
-    sapling = Builder(seed, None, target, metric, control).sapling(point, momentum)
-    builder = Builder(seed, sapling.energy, target, metric, control)
+    """One transition, given a standard normal `momentum` and a random 64-bit `seed`."""
+    builder = Builder(seed, target, geometry, control)
+    sapling = builder.sapling(point, momentum)
+
+    def add_leaf(tree: Tree, sub: Subtree) -> Subtree:
+        advanced, stride = partial(builder.advanced, sub), builder.stride(sub)
+        if geometry.halvings is None:
+            stride = advanced(stride)
+        else:
+            stride = lax.while_loop(lambda stride: ~stride.done, advanced, stride)
+        return builder.add_leaf(sapling.energy, tree, sub, stride)
 
     def double(tree: Tree) -> Tree:
         tree, sub = builder.opened(tree)
-        sub = lax.while_loop(partial(builder.is_open, tree), partial(builder.add_leaf, tree), sub)
+        sub = lax.while_loop(partial(builder.is_open, tree), partial(add_leaf, tree), sub)
         return builder.merged(tree, sub)
 
     tree = lax.while_loop(builder.may_grow, double, sapling)
@@ -315,11 +316,12 @@ class Packed(NamedTuple):
         """The record of a transition, and the step size for the next."""
         miss = stats.acceptance_rate - self.control.target_accept
         step_size = stats.step_size * lax.exp(self.control.gain * miss)
+        step_size = lax.min(step_size, self.control.longest_step)
         numbers = jnp.stack([*(stat.astype(float) for stat in stats), step_size])
         return jnp.concatenate([point.position, point.gradient, numbers]), step_size
 
 
-def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
+def run_chunk(packed: Array, density: Density, geometry: Geometry) -> Array:
     """`control.count` transitions, one for each leading row of the momenta.
 
     With a step size of zero the rows are positions instead, each a start of its own.
@@ -333,7 +335,7 @@ def run_chunk(packed: Array, density: Density, metric: Factor) -> Array:
             step_size == 0, Point(vector, chunk.point.log_density, point.gradient), point
         )
         point, stats = transition(
-            chunk.seed_of(index), vector, point, density.value_and_gradient, metric,
+            chunk.seed_of(index), vector, point, density.value_and_gradient, geometry,
             chunk.control._replace(step_size=step_size),
         )  # fmt: skip
         row, step_size = chunk.row(point, stats)

@@ -1,7 +1,7 @@
 """The transitions of `mcmc.kernel`, as one flat loop that can be vectorised over chains.
 
 Vectorising nested loops would make every chain wait, at every transition, for the deepest tree.
-Here each pass takes one leapfrog step of whatever tree a chain is building, and a chain that
+Here each pass takes one gradient of whatever tree a chain is building, and a chain that
 finishes one starts its next at once.
 """
 
@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density
-from bayesjax.core.factors import Factor
-from bayesjax.mcmc.kernel import Builder, Packed, Point, Subtree, Tree, empty_checkpoints, select
+from bayesjax.mcmc.integrator import Geometry, Point, Stride, select
+from bayesjax.mcmc.kernel import Builder, Packed, Subtree, Tree, empty_checkpoints
 
 
 class _Lane(NamedTuple):
@@ -27,6 +27,7 @@ class _Lane(NamedTuple):
     start_energy: Any
     tree: Tree
     sub: Subtree
+    stride: Stride
 
 
 def _bare(tree: Any) -> Any:
@@ -42,13 +43,14 @@ class _State(NamedTuple):
 
 
 class _Chain:
-    def __init__(self, packed: Array, density: Density, metric: Factor) -> None:
-        self.chunk, self.density, self.metric = Packed.unpack(packed, density.size), density, metric
+    def __init__(self, packed: Array, density: Density, geometry: Geometry) -> None:
+        self.chunk, self.density = Packed.unpack(packed, density.size), density
+        self.geometry = geometry
 
-    def _builder(self, index: Array, step_size: Array, start_energy: Any = None) -> Builder:
+    def _builder(self, index: Array, step_size: Array) -> Builder:
         control = self.chunk.control._replace(step_size=step_size)
         target = self.density.value_and_gradient
-        return Builder(self.chunk.seed_of(index), start_energy, target, self.metric, control)
+        return Builder(self.chunk.seed_of(index), target, self.geometry, control)
 
     def _planted(self, index: Array, step_size: Array, point: Point) -> tuple[Array, Tree]:
         tree = self._builder(index, step_size).sapling(point, self.chunk.vector(index))
@@ -59,14 +61,22 @@ class _Chain:
         step_size = self.chunk.control.step_size
         point = self.chunk.point
         energy, tree = self._planted(index, step_size, point)
-        lane = _Lane(index, step_size, energy, *self._builder(index, step_size).opened(tree))
+        builder = self._builder(index, step_size)
+        tree, sub = builder.opened(tree)
+        lane = _Lane(index, step_size, energy, tree, sub, builder.stride(sub))
         return _State(lane, empty_checkpoints(point.position), self.chunk.empty_rows())
 
     def advance(self, state: _State) -> _State:
         lane, checkpoints, rows = state
-        builder = self._builder(lane.index, lane.step_size, lane.start_energy)
-        sub = builder.add_leaf(lane.tree, lane.sub._replace(checkpoints=checkpoints))
-        closes, merged = ~builder.is_open(lane.tree, sub), _bare(builder.merged(lane.tree, sub))
+        builder = self._builder(lane.index, lane.step_size)
+        stride, sub = (
+            builder.advanced(lane.sub, lane.stride),
+            lane.sub._replace(checkpoints=checkpoints),
+        )
+        # The checkpoint of an unfinished step is written again before it is read.
+        sub = builder.add_leaf(lane.start_energy, lane.tree, sub, stride)
+        checkpoints, merged = sub.checkpoints, _bare(builder.merged(lane.tree, sub))
+        closes = stride.done & ~builder.is_open(lane.tree, sub)
         ends = closes & ~builder.may_grow(merged)
         row, step_size = self.chunk.row(merged.proposal, builder.stats(merged))
         # The row of an unfinished transition is written again and again, until it is right.
@@ -75,23 +85,27 @@ class _Chain:
         planted = self._planted(index, step_size, merged.proposal)
         energy, tree = select(ends, planted, (lane.start_energy, merged))
         opened = self._builder(index, step_size).opened(tree)
-        following = select(closes, opened, (lane.tree, _bare(sub)))
-        return _State(_Lane(index, step_size, energy, *following), sub.checkpoints, rows)
+        tree, sub = select(closes, opened, (lane.tree, select(stride.done, _bare(sub), lane.sub)))
+        stride = select(stride.done, builder.stride(sub), stride)
+        return _State(_Lane(index, step_size, energy, tree, sub, stride), checkpoints, rows)
 
 
-def run_chains(packed: Array, density: Any, metric: Any, member: Any = None) -> Array:
+def run_chains(packed: Array, density: Any, geometry: Geometry, member: Any = None) -> Array:
     """A chain for each row of `packed`, each with the result of `kernel.run_chunk`.
 
-    With `member`, `density` and `metric` have a leading axis too, and `member(density)` makes one
+    With `member`, `density` and the metric have a leading axis too, and `member(density)` makes one
     chain's density of its row.
     """
 
     def each(method: Callable[..., Any], *state: _State) -> Any:
-        def one(row: Array, density: Any, metric: Factor, *state: _State) -> Any:
-            return method(_Chain(row, member(density) if member else density, metric), *state)
+        def one(row: Array, density: Any, metric: Any, *state: _State) -> Any:
+            own = member(density) if member else density
+            return method(_Chain(row, own, geometry._replace(metric=metric)), *state)
 
         axis = 0 if member else None
-        return jax.vmap(one, (0, axis, axis, *[0] * len(state)))(packed, density, metric, *state)
+        return jax.vmap(one, (0, axis, axis, *[0] * len(state)))(
+            packed, density, geometry.metric, *state
+        )
 
     # A chain that is done runs on, past the rows that count. Holding it would copy all its rows.
     counts = each(lambda chain: chain.chunk.control.count)

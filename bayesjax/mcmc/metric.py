@@ -49,7 +49,9 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
 
 def _fisher(draws: np.ndarray, gradients: np.ndarray, prior: Any) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors of `S`, shrunk by `prior` draws of a standard normal."""
-    ridge = prior * np.eye(draws.shape[-1])
+    # The product below squares the eigenvalues, and those that no draw spans must survive it.
+    least = 1e-6 * np.sum(gradients**2, axis=(-2, -1), keepdims=True) + 1e-12
+    ridge = (prior + least) * np.eye(draws.shape[-1])
     root = np.linalg.cholesky(gradients.mT @ gradients + ridge)
     middle = _power(root.mT @ (draws.mT @ draws + ridge) @ root, 0.5)
     inverse = np.linalg.inv(root)
@@ -64,13 +66,18 @@ def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     return np.where((scales > 0) & np.isfinite(scales), scales, np.nan)
 
 
-def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> float:
+def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """How far the whitened draws are from Gaussian with unit covariance: the Fisher divergence of
-    the worst coordinate, from 0 for a perfect fit to about 1 for none."""
+    each coordinate, from 0 for a perfect fit to about 1 for none."""
     whitened = metric.solve(draws - draws.mean(axis=-2, keepdims=True))
     forces = metric.apply_transposed(gradients - gradients.mean(axis=-2, keepdims=True))
     total = np.sum(whitened**2 + forces**2, axis=-2)
-    return float(np.max(np.sum((whitened + forces) ** 2, axis=-2) / np.maximum(total, 1e-300)))
+    return np.sum((whitened + forces) ** 2, axis=-2) / np.maximum(total, 1e-300)
+
+
+def centre(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """The mean, with the gradient as a control variate. For a Gaussian it is exact."""
+    return draws.mean(axis=0) + metric.apply(metric.apply_transposed(gradients.mean(axis=0)))
 
 
 def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Factor, float]:
@@ -83,8 +90,7 @@ def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Fa
         whitened, forces, size = whitened / scales, forces * scales, scales.shape[-1]
         # With few draws for the dimension, lean on the present metric in proportion to its misfit.
         misfit = np.mean((whitened + forces) ** 2, axis=(-2, -1), keepdims=True)
-        prior = 1e-6 * np.sum(forces**2, axis=(-2, -1), keepdims=True) / size + 0.5 * misfit * size
-        variances, vectors = _fisher(whitened, forces, np.maximum(prior, 1e-12))
+        variances, vectors = _fisher(whitened, forces, 0.5 * misfit * size)
         change = scales.mT * vectors * np.sqrt(np.maximum(variances, 1e-12))[..., None, :]
         stretch = np.linalg.svd(change, compute_uv=False)
         return Dense(metric.matrix @ change @ vectors.mT), max(stretch.max(), 1 / stretch.min())
@@ -94,6 +100,6 @@ def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Fa
     some = slice(None, None, -(-len(draws) // _SUBSPACE))
     basis = np.linalg.qr(np.concatenate([whitened[some], forces[some], metric.directions]).T)[0]
     prior = 0.5 * np.mean((whitened + forces) ** 2) * basis.shape[1]
-    variances, vectors = _fisher(whitened @ basis, forces @ basis, max(prior, 1e-6))
+    variances, vectors = _fisher(whitened @ basis, forces @ basis, prior)
     ratios = scales / metric.scale
     return _truncated(scales, variances, basis @ vectors), max(ratios.max(), 1 / ratios.min())

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesjax.mcmc.chains import Chains, Chunk, Tuning, Window
+from bayesjax.mcmc.chains import Chains, Chunk, Window
 from bayesjax.mcmc.kernel import Stats
 from bayesjax.mcmc.restarts import negligible
-from bayesjax.mcmc.warmup import Settings, Stage, Warmup
+from bayesjax.mcmc.tuning import Tuning
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup, effective_share
 
 _LOOKS = (500, 1000)  # draws after which divergences are looked at, whatever the chunks' timing
 
@@ -110,6 +111,15 @@ class Sampler:
         self._spare = self._empty(0, 1, 0)
         return self._store
 
+    def pilot(self) -> tuple[Window, float]:
+        """Run the first windows of warm-up. Returns the last, and its estimate of how many
+        gradients an effective draw will take."""
+        window = self._adapt()
+        while self.warmup.stage in (Stage.FIRST_STEP, Stage.METRIC) and self.warmup.windows < 2:
+            window = self._adapt()
+        share = effective_share(window.positions, window.stats.log_density)
+        return window, window.stats.n_steps.mean() / max(share, 0.01)
+
     def extended(self, draws: int) -> Samples:
         """The same draws, and then more, up to `draws` in each chain."""
         return self._regrown(draws, 1)
@@ -167,7 +177,7 @@ class Sampler:
         chains.points = chains.evaluate(positions)
         return warmup.after_restart(others, count)
 
-    def _adapt(self) -> None:
+    def _adapt(self) -> Window:
         length, gain = self.warmup.next_window()
         window = self.chains.adapt(length, self.warmup.tuning, gain, self._window)
         self.warmup, self._window = self._restarted(window) or self.warmup.after(window), []
@@ -176,6 +186,7 @@ class Sampler:
             self._store = self._empty(draws, 1, self._origin)
             self._looks = sorted({min(look, draws) for look in _LOOKS})
         self.save(self.state)
+        return window
 
     def _draw(self) -> None:
         """Up to the next look at divergences, or to the end."""

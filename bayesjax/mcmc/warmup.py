@@ -2,7 +2,8 @@
 
 It is as short as what it sees allows. Windows of doubling length refine one metric and one step
 size from all chains together, until the metric stops changing and the chains have mixed.
-Divergences shrink the step.
+Divergences shrink the step, or let it be split. The coordinates that look Gaussian rotate, and a
+last window tries quarter turns, which are kept if they mix faster for each gradient.
 
 `Warmup` is a state that says which window to run, and gives the next state from the result. So it
 can be stored at any point. With many data sets, windows and tunings have a leading axis over them.
@@ -18,16 +19,25 @@ import numpy as np
 
 from bayesjax.core.factors import Factor
 from bayesjax.mcmc import metric as metrics
-from bayesjax.mcmc.chains import Tuning, Window
+from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Stats
+from bayesjax.mcmc.tuning import USUAL_ACCEPTANCE, Rotation, Tuning
 
-USUAL_ACCEPTANCE = 0.8
 _TARGETS = (USUAL_ACCEPTANCE, 0.9, 0.95, 0.99)  # raised in turn by divergences
 _WINDOWS = (25, 50, 100, 200, 400)  # transitions for each of four chains
 # Mismatches with a Gaussian: below the first the metric needs no more work; above the second, steps
 # of the usual size diverge now and then; above the third, no one metric fits.
 _GAUSSIAN, _SKEWED, _FUNNEL = 0.05, 0.2, 0.5
 _DEEP = 128  # mean steps of a transition, past which a smaller step costs more than it mends
+_OVERLAP = 1.0  # Chains that differ by no more than they spread are not in different modes.
+_HALVINGS = 7  # of a step, once the chains have arrived. Past that, it has diverged.
+# The mismatch of Student's t with 5 degrees of freedom. A rotation would stick in heavier tails.
+_ROTATED = 0.1
+_ROTATING_STEP = 0.8  # a first guess, whatever the dimension
+# Effective draws for each transition: about the most that doubling gives in the tails, and the
+# least for which turns are kept, since the checks need them from a fixed number of draws.
+_DOUBLING_YIELD, _LEAST_YIELD = 0.6, 0.3
+_TURNS = 0.8  # their share. Doubling trajectories reach any tail that the warm-up did not see.
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Settings:
     target_ess: float | None = None
     max_draws: int = 100_000
     layout: str = "auto"
+    trajectory: str = "auto"
 
 
 class Stage(StrEnum):
@@ -50,7 +61,16 @@ class Stage(StrEnum):
     METRIC = auto()
     STEP = auto()  # the step size for the final metric
     SAFER_STEP = auto()  # and again, after draws have diverged
+    TURNS = auto()  # the trial of quarter turns
     DONE = auto()
+
+
+class Splits(StrEnum):
+    """When steps may be split."""
+
+    AT_ONCE = auto()
+    AT_NEED = auto()  # once a smaller step has diverged too
+    NEVER = auto()
 
 
 def _pooled(array: np.ndarray) -> np.ndarray:
@@ -68,17 +88,29 @@ def _settled_step(window: Window) -> Any:
     return np.exp(np.median(np.log(sizes[..., sizes.shape[-1] // 3 :]).mean(axis=-1), axis=-1))
 
 
-def _has_mixed(window: Window, metric: Factor) -> bool:
-    """Whether the halves of all chains agree, in every whitened coordinate and in log density."""
+def _has_mixed(window: Window, metric: Factor, ratio: float = 0.1) -> bool:
+    """Whether the halves of all chains agree, in every whitened coordinate and in log density, to
+    about this `ratio` of the variance between them to that within."""
     *leading, chains, length, size = window.positions.shape
     whitened = metric.solve(_pooled(window.positions - window.positions[..., :1, :1, :]))
     values = np.concatenate([whitened, _pooled(window.stats.log_density[..., None])], axis=-1)
     halves = values.reshape(*leading, chains, length, -1)[..., length % 2 :, :]
     halves = halves.reshape(*leading, 2 * chains, length // 2, -1)
     # The ratio is about 1 / ESS of a half, and its largest value grows with the dimension.
-    allowed = 0.1 * (1 + 0.3 * np.log(size))
+    allowed = ratio * (1 + 0.3 * np.log(size))
     between, within = halves.mean(axis=-2).var(axis=-2), halves.var(axis=-2).mean(axis=-2)
     return bool(np.all(between <= allowed * within))
+
+
+@np.errstate(all="ignore")
+def effective_share(positions: np.ndarray, log_densities: np.ndarray) -> float:
+    """Effective draws for each transition in the worst coordinate, or in the log density, by the
+    autocorrelation at lag one, less what noise adds to the largest of so many."""
+    values = np.dstack([positions, log_densities])
+    jumps = np.mean(np.diff(values, axis=1) ** 2, axis=(0, 1)) / values.var(axis=(0, 1))
+    noise = np.sqrt(2 * np.log(values.shape[-1]) / log_densities.size)
+    correlation = max(1 - (1 + noise) * np.nan_to_num(jumps).min() / 2, 0)
+    return (1 - correlation) / (1 + correlation)
 
 
 def _diverges(stats: Stats) -> bool:
@@ -97,12 +129,26 @@ class Warmup:
     mismatch: float = np.inf
     apart: bool = False  # whether chains began in several modes, and have not met since
     restarted: int = 0  # chains
+    rotates: bool = False  # whether it may
+    splits: Splits = Splits.AT_NEED
+    doubling: tuple[float, float] = (
+        0.0,
+        0.0,
+    )  # its step size and mean steps, while turns are tried
 
     @classmethod
-    def begin(cls, settings: Settings, metric: Factor, size: int) -> Warmup:
+    def begin(cls, settings: Settings, metric: Factor, size: int, splits: bool = False) -> Warmup:
         # Until the metric is known, long trajectories cost much and teach little.
         target, depth = settings.target_accept or USUAL_ACCEPTANCE, min(settings.max_depth, 5)
-        return cls(settings, Tuning(metric, _first_step(size), target, depth))
+        tuning = Tuning(metric, _first_step(size), target, depth)
+        when = Splits.AT_ONCE if splits else Splits.AT_NEED
+        return cls(settings, tuning, rotates=settings.trajectory == "auto", splits=when)
+
+    def around(self, centre: np.ndarray) -> Warmup:
+        """For a metric that is known to fit the posterior there."""
+        rotation = Rotation(centre, np.ones_like(centre))
+        tuning = self.tuning._replace(rotation=rotation, step_size=_ROTATING_STEP)
+        return replace(self, tuning=tuning) if self.rotates and not self.apart else self
 
     @property
     def _stretch(self) -> int:
@@ -120,6 +166,8 @@ class Warmup:
         gain = 0.06 / (1 - self.tuning.target_accept) ** 0.75
         if self.stage is Stage.SAFER_STEP:
             return 50, gain
+        if self.stage is Stage.TURNS:
+            return self._stretch * 36, 1.0
         return self._stretch * (20 if self.mismatch < _GAUSSIAN else 50), gain
 
     def after(self, window: Window) -> Warmup:
@@ -130,8 +178,31 @@ class Warmup:
             return replace(state, stage=Stage.METRIC)
         if self.stage is Stage.METRIC:
             return state._learnt(window)
-        safer = self.stage is Stage.STEP and _diverges(window.stats) and state._safer(window.stats)
-        return safer or replace(state, stage=Stage.DONE)
+        if self.stage is Stage.TURNS:
+            return state._tried(window)
+        if _diverges(window.stats):
+            safer = self.stage is Stage.STEP and state._safer(window.stats)
+            return safer or replace(state, stage=Stage.DONE)
+        return state._turning(window)
+
+    def _turning(self, window: Window) -> Warmup:
+        """The trial of quarter turns, now that doubling is tuned. In a skewed tail they would be
+        slower than so short a trial can see."""
+        if (tuning := self.tuning).rotation is None or self.mismatch > _SKEWED:
+            return replace(self, stage=Stage.DONE)
+        doubling = float(tuning.step_size), float(window.stats.n_steps.mean())
+        return replace(self, tuning=tuning.with_turns(1.0), stage=Stage.TURNS, doubling=doubling)
+
+    def _tried(self, window: Window) -> Warmup:
+        """The end of warm-up, with quarter turns if they have paid."""
+        (step_size, steps), tuning = self.doubling, self.tuning
+        settled = np.s_[:, window.positions.shape[1] // 4 :]
+        stats = Stats(*(column[settled] for column in window.stats))
+        found = effective_share(window.positions[settled], stats.log_density)
+        pays = found > max(_LEAST_YIELD, _DOUBLING_YIELD * stats.n_steps.mean() / steps)
+        share = _TURNS * (pays and not _diverges(stats))
+        tuning = tuning.with_turns(float(share), float(tuning.step_size / step_size))
+        return replace(self, tuning=tuning._replace(step_size=step_size), stage=Stage.DONE)
 
     def after_restart(self, window: Window, count: int) -> Warmup:
         """From the `window` of the other chains. Another follows at least, so that the restarted
@@ -145,27 +216,46 @@ class Warmup:
 
     def after_draws(self, stats: Stats) -> Warmup:
         """If draws have diverged, they become warm-up too, and the step is tuned again."""
-        safer = _diverges(stats) and self._safer(stats)
-        return replace(safer, stage=Stage.SAFER_STEP) if safer else self
+        if not _diverges(stats):
+            return self
+        doubling = replace(self, tuning=self.tuning.with_turns(0.0), stage=Stage.SAFER_STEP)
+        if safer := doubling._safer(stats):
+            return safer
+        return replace(doubling, mismatch=np.inf) if self.tuning.turns else self
 
     def _safer(self, stats: Stats) -> Warmup | None:
-        """With the next target acceptance rate, if there is one and the user has left it to us."""
-        tuning = self.tuning
+        """With the next target acceptance rate, if there is one and the user has left it to us; or
+        with split steps, once that has been tried."""
+        tuning, is_fixed = self.tuning, self.settings.target_accept is not None
         higher = [target for target in _TARGETS if target > tuning.target_accept]
-        if self.settings.target_accept is not None or not higher or stats.n_steps.mean() > _DEEP:
+        is_stuck = is_fixed or not higher or stats.n_steps.mean() > _DEEP
+        may_split = self.splits is not Splits.NEVER and not tuning.halvings
+        if may_split and (is_stuck or tuning.target_accept > USUAL_ACCEPTANCE):
+            return replace(self, tuning=tuning._replace(halvings=_HALVINGS))
+        if is_stuck:
             return None
         tuning = tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
         return replace(self, tuning=tuning)
 
     def _learnt(self, window: Window) -> Warmup:
-        apart = self.apart and not _has_mixed(window, self.tuning.metric)
+        apart = self.apart and not _has_mixed(window, self.tuning.metric, _OVERLAP)
         # The metric must suit each mode, and not the distance between them.
         draws, gradients = (
             _pooled(a - a.mean(-2, keepdims=True) if apart else a) for a in window[:2]
         )
         metric, change = metrics.update(self.tuning.metric, draws, gradients)
-        mismatch, deepest = metrics.mismatch(metric, draws, gradients), self.settings.max_depth
-        tuning = self.tuning._replace(metric=metric, max_depth=min(deepest, 7 + self.windows))
+        mismatches, deepest = metrics.mismatch(metric, draws, gradients), self.settings.max_depth
+        mismatch, rotation = float(mismatches.max()), None
+        if self.rotates and not apart and change <= 10:
+            rotated = (mismatches < _ROTATED).astype(float)
+            rotation = Rotation(metrics.centre(metric, draws, gradients), rotated)
+        depth = min(deepest, 7 + self.windows)
+        tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation)
+        if self.splits is Splits.AT_ONCE:
+            tuning = tuning._replace(halvings=_HALVINGS * int(change <= 10))
+        if rotation and not self.tuning.rotation and mismatch < _ROTATED:
+            # A step that is too long shrinks far sooner than one that is too short grows.
+            tuning = tuning._replace(step_size=max(tuning.step_size, _ROTATING_STEP))
         state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart)
         if change > 10 and self.transitions < 300 * self._stretch:
             # Still travelling. Short windows forget the way here sooner, and a step size that
@@ -184,7 +274,11 @@ class Warmup:
         if not (settled or windows >= self.most_windows) or self.transitions < self.settings.warmup:
             return state
         state = replace(state, tuning=tuning._replace(max_depth=deepest), stage=Stage.STEP)
-        for _ in range((mismatch > _SKEWED) + (mismatch > _FUNNEL and _diverges(window.stats))):
+        is_exact = mismatch < _GAUSSIAN and change < 1.5
+        if is_exact and self.tuning.rotation and not _diverges(window.stats):
+            return state._turning(window)  # The step has been tuned to this geometry already.
+        doubts = (mismatch > _SKEWED) + (mismatch > _FUNNEL and _diverges(window.stats))
+        for _ in range(0 if tuning.halvings else doubts):
             state = state._safer(window.stats) or state
         return state
 
@@ -192,9 +286,15 @@ class Warmup:
     def state(self) -> dict[str, Any]:
         """As plain values, without the settings."""
         fields = {name: value for name, value in vars(self).items() if name != "settings"}
-        return fields | {"tuning": self.tuning.state, "stage": self.stage.value}
+        return fields | {
+            "tuning": self.tuning.state,
+            "stage": self.stage.value,
+            "splits": self.splits.value,
+        }
 
     @classmethod
     def restored(cls, settings: Settings, state: dict[str, Any]) -> Warmup:
         tuning, stage = Tuning.restored(state["tuning"]), Stage(state["stage"])
-        return replace(cls(settings, **state), tuning=tuning, stage=stage)
+        return replace(
+            cls(settings, **state), tuning=tuning, stage=stage, splits=Splits(state["splits"])
+        )

@@ -84,9 +84,32 @@ class QuickSolver:
         return self.inspect(start, _STEPS, density)
 
     def survey(self, density: Density, starts: np.ndarray) -> list[Outcome]:
-        """The end of each search, or none if the first needs `optimize.search`."""
+        """The end of the first search, and if that is a mode those of the others."""
         first, *ends = self._climb(density, starts, _STEPS)
         travel = np.where(has_edges(self.kinds), first.position - starts[0], 0.0)
         if not first.found and np.isfinite(first.log_density) and travel.min() < -FAR:
             return [replace(first, verdict=Verdict.COLLAPSE, direction=-1.0 * (travel < -FAR))]
-        return [first, *ends] if first.found and first.inflation().max() <= _INFLATION else []
+        return [first, *ends]
+
+    @staticmethod
+    def vouches(end: Outcome) -> bool:
+        """Whether this end of a survey has no need of `optimize.search`."""
+        is_clean = end.found and end.inflation().max() <= _INFLATION
+        return is_clean or end.verdict is Verdict.COLLAPSE
+
+
+class Unsearched(QuickSolver):
+    """For a density whose Hessian is too large for differences. It only finds the units of each
+    coordinate, as `optimize.matrix_free.equilibrate` does."""
+
+    @np.errstate(all="ignore")
+    def inspect(self, position: np.ndarray, steps: int, density: Density) -> Outcome:
+        (value,), (gradient,) = self._slopes(density, position[None])
+        noise, spread = np.random.default_rng(0).normal(size=(4, position.size)), 1 + 0 * position
+        for _ in range(8):
+            changes = self._slopes(density, position + 1e-5 * spread * noise)[1] - gradient
+            lengths = np.sqrt(np.mean((1e5 * spread * changes) ** 2, axis=0))
+            spread = np.where(np.isfinite(lengths) & (lengths > 0), spread / lengths**0.5, spread)
+        verdict = Verdict.UNFINISHED if np.isfinite(value) else Verdict.BAD_VALUE
+        circular, zeros = self.kinds == Kind.CIRCULAR, np.zeros_like(position)
+        return Outcome(verdict, position, float(value), spread, zeros, gradient, circular=circular)

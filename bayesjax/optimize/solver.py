@@ -62,6 +62,7 @@ class Solver:
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
         self.method = method
+        self.newton_steps = max_steps  # which a budget may lower, leaving L-BFGS its own
         self.exact = exact  # whether a mode must come with its exact Hessian
         example = (density, np.zeros(density.size), Limits(np.int32(0), reach(density, kinds)))
         self._stages: dict[str, Any] = {
@@ -91,7 +92,11 @@ class Solver:
         tolerance: float = TOLERANCE,
     ) -> Search:
         # A step of these costs one gradient, where a Newton step costs one for each dimension.
-        most = np.int32(min(steps * (10 if name in _APPROACHES else 1), 2**31 - 1))
+        most = np.int32(
+            min(10 * steps, 2**31 - 1)
+            if name in _APPROACHES
+            else min(steps, self.newton_steps, 2**31 - 1)
+        )
         return self._stages[name](
             density, position, Limits(most, reach(density, self.kinds), np.float64(tolerance))
         )

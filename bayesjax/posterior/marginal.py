@@ -17,7 +17,7 @@ from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.integration import Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
-from bayesjax.compiler.sparsity import atoms, colour
+from bayesjax.compiler.sparsity import atoms, colour, tie_of
 from bayesjax.core.density import Density, Kind, Settings, Traits, split
 from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
@@ -44,11 +44,15 @@ _SKEWED = 0.6  # the most by which the mean of an effect's Gaussian can be corre
 
 class MarginalTarget(SiteTarget):
     """The posterior of the sites that remain. `guesses`, a position of the model, is where the
-    search over the others starts."""
+    search over the others starts. If it `ties`, a soft constraint on a sum leaves the Hessian
+    sparse, but only the density and its inner search may be used."""
 
-    def __init__(self, model: BoundModel, sites: Sequence[str], guesses: Any = None) -> None:
+    def __init__(
+        self, model: BoundModel, sites: Sequence[str], guesses: Any = None, ties: bool = False
+    ) -> None:
         model.require_all_rows("Integrating sites out")
         self.model, self._guesses, latents = model, guesses, model.trace.latents
+        self._ties = ties
         self.integrated = tuple(site.name for site in latents if site.name in sites)
         kept = [site for site in latents if site.name not in sites]
         self.layout = Layout(replace(model.trace, latents=kept))
@@ -105,6 +109,9 @@ class MarginalTarget(SiteTarget):
         """The joint density, the ordering of its Hessian, and the work of one Newton step."""
         parts = self.integrand
         arrays = atoms(parts.value, parts.inner)
+        found = [tie_of(array, parts.inner) if self._ties else None for array in arrays]
+        arrays = [array for array, tie in zip(arrays, found) if tie is None]
+        ties = np.array([tie for tie in found if tie is not None])
         colouring, size = colour(arrays, parts.inner), sum(node.size for node in parts.inner)
         if (dense := len(colouring.dense)) > _DENSE_LIMIT:
             raise ModelError(
@@ -112,6 +119,8 @@ class MarginalTarget(SiteTarget):
                 f"a dense Hessian is {_DENSE_LIMIT:,}. Write a time series centred, each value "
                 "around the one before; or use `bj.nuts`."
             )
+        if dense and ties.size:  # Products with the Hessian would count them again.
+            raise ModelError(f"A constraint on a sum joins {self._names}, some of which are dense.")
         entries = colouring.entries()
         real = entries.min(axis=0) >= 0
         ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], colouring.dense)
@@ -132,7 +141,7 @@ class MarginalTarget(SiteTarget):
         function = close(outputs, [*parts.outer, *parts.inner], self.placement)
         leaves = colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start
         seeds, slots, plan, start = self.placement.put(leaves)
-        joint = Joint(function, seeds, slots, plan, start, structure)
+        joint = Joint(function, seeds, slots, plan, start, structure, ties if ties.size else None)
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 
     @property

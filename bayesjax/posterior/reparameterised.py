@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,25 +17,41 @@ from bayesjax.core.hints import Hints
 from bayesjax.graph.mapping import downstream
 from bayesjax.graph.nodes import owned, substitute
 from bayesjax.posterior.draws import at_draws
-from bayesjax.posterior.target import Init, Target
+from bayesjax.posterior.target import MappedTarget, Target
 
 
-class ReparameterisedTarget(Target):
+class ReparameterisedTarget(MappedTarget):
     """Other pseudo-data give another target with the same compiled code. So does switching the
     map off, which leaves the parent's coordinates."""
 
     def __init__(self, parent: Target, standardisation: Standardisation, density: Density) -> None:
-        self.parent, self.model, self.layout = parent, parent.model, parent.layout
         self.standardisation, (self._map, self.data) = standardisation, standardisation
         self._density = density.supplied(*self.data)
-        self.sites = [effect.name for effect in self._map.all_effects] if self.data.active else []
-        self.rescaled = self.layout.coordinates_of(self.sites)
+        super().__init__(parent, [e.name for e in self._map.all_effects if self.data.active])
 
     def with_data(self, data: PseudoData) -> ReparameterisedTarget:
         return ReparameterisedTarget(self.parent, Standardisation(self._map, data), self._density)
 
     def switched_off(self) -> ReparameterisedTarget:
         return self.with_data(self._map.no_data._replace(active=np.float64(0)))
+
+    def alternative(self) -> ReparameterisedTarget | None:
+        if self.sites:
+            return self.switched_off()
+        # Coupled effects take a whole Hessian to fit.
+        return None if self.is_coupled else self.with_data(self._map.no_data)
+
+    def refitted(self, slopes: Callable[..., Any], draws: np.ndarray) -> ReparameterisedTarget:
+        """Among draws, the variance of the gradient is the mean curvature."""
+        target = self
+        for _ in range(2 if self.sites else 0):
+            positions = np.array([*map(target.undeclared, draws)])
+            gradients = slopes(target.density, positions)[1]
+            better = target.standardisation.refined(
+                positions.mean(axis=0), gradients.mean(axis=0), gradients.var(axis=0)
+            )[0]
+            target = target.with_data(better.data)
+        return target
 
     @property
     def is_coupled(self) -> bool:
@@ -47,14 +63,15 @@ class ReparameterisedTarget(Target):
 
     @cached_property
     def hints(self) -> Hints:
-        own = self.parent.hints
-        centre, width = np.where(self.rescaled, [[0.0], [1.0]], [own.centre, own.width])
+        own = super().hints
         spreads = [effect.scale for effect in self._map.all_effects if self.sites]
         names = [s.name for s in self.layout.trace.latents if downstream(spreads, {s.position})]
         scales = self.layout.coordinates_of(names) & has_edges(own.kinds) & ~self.rescaled
-        return replace(
-            own, centre=centre, width=width, smoothed=lambda positions: None, scales=scales
-        )
+        return replace(own, scales=scales)
+
+    @property
+    def coordinates(self) -> list[np.ndarray]:
+        return list(map(np.asarray, self.data))
 
     @np.errstate(all="ignore")
     def declared(self, position: np.ndarray) -> np.ndarray:
@@ -67,9 +84,6 @@ class ReparameterisedTarget(Target):
         except np.linalg.LinAlgError:  # A scale has broken down there.
             return position
 
-    def lift_mode(self, position: np.ndarray) -> np.ndarray:
-        return self.declared(position)
-
     def lift(self, positions: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if not self.sites:
             return positions
@@ -79,13 +93,6 @@ class ReparameterisedTarget(Target):
         named = {site.name: node for site, node in zip(self.model.trace.latents, nodes)}
         pieces = at_draws(named, given, "Ask for fewer draws.").values()
         return np.dstack([piece.reshape(*positions.shape[:2], -1) for piece in pieces])
-
-    def placed(self, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not self.sites or not init:
-            return self.parent.placed(init, position)
-        original, fixed = self.parent.placed(init, self.standardisation.original(position))
-        # An effect keeps its value only if its parents keep theirs.
-        return self.standardisation.standardised(original), fixed | (fixed & self.rescaled).any()
 
 
 def reparameterised(target: Target, coupled: bool) -> ReparameterisedTarget | None:
@@ -102,18 +109,3 @@ def reparameterised(target: Target, coupled: bool) -> ReparameterisedTarget | No
         return ReparameterisedTarget(target, Standardisation(change, change.no_data), density)
 
     return attempt("rescaling", build, model.compilation.notes)
-
-
-def coordinates_state(target: Target) -> list[np.ndarray]:
-    """What `with_coordinates` needs, as plain values."""
-    return list(map(np.asarray, target.density.supplies))
-
-
-def with_coordinates(target: Target, state: Sequence[Any]) -> Target | None:
-    """The target in stored coordinates, or None if they are of other effects."""
-    if not state:
-        return target
-    data = PseudoData(*state)
-    found = reparameterised(target, coupled=data.coupling.size > 0)
-    suits = found and [*map(np.shape, found.data)] == [*map(np.shape, data)]
-    return found.with_data(data) if found and suits else None

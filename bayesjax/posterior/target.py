@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,11 +39,14 @@ type Init = Mapping[str, Any] | None
 
 class Target(ABC):
     """It never changes. `layout` names its coordinates, and `model.layout` those of all the
-    model's sites; `integrated` lists the sites that are not among its own."""
+    model's sites; `integrated` lists the sites that are not among its own, and `sites` those that
+    it holds in standardised coordinates."""
 
     model: BoundModel
     layout: Layout
     integrated: tuple[str, ...] = ()
+    sites: Sequence[str] = ()
+    description = "in the model's own coordinates"
 
     @property
     @abstractmethod
@@ -110,6 +114,20 @@ class Target(ABC):
             return self.centre
         return oriented(self.layout, self.centre)
 
+    @property
+    def coordinates(self) -> Any:
+        """What `posterior.coordinates` makes this target from, as plain values."""
+        return []
+
+    def alternative(self) -> Target | None:
+        """Other coordinates that may suit a sampler better, once they are `refitted`."""
+        return None
+
+    def refitted(self, slopes: Callable[..., Any], draws: np.ndarray) -> Target:
+        """With its coordinates fitted to draws of the declared ones. `slopes(density, positions)`
+        gives values and gradients by row. May raise `LinAlgError`."""
+        return self
+
     def declared(self, position: np.ndarray) -> np.ndarray:
         """The position in the coordinates that `layout` maps to the sites, for a message."""
         return position
@@ -156,6 +174,31 @@ class Target(ABC):
     def inner_failure(self, position: np.ndarray) -> Error | None:
         """Why the search over the integrated sites fails at this position, if it does."""
         return None
+
+
+class MappedTarget(Target):
+    """Its parent, with the `sites` in standardised coordinates, which `rescaled` marks."""
+
+    def __init__(self, parent: Target, sites: Sequence[str]) -> None:
+        self.parent, self.model, self.layout = parent, parent.model, parent.layout
+        self.sites, self.rescaled = list(sites), parent.layout.coordinates_of(sites)
+        self.description = f"in coordinates that rescale {', '.join(sites)} with their priors"
+
+    @cached_property
+    def hints(self) -> Hints:
+        own = self.parent.hints
+        centre, width = np.where(self.rescaled, [[0.0], [1.0]], [own.centre, own.width])
+        return replace(own, centre=centre, width=width, smoothed=lambda positions: None)
+
+    def lift_mode(self, position: np.ndarray) -> np.ndarray:
+        return self.declared(position)
+
+    def placed(self, init: Init, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        if not self.sites or not init:
+            return self.parent.placed(init, position)
+        original, fixed = self.parent.placed(init, self.declared(position))
+        # An effect keeps its value only if its parents keep theirs.
+        return self.undeclared(original), fixed | (fixed & self.rescaled).any()
 
 
 class SiteTarget(Target):

@@ -30,7 +30,8 @@ class Diagnostics(Migrating):
     """How Markov chains went. `r_hat`, `ess_bulk` and `ess_tail` map each continuous latent site to
     an array of its shape. `start` says where the chains began, and why; `warmup` counts
     the transitions of each before the first draw, and `thinning` those for each draw. `r_hat`
-    is nested R-hat if the chains form `superchains`, each with a start of its own."""
+    is nested R-hat if the chains form `superchains`, each with a start of its own.
+    `quarter_turns` is the share of the transitions that were those, rather than doubling ones."""
 
     r_hat: dict[str, np.ndarray]
     ess_bulk: dict[str, np.ndarray]
@@ -46,6 +47,7 @@ class Diagnostics(Migrating):
     gradient_evaluations: int = 0
     interrupted: bool = False
     superchains: int = 0
+    quarter_turns: float = 0.0
 
     @property
     def max_r_hat(self) -> float:

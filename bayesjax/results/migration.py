@@ -19,8 +19,8 @@ from bayesjax.core.findings import Finding, labelled, warning
 from bayesjax.core.pickling import restore
 from bayesjax.frontend.definition import Definition
 from bayesjax.optimize.outcome import log_densities
+from bayesjax.posterior.coordinates import with_coordinates
 from bayesjax.posterior.marginal import MarginalTarget
-from bayesjax.posterior.reparameterised import with_coordinates
 from bayesjax.posterior.target import ModelTarget, SiteTarget
 from bayesjax.results.external import misfit
 from bayesjax.runtime.errors import ModelError

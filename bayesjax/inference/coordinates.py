@@ -1,0 +1,111 @@
+"""Choose the coordinates of NUTS. A change of them must pay for itself.
+
+The likeliest coordinates begin their warm-up. If that shows sampling to be costly, others are tried
+for as long, and the chains go on in whichever promise the cheapest effective draws.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesjax.core import policy
+from bayesjax.inference.initialisation import (
+    Setup,
+    by_transport,
+    in_own_coordinates,
+    make_chains,
+)
+from bayesjax.inference.transport import comes_first, field_of
+from bayesjax.mcmc import metric as metrics
+from bayesjax.mcmc.chains import Chains
+from bayesjax.mcmc.integrator import Point
+from bayesjax.mcmc.sampler import Sampler
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup
+from bayesjax.optimize.search import Survey
+from bayesjax.posterior.target import Init, Target
+from bayesjax.runtime.options import Stream, stream
+
+type Watch = Callable[[Setup, Chains], None]
+
+_CARRIED = 25  # states of each chain that are carried into other coordinates
+_MARGIN = 0.7  # The estimates are noisy, so a later trial must beat the first by this factor.
+
+
+class _Trial(NamedTuple):
+    setup: Setup
+    sampler: Sampler
+    cost: float  # that its sampling is expected to have
+    positions: np.ndarray  # of its last transitions
+
+
+def _piloted(begun: tuple[Setup, Sampler], watch: Watch) -> _Trial:
+    setup, sampler = begun
+    watch(setup, sampler.chains)
+    window, gradients = sampler.pilot()
+    cost = policy.expected_cost(sampler.chains.density, gradients)
+    return _Trial(setup, sampler, cost, window.positions[:, -_CARRIED:])
+
+
+@np.errstate(all="ignore")
+def _carried(trial: _Trial, target: Target, seed: int) -> tuple[Setup, Sampler] | None:
+    """Chains that go on from the trial's states in other coordinates, which are first fitted to
+    those. None if rounding loses them."""
+    old, settings = trial.setup.target, trial.sampler.warmup.settings
+    chains = make_chains(target, settings, stream(seed, Stream.DRAWS).spawn(5)[4])
+    draws = old.lift(trial.positions, np.random.default_rng(0))
+    try:
+        target = target.refitted(chains.slopes, np.concatenate(draws))
+    except np.linalg.LinAlgError:
+        return None
+    chains.density = target.density
+    points = chains.evaluate(np.apply_along_axis(target.undeclared, -1, draws))
+    if not np.isfinite(points.log_density).all():
+        return None
+    chains.points = Point(*(part[:, -1] for part in points))
+    draws, gradients = np.concatenate(points.position), np.concatenate(points.gradient)
+    unit = metrics.from_scales(np.fmax(draws.std(axis=0), 1e-100), chains.dense)
+    metric = metrics.update(unit, draws, gradients)[0]
+    warmup = Warmup.begin(settings, metric, target.size, chains.splits)
+    best = trial.setup.found.best
+    best = replace(best, position=target.undeclared(old.declared(best.position)), factor=None)
+    found = Survey(best, [], trial.setup.found.starts)
+    setup = trial.setup._replace(target=target, found=found, has_mode=False)
+    return setup, Sampler(chains, replace(warmup, restarted=trial.sampler.warmup.restarted))
+
+
+def _rivals(
+    own: Target, first: _Trial, seed: int, init: Init
+) -> Iterator[tuple[Setup, Sampler] | None]:
+    """The other coordinates that could save more than it costs to try them."""
+    target, settings, density = first.setup.target, first.sampler.warmup.settings, own.density
+    # Other modes are known only in the first coordinates.
+    may_carry = not first.setup.found.others and not own.layout.circular.any()
+    if may_carry and (other := target.alternative()):
+        compiles = other.density.function is not target.density.function
+        if policy.is_worth_trying(first.cost, density, compiles):
+            yield _carried(first, other, seed)
+    if not comes_first(own) and policy.is_worth_trying(first.cost, density, compiles=True):
+        yield by_transport(own, seed, settings, init, first.cost / 4)
+
+
+def initialise(
+    own: Target, seed: int, settings: Settings, init: Init, watch: Watch
+) -> tuple[Setup, Sampler]:
+    """The chains, part of the way through their warm-up. `watch` is told of any before they run."""
+    budget = policy.sampling_cost(own.density)
+    begun = by_transport(own, seed, settings, init, budget) if comes_first(own) else None
+    begun = begun or in_own_coordinates(own, seed, settings, init)
+    if begun[0].target is own and not field_of(own):
+        return begun
+    best = first = _piloted(begun, watch)
+    # A metric that has settled already suits the posterior, and one that is apart has two to suit.
+    warmup = first.sampler.warmup
+    is_open = warmup.stage is Stage.METRIC and not warmup.apart
+    for rival in _rivals(own, first, seed, init) if is_open else ():
+        if rival and (trial := _piloted(rival, watch)).cost < _MARGIN * best.cost:
+            best = trial
+    return best[:2]

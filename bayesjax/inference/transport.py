@@ -1,0 +1,130 @@
+"""Fit the transport of a latent field to the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from bayesjax.approximate.integration import Conditional, Status
+from bayesjax.approximate.transport import KNOTS, Transport, entry_shapes, fitted
+from bayesjax.compiler.passes import Declined, attempt
+from bayesjax.core import policy
+from bayesjax.core.density import has_edges
+from bayesjax.core.factors import Dense
+from bayesjax.frontend.sites import Role, Trace
+from bayesjax.graph.algebra import PRODUCTS
+from bayesjax.graph.mapping import downstream
+from bayesjax.inference.multimodality import could_matter, further_starts
+from bayesjax.inference.reparameterisation import MarginalMode, marginal_mode
+from bayesjax.optimize.multistart import Multistart, stratified
+from bayesjax.posterior.marginal import MarginalTarget
+from bayesjax.posterior.target import Target
+from bayesjax.posterior.transported import TransportedTarget
+from bayesjax.runtime.errors import Error
+from bayesjax.runtime.execution import in_parallel
+
+_HYPERPARAMETERS = 16  # coordinates at most, since each takes inner searches and splines of its own
+
+
+def _multiply(trace: Trace, names: list[str]) -> bool:
+    """Whether these sites meet in a product, on their way to a parameter of the observations."""
+    observed = [term.parameters for term in trace.terms if term.role is Role.LIKELIHOOD]
+    sources = {site.position for site in trace.latents if site.name in names}
+    moving = downstream([node for given in observed for node in given.values()], sources)
+    return any(node.op in PRODUCTS and all(n in moving for n in node.inputs) for node in moving)
+
+
+def field_of(target: Target) -> list[str]:
+    """The sites to transport, if any: the random effects, the fixed ones that they trade off with,
+    and every other site that is too large for a hyperparameter. None has to be Gaussian."""
+    model, placement, latents = target.model, target.placement, target.layout.trace.latents
+    plain = not (placement.single or placement.rows or len(placement.devices) > 1)
+    if not (model.definition.optimize and plain) or target.integrated or target.hints.concave:
+        return []
+    field, fixed, *_ = model.compilation.structure
+    large = [site.name for site in latents if site.position.size > _HYPERPARAMETERS]
+    if _multiply(model.trace, [*field, *fixed, *large]):
+        return []  # Such effects trade sizes, which takes their joint mode far from their mass.
+    sites = [site.name for site in latents if site.name in (*field, *fixed, *large)]
+    outer = np.sum(~target.layout.coordinates_of(sites))
+    return sites if 0 < outer <= _HYPERPARAMETERS and not target.layout.circular.any() else []
+
+
+def comes_first(target: Target) -> bool:
+    """Whether to try a transport before the model's own coordinates. A flat site may be a field
+    whose prior is written as a factor."""
+    terms = target.model.trace.terms
+    by_factor = any(t.is_factor for t in terms) and any(t.role is Role.IMPROPER for t in terms)
+    if not field_of(target):
+        return False
+    field, *_, effects = target.model.compilation.structure
+    rescales = bool(field) and set(field) <= {effect.name for effect in effects}
+    return policy.transports_first(target.density, by_factor or bool(field), rescales)
+
+
+class Transporting:
+    """The `target` has the shapes of the fitted one, so its code can compile meanwhile."""
+
+    def __init__(self, own: Target, sites: list[str], budget: float) -> None:
+        try:
+            self._marginal = marginal = MarginalTarget(own.model, sites, ties=True)
+            if not policy.affords_transport(marginal.density, budget):
+                raise Declined("its Hessian would cost more than it saves")
+            marginal.evaluator  # noqa: B018
+        except Error as error:
+            raise Declined(str(error).rstrip(".")) from None
+        plan, outer = marginal.joint.plan, marginal.size
+        entries = sum(map(math.prod, entry_shapes(plan)))
+        rank = min(policy.transport_rank(own.density, entries), KNOTS.size * outer)
+        blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
+        self.target = TransportedTarget(own, sites, marginal.integrand, blank)
+
+    def _along(self, at: Callable[[float], np.ndarray], centre: Conditional) -> list[Conditional]:
+        """The inner searches at the knots. One that fails repeats the one before it."""
+        found = list[Conditional]()
+        for index, knot in enumerate(KNOTS):
+            last, nearer = (found[-1], KNOTS[index - 1]) if index % 2 else (centre, 1.0)
+            guess = centre.inner + (last.inner - centre.inner) * knot / nearer
+            end = self._marginal.evaluator.search(at(knot), guess)
+            found.append(end if end.status == Status.CONVERGED else last)
+        return found
+
+    @np.errstate(all="ignore")
+    def fit(self) -> MarginalMode | None:
+        if (found := marginal_mode(self._marginal)) is None:
+            return None
+        (end, centre), blank = found, self.target
+
+        def along(axis: np.ndarray) -> list[Conditional]:
+            return self._along(lambda knot: end.position + knot * axis, centre)
+
+        knots = [own for part in in_parallel(along, np.diag(end.spread)) for own in part]
+        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots])
+        if not all(np.isfinite(part).all() for part in transport):
+            return None
+        target = TransportedTarget(blank.parent, blank.sites, blank.integrand, transport)
+        return MarginalMode.of(target, self._marginal, end, centre, np.zeros(centre.inner.size))
+
+    def starts_if_alone(self, rng: np.random.Generator, found: MarginalMode) -> int:
+        """How many starts have found no other mode that could matter, or zero if one has. A
+        transport is poor far from its own mode, so they search the marginal, and then the field."""
+        marginal, home = self._marginal, found.end
+        slopes, hints = marginal.evaluator.slopes(True), marginal.hints
+        slopes(home.position[None])  # The inner searches then start from there.
+        search = Multistart(slopes, marginal.density, hints, home, Dense(home.factor))
+        starts = further_starts(rng, marginal, home, policy.marginal_pairs(marginal.density))
+        # Effects that are all but equal make a mode that few starts would reach.
+        search.run(np.vstack([starts, home.position - np.outer([4, 7], has_edges(hints.kinds))]))
+        peaks = [end for end in search.places if end.found or end.log_density > home.log_density]
+        if any(could_matter(hints, home, end) for end in peaks):
+            return 0
+        fields = 2 * stratified(rng, 2, found.target.size)
+        return 0 if any(in_parallel(found.stays_apart, fields)) else search.starts + len(fields)
+
+
+def transporting(own: Target, budget: float) -> Transporting | None:
+    """None if there is no field, or if to fit it would cost too much of the `budget`."""
+    notes, sites = own.model.compilation.notes, field_of(own)
+    return attempt("transport", lambda: Transporting(own, sites, budget), notes) if sites else None

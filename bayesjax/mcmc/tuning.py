@@ -1,0 +1,76 @@
+"""What warm-up decides, and what the kernel is told of it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesjax.core.factors import Dense, Factor, LowRank
+from bayesjax.mcmc.integrator import Geometry
+from bayesjax.mcmc.kernel import QUARTER_TURN, Control
+
+USUAL_ACCEPTANCE = 0.8
+_TURN_ACCEPTANCE = 0.94  # A rejected turn repeats a whole draw, and most are in the tails.
+# A rotation may have no error to limit it. At this step three make a U-turn, and none is missed.
+_LONGEST_STEP = 1.1
+
+
+class Rotation(NamedTuple):
+    """`centre` and `rotated` are those of a `Geometry`, and the rest those of a `Control`."""
+
+    centre: np.ndarray
+    rotated: np.ndarray
+    turns: float = 0.0
+    turn_stretch: float = 1.0
+
+
+class Tuning(NamedTuple):
+    metric: Factor
+    step_size: Any
+    target_accept: float
+    max_depth: int
+    halvings: int = 0
+    rotation: Rotation | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.metric, Dense)
+
+    @property
+    def turns(self) -> float:
+        return self.rotation.turns if self.rotation else 0.0
+
+    def with_turns(self, share: float, stretch: float = 1.0) -> Tuning:
+        turning = self.rotation and self.rotation._replace(turns=share, turn_stretch=stretch)
+        return self._replace(rotation=turning)
+
+    def geometry(self, splits: bool) -> Geometry:
+        """Its shapes are the same without a rotation, so that one program serves. One that `splits`
+        steps has the code for that even before it is needed."""
+        halvings = np.int32(self.halvings) if splits or self.halvings else None
+        if self.rotation is None:
+            zeros = np.zeros(len(self.metric[0]))
+            return Geometry(self.metric, self.metric, zeros, zeros, halvings)
+        return Geometry(self.metric, self.metric.dual(), *self.rotation[:2], halvings)
+
+    def control(self, count: int, step_sizes: Any, gain: float) -> Control:
+        target, longest = self.target_accept, np.inf
+        if self.turns == 1:
+            target, longest = max(target, _TURN_ACCEPTANCE), 1.2 * QUARTER_TURN
+        elif self.rotation and self.rotation.rotated.any():
+            # Errors go as the square of the step, so a higher target lowers this limit too.
+            longest = _LONGEST_STEP * min((1 - target) / (1 - USUAL_ACCEPTANCE), 1) ** 0.5
+        turns = self.rotation[2:] if self.rotation else ()
+        return Control(count, self.max_depth, step_sizes, gain, target, longest, *turns)
+
+    @property
+    def state(self) -> list[Any]:
+        """As plain values."""
+        return [list(self.metric), *self[1:-1], *(self.rotation or ())]
+
+    @classmethod
+    def restored(cls, state: list[Any]) -> Tuning:
+        metric, numbers, rotation = state[0], state[1:5], state[5:]
+        tuning = cls((Dense if len(metric) == 1 else LowRank)(*metric), *numbers)
+        return tuning._replace(rotation=Rotation(*rotation) if rotation else None)

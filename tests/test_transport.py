@@ -1,0 +1,194 @@
+"""The transport of a latent field: exact as a map, whatever its numbers, and quick to sample."""
+
+import functools
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpyro.contrib.control_flow import scan
+from scipy.special import softmax
+
+import bayesjax as bj
+from bayesjax import dist
+from bayesjax.inference import transport
+from bayesjax.inference.transport import transporting
+from bayesjax.mcmc.sampler import Sampler
+from bayesjax.posterior.marginal import MarginalTarget
+from tests.problems import assert_moments, flat
+
+STEPS = 300
+_rng = np.random.default_rng(0)
+SERIES = np.cumsum(0.3 * _rng.normal(size=STEPS)) + 0.5 * _rng.normal(size=STEPS)
+
+
+def walk(step):
+    return bj.sample("walk", dist.GaussianRandomWalk(step, STEPS))
+
+
+def running_sum(step):
+    return jnp.cumsum(step * bj.sample("z", dist.Normal().expand([STEPS])))
+
+
+def scanned(step):
+    def advance(last, _):
+        return (bj.sample("walk", dist.Normal(last, step)),) * 2
+
+    return scan(advance, 0.0, None, length=STEPS)[1]
+
+
+def factor(step):
+    values = bj.sample("walk", flat(STEPS))
+    bj.factor("steps", dist.Normal(0, step).log_prob(jnp.diff(values, prepend=0.0)).sum())
+    return values
+
+
+def local_level(spelling):
+    step, noise = (bj.sample(name, dist.LogNormal(-1, 1)) for name in ("step", "noise"))
+    bj.sample("y", dist.Normal(bj.deterministic("level", spelling(step)), noise), obs=SERIES)
+
+
+@functools.cache
+def exact_level():
+    """The mean and sd of the step and of the last level, by quadrature over the two scales."""
+    times = np.arange(1.0, STEPS + 1)
+    sizes, vectors = np.linalg.eigh(np.minimum.outer(times, times))
+    logs = np.array(np.meshgrid(*[np.linspace(-2.2, 0, 90)] * 2)).reshape(2, -1, 1)
+    signal, scores = np.exp(2 * logs[0]) * sizes, SERIES @ vectors
+    total = signal + np.exp(2 * logs[1])
+    prior = np.sum((logs + 1) ** 2, axis=(0, 2))
+    weights = softmax(-0.5 * (prior + np.sum(np.log(total) + scores**2 / total, axis=1)))
+    means, variances = signal / total * scores @ vectors[-1], signal * (1 - signal / total)
+    step, level = np.exp(logs[0, :, 0]), weights @ means
+    spread = np.sqrt(weights @ (variances @ vectors[-1] ** 2 + (means - level) ** 2))
+    return (weights @ step, np.sqrt(np.cov(step, aweights=weights))), (level, spread)
+
+
+def finding(fit, code):
+    return next((found for found in fit.findings if found.code == code), None)
+
+
+@pytest.mark.parametrize("spelling", [walk, running_sum, scanned, factor])
+def test_every_spelling_of_a_walk_gives_the_exact_posterior_in_few_gradients(spelling):
+    fit = bj.nuts(bj.model(local_level)(spelling), seed=0)
+    assert "as one field" in fit.diagnostics.start
+    assert_moments(fit.draws["step"], *exact_level()[0])
+    assert_moments(fit.draws["level"][..., -1], *exact_level()[1])
+    assert fit.sample_stats["n_steps"].sum() < 15 * fit.diagnostics.min_ess
+
+
+def crossed(rows, columns, x, y):
+    """Its factor has edges, a tail and a border."""
+    mean = x @ bj.sample("beta", dist.Normal().expand([2]))
+    scales = bj.sample("scales", dist.HalfNormal().expand([2]))
+    mean += bj.sample("row", dist.Normal(0, scales[0]).expand([120]))[rows]
+    mean += scales[1] * bj.sample("column", dist.Normal().expand([40]))[columns]
+    bj.sample("y", dist.Poisson(jnp.exp(mean)), obs=y)
+
+
+def crossed_data(rng):
+    rows, columns, x = rng.integers(120, size=700), np.arange(700) % 40, rng.normal(size=(700, 2))
+    mean = x @ [0.3, -0.2] + 0.6 * rng.normal(size=120)[rows] + rng.normal(size=40)[columns]
+    return rows, columns, x, rng.poisson(np.exp(mean))
+
+
+def grid(y):
+    """A map, whose two halves each have a sum near zero."""
+    values, scale = bj.sample("values", flat(12, 12)), bj.sample("scale", dist.HalfNormal())
+    bj.factor("smooth", -0.5 * sum(jnp.sum(jnp.diff(values, axis=a) ** 2) for a in (0, 1)))
+    for half in (0, 1):
+        bj.factor(f"sum {half}", dist.Normal(0, 0.1).log_prob(values[half::2].sum()))
+    bj.sample("y", dist.Poisson(jnp.exp(bj.sample("mean", dist.Normal()) + scale * values)), obs=y)
+
+
+def grid_data(rng):
+    return [rng.poisson(np.exp(2 + np.sin(np.add.outer(*[np.arange(12) / 4] * 2))))]
+
+
+@functools.cache
+def fitted(model):
+    data = {crossed: crossed_data, grid: grid_data}[model](np.random.default_rng(1))
+    own = bj.model(model)(*data).target()
+    return own, transporting(own, np.inf).fit()
+
+
+def test_sums_that_are_tied_leave_the_marginal_exact_and_the_field_white():
+    own, found = fitted(grid)
+    dense, position = MarginalTarget(own.model, found.target.sites), found.end.position + 0.1
+    assert len(found.target.transport.ties) == 2 and dense.joint.structure.dense == 144
+    for one, other in zip(*(m.value_and_gradient(position, True) for m in (found.marginal, dense))):
+        np.testing.assert_allclose(one, other, rtol=1e-8)
+    with jax.enable_x64():
+        hessian = jax.jit(jax.hessian(found.target.density))(found.mode.position)
+    inner = found.target.rescaled
+    np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(145), atol=1e-6)
+
+
+@pytest.mark.parametrize("model", [crossed, grid])
+@pytest.mark.parametrize("distance", [1.0, 12.0])
+def test_the_map_inverts_and_its_jacobian_is_the_numerical_one(model, distance):
+    own, (target, mode, *_) = fitted(model)
+    assert model is grid or all(part.size for part in target.transport[:-2])
+    scores = np.random.default_rng(2).normal(size=own.size) * np.where(target.rescaled, 1, distance)
+    position, shifts = mode.position + mode.spread * scores, 1e-5 * np.eye(own.size)
+    declared = target.declared(position)
+    np.testing.assert_allclose(target.undeclared(declared), position, atol=1e-9)
+    jacobian = (target.lift(position + shifts) - target.lift(position - shifts)) / 2e-5
+    with jax.enable_x64():
+        value, gradient = jax.jit(jax.value_and_grad(target.density))(position)
+        expected = own.log_density(declared) + np.linalg.slogdet(jacobian)[1]
+        ahead, behind = (jax.jit(jax.vmap(target.density))(position + s) for s in (shifts, -shifts))
+        assert float(value) == pytest.approx(float(expected), abs=1e-5)
+        np.testing.assert_allclose(gradient, (ahead - behind) / 2e-5, rtol=1e-4, atol=1e-4)
+
+
+def test_a_transported_fit_resumes_pickles_and_goes_on(tmp_path, monkeypatch):
+    posterior, options = bj.model(local_level)(walk), {"seed": 1, "draws": 600}
+    unbroken, draw = bj.nuts(posterior, **options), Sampler._draw
+
+    def fail(sampler):
+        draw(sampler)
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Sampler, "_draw", fail)
+        bj.nuts(posterior, checkpoint=tmp_path / "run", **options)
+    monkeypatch.setattr(transport, "Transporting", None)  # Nothing may be fitted again.
+    resumed = bj.nuts(posterior, checkpoint=tmp_path / "run", **options)
+    np.testing.assert_array_equal(resumed.draws["walk"], unbroken.draws["walk"])
+    longer, same = (bj.nuts(f, draws=50) for f in (pickle.loads(pickle.dumps(resumed)), unbroken))
+    np.testing.assert_array_equal(longer.draws["walk"], same.draws["walk"])
+    assert finding(longer, "reparameterised").sites == ("walk",)
+
+
+def test_chains_start_at_init():
+    init = {"walk": SERIES, "step": 0.4}
+    target = transporting(bj.model(local_level)(walk).target(), np.inf).fit().target
+    position, fixed = target.placed(init, np.zeros(target.size))
+    params = target.layout.constrain(target.declared(position))
+    np.testing.assert_allclose(params["walk"], SERIES, atol=1e-10)
+    assert params["step"] == pytest.approx(0.4) and fixed.all()
+
+
+def test_a_transport_that_does_not_pay_is_dropped(monkeypatch):
+    original = transport.fitted
+
+    def spoilt(*arguments):
+        found = original(*arguments)
+        shifts = found.shifts + 100 * np.random.default_rng(0).normal(size=found.shifts.shape)
+        return found._replace(shifts=np.vstack([found.shifts[:1], shifts[1:]]))
+
+    monkeypatch.setattr(transport, "fitted", spoilt)
+    fit = bj.nuts(bj.model(local_level)(walk), seed=0)
+    assert finding(fit, "reparameterised") is None
+    assert_moments(fit.draws["step"], *exact_level()[0])
+
+
+def test_effects_that_multiply_are_left_alone():
+    def responses(y):
+        ability = bj.sample("ability", dist.Normal().expand([200, 1]))
+        slope = bj.sample("slope", dist.Normal(1, bj.sample("sd", dist.HalfNormal())).expand([20]))
+        bj.sample("y", dist.Bernoulli(logits=ability * slope), obs=y)
+
+    assert transporting(bj.model(responses)(np.ones((200, 20))).target(), np.inf) is None
