@@ -59,18 +59,18 @@ class Problem:
     def model(self) -> Callable[..., None]:
         if self.suite is None:
             return getattr(importlib.import_module("benchmarks.models"), self.name)
-        return _suite_module(self.suite).CASES[self.name].model
+        return suite_module(self.suite).load(self.name)[0]
 
 
 @functools.cache
-def _suite_module(folder: Path) -> ModuleType:
+def suite_module(folder: Path) -> ModuleType:
     sys.path.append(str(folder))
     return importlib.import_module("models")
 
 
 def load_case(suite: Path, name: str) -> tuple[Problem, dict]:
     """A case of the suite, and its reference summaries."""
-    _, data, reference = _suite_module(suite).load(name)
+    _, data, reference = suite_module(suite).load(name)
     return Problem(name, data, suite), reference
 
 
@@ -81,12 +81,12 @@ def suite_parser(command: str, description: str) -> argparse.ArgumentParser:
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("suite", type=_suite_folder, help="folder with the suite's models.py")
+    parser.add_argument("suite", type=suite_folder, help="folder with the suite's models.py")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     return parser
 
 
-def _suite_folder(argument: str) -> Path:
+def suite_folder(argument: str) -> Path:
     folder = Path(argument).resolve()
     if not (folder / "models.py").is_file():
         raise argparse.ArgumentTypeError(f"{folder} has no models.py")

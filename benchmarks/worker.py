@@ -54,6 +54,8 @@ class Reply(NamedTuple):
     warnings: list[str]  # Names of the categories.
     resident: float  # Bytes, now.
     peak: float  # Bytes, since the process began.
+    core_seconds: float  # Of all threads.
+    compile_seconds: float  # That JAX reports for lowering and compiling.
 
     @property
     def counts_as_repeat(self) -> bool:
@@ -167,7 +169,7 @@ class _Host:
 
     def __init__(self) -> None:
         self.engine = None
-        self.compilations = 0
+        self.compilations, self.compile_seconds = 0, 0.0
 
     def load(self, module: str, problem: Any, **options: Any) -> None:
         first = self.engine is None
@@ -176,24 +178,25 @@ class _Host:
         if first and "jax" in sys.modules:
             sys.modules["jax"].monitoring.register_event_duration_secs_listener(self._count)
 
-    def _count(self, event: str, *_: Any, **__: Any) -> None:
+    def _count(self, event: str, seconds: float, **_: Any) -> None:
+        self.compile_seconds += seconds * ("jaxpr_to_mlir" in event or "backend_compile" in event)
         self.compilations += event.endswith("backend_compile_duration")
 
     def answer(self, method: str, args: tuple, kwargs: dict) -> tuple | str:
-        self.compilations = 0
+        self.compilations, self.compile_seconds = 0, 0.0
         try:
             function = self.load if method == "load" else getattr(self.engine, method)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                start = time.perf_counter()
+                start, core_start = time.perf_counter(), time.process_time()
                 value = function(*args, **kwargs)
-                seconds = time.perf_counter() - start
+                seconds, core = time.perf_counter() - start, time.process_time() - core_start
         except Exception as error:  # Reported to the driver, which shows it in the tables.
             if os.environ.get("BENCHMARK_TRACEBACKS"):
                 traceback.print_exc()
             return f"{type(error).__name__}: {error}"
         categories = sorted({warning.category.__name__ for warning in caught})
-        return value, seconds, self.compilations, categories, *_memory()
+        return value, seconds, self.compilations, categories, *_memory(), core, self.compile_seconds
 
 
 def serve() -> None:
