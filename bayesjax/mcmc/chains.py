@@ -190,10 +190,11 @@ class Chains:
 
     def slopes(self, density: Density, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The values and gradients, by row, of a density with the same code as the chains'. A
-        value is minus infinity wherever it or its gradient is not finite."""
+        value is minus infinity wherever it or its gradient is not finite, and that is then NaN."""
         values, gradients = self._runner.slopes(density, positions)
         usable = (values > _WORST) & np.isfinite(values + gradients.sum(axis=1))
-        return np.where(usable, values, -np.inf), gradients
+        # The kernel leaves another row's gradient there, and which depends on the number of cores.
+        return np.where(usable, values, -np.inf), np.where(usable[:, None], gradients, np.nan)
 
     def evaluate(self, positions: np.ndarray) -> Point:
         """The states at positions with any leading axes."""
