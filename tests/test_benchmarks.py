@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import accuracy, nuts_report
+from benchmarks import accuracy, heavy, nuts_report
 from benchmarks.race import Goal, race
 from benchmarks.synthetic import Regression, SmoothCounts
 from benchmarks.tables import geometric_mean
@@ -118,3 +118,13 @@ def test_a_worker_races_reports_errors_and_is_capped():
         with pytest.raises(Capped):  # The new shape has to compile.
             worker.call("mode", 0, tolerance=1e-8, limit=1e-4)
         assert not worker.alive
+
+
+@pytest.mark.parametrize(("agrees", "ratio"), [(True, "| 4 |\n"), (False, "| - |\n")])
+def test_a_heavy_fit_counts_against_the_best_peer_and_only_if_it_agrees(agrees, ratio):
+    engines = {
+        "bayesjax": [{"rate": 40.0, "ess": 2000, "seconds": 25, "warned": False, "agrees": agrees}],
+        "numpyro-diag": [{"rate": 2.0, "ess": 200}],
+        "nutpie-diag": [{"rate": 10.0, "capped": True}],
+    }
+    assert "nutpie-diag (capped) | 10 " + ratio in heavy.report({"case": engines})
