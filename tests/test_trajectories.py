@@ -55,6 +55,14 @@ def test_a_gaussian_takes_a_few_gradients_for_each_effective_draw_at_any_size(si
     assert fit.sample_stats["n_steps"].sum() < 3 * fit.diagnostics.min_ess
 
 
+def test_a_step_at_its_limit_stays_as_it_is_while_sampling():
+    """Or a run that resumes, and so takes up the tuned step again, would part from the unbroken."""
+    posterior = bj.model(beside_gaussians)(dist.Normal(2, 3), 5)
+    for target in (0.9, 0.95, 0.99):
+        fit = bj.nuts(posterior, target_accept=target, seed=0, chains=2)
+        assert np.all(fit.sample_stats["step_size"] == fit.diagnostics.step_size)
+
+
 def test_doubling_can_be_forced():
     posterior = bj.model(beside_gaussians)(dist.Normal(2, 3), 5)
     fit = bj.nuts(posterior, trajectory="doubling", seed=0)

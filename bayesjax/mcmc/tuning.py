@@ -62,6 +62,8 @@ class Tuning(NamedTuple):
             # Errors go as the square of the step, so a higher target lowers this limit too.
             longest = _LONGEST_STEP * min((1 - target) / (1 - USUAL_ACCEPTANCE), 1) ** 0.5
         turns = self.rotation[2:] if self.rotation else ()
+        # Rounding can leave a tuned step just past the limit, and it must not move while sampling.
+        longest = longest if gain else np.inf
         return Control(count, self.max_depth, step_sizes, gain, target, longest, *turns)
 
     @property
