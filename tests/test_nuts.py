@@ -86,6 +86,20 @@ def test_a_large_correlated_gaussian():
     assert_moments(draws.sum(axis=2), 0, np.sqrt(600 / 6001))
 
 
+def test_separation_beside_many_random_effects_is_refused():
+    rng = np.random.default_rng(0)
+    groups, treated = rng.integers(400, size=3000), np.arange(3000) < 20
+    counts = rng.poisson(np.exp(0.5 * rng.normal(size=400)[groups])) * ~treated
+
+    def model():
+        effects = bj.sample("u", dist.Normal(0, bj.sample("sd", dist.HalfNormal())).expand([400]))
+        rate = jnp.exp(effects[groups] + bj.sample("b", flat()) * treated)
+        bj.sample("y", dist.Poisson(rate), obs=counts)
+
+    with pytest.raises(bj.ConvergenceError, match="'b' runs away"):
+        bj.nuts(bj.model(model)(), seed=0)
+
+
 def test_improper_posteriors_are_refused():
     x, _, y = regression_data()
     with pytest.raises(bj.ConvergenceError, match="separated"):

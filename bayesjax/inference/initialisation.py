@@ -122,13 +122,13 @@ def _search(
 ) -> Searched:
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
     a small model, and for a large hierarchical one only its marginal, which needs no solver.
-    Without that, such a model has no mode that is worth a search."""
+    Without that, such a model is worth a search only if a flat prior may leave it improper."""
     target, sites = rescaled or target, list[str]()
     small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
     if rescaled and not small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
     solver: Solver | QuickSolver = QuickSolver(chains.slopes, target.hints.kinds)
-    if rescaled and not small and not chains.density.traits.single:
+    if rescaled and not (small or chains.density.traits.single or _flat_sites(target)):
         plain, solver = rescaled.switched_off(), Unsearched(chains.slopes, target.hints.kinds)
         chains.density = unconfined(plain)
         end = solver.inspect(plain.placed(init, plain.hints.centre)[0], 0, chains.density)
@@ -217,7 +217,7 @@ def _begun(
     init: Init,
 ) -> tuple[Setup, Sampler]:
     """Look for other modes than that of the search, and place the chains."""
-    target, found, _, sites, *_ = searched
+    target, found, *_ = searched
     chains.density = unconfined(target)
     start, apart, findings = _start(rng, own, searched, chains, init), False, list[Finding]()
     chains.points = start.points
@@ -236,7 +236,7 @@ def _begun(
     where, started = _described(searched, start, init)
     # With `init`, every group starts from the same values.
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
-    has_mode = start.at_mode and not sites
+    has_mode = start.at_mode and not target.sites
     setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
     warmup = Warmup.begin(settings, start.metric, target.size, chains.splits)
     # An angle may be moved by a whole turn after any window, away from the Gaussian's centre.
