@@ -12,6 +12,7 @@ from scipy.special import softmax
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.core import policy
 from bayesjax.inference import transport
 from bayesjax.inference.transport import transporting
 from bayesjax.mcmc.sampler import Sampler
@@ -72,10 +73,26 @@ def finding(fit, code):
 @pytest.mark.parametrize("spelling", [walk, running_sum, scanned, factor])
 def test_every_spelling_of_a_walk_gives_the_exact_posterior_in_few_gradients(spelling):
     fit = bj.nuts(bj.model(local_level)(spelling), seed=0)
-    assert "as one field" in fit.diagnostics.start
+    assert "as one field" in fit.diagnostics.start and fit.mode is None
     assert_moments(fit.draws["step"], *exact_level()[0])
     assert_moments(fit.draws["level"][..., -1], *exact_level()[1])
     assert fit.sample_stats["n_steps"].sum() < 15 * fit.diagnostics.min_ess
+
+
+def test_the_neck_of_a_centred_funnel_is_reached():
+    y, times = 0.5 * np.random.default_rng(0).normal(size=STEPS), np.arange(1.0, STEPS + 1)
+
+    def still():
+        bj.sample("y", dist.Normal(walk(bj.sample("step", dist.HalfNormal())), 0.5), obs=y)
+
+    sizes, vectors = np.linalg.eigh(np.minimum.outer(times, times))
+    steps = np.linspace(0, 0.1, 10_000)
+    total = steps[:, None] ** 2 * sizes + 0.25
+    weights = softmax(-0.5 * (steps**2 + np.sum(np.log(total) + (y @ vectors) ** 2 / total, 1)))
+    fit = bj.nuts(bj.model(still)(), seed=0, draws=4000)
+    below = fit.draws["step"] < np.interp(0.02, weights.cumsum(), steps)
+    assert "as one field" in fit.diagnostics.start
+    assert below.mean() == pytest.approx(0.02, abs=0.008)
 
 
 def crossed(rows, columns, x, y):
@@ -183,6 +200,20 @@ def test_a_transport_that_does_not_pay_is_dropped(monkeypatch):
     fit = bj.nuts(bj.model(local_level)(walk), seed=0)
     assert finding(fit, "reparameterised") is None
     assert_moments(fit.draws["step"], *exact_level()[0])
+
+
+def test_no_transport_is_tried_once_another_mode_has_been_warned_of(monkeypatch):
+    def two_modes():
+        bj.sample("square", dist.Normal(bj.sample("a", dist.Normal()) ** 2, 0.05), obs=1.0)
+        scale = bj.sample("scale", dist.LogNormal())
+        effects = bj.sample("effects", dist.StudentT(3, 0, scale).expand([20]))
+        bj.sample("y", dist.Normal(effects), obs=SERIES[::15])
+
+    monkeypatch.setattr(policy, "is_worth_trying", lambda *arguments, **options: True)
+    monkeypatch.setattr(transport.Transporting, "fit", None)
+    with pytest.warns(bj.InferenceWarning):
+        fit = bj.nuts(bj.model(two_modes)(), seed=0, chains=1, warmup=400, draws=200)
+    assert finding(fit, "missed_mode")
 
 
 def test_effects_that_multiply_are_left_alone():

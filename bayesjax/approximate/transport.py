@@ -95,8 +95,8 @@ class Transport(NamedTuple):
         shapes = [outer, outer, size, (rows, size), (rows, size), (1 + rank, rows)]
         arrays = map(np.zeros, [*shapes, *((1 + rank, *shape) for shape in entry_shapes(plan))])
         ties = np.zeros((0, size)) if ties is None else ties
-        known = map(np.asarray, (plan.edges, plan.tail, plan.border, ties))
-        return cls(*arrays, *known, np.zeros((rows, len(ties), size + 2)))
+        kriging = np.zeros((rows, len(ties), size + 2))
+        return cls(*arrays, *map(np.asarray, (plan.edges, plan.tail, plan.border, ties, kriging)))
 
     @property
     def work(self) -> int:
@@ -176,15 +176,23 @@ def _from_centre(rows: np.ndarray) -> np.ndarray:
 
 
 def fitted(
-    blank: Transport, centre: np.ndarray, width: np.ndarray, found: Sequence[Conditional]
+    blank: Transport,
+    centre: np.ndarray,
+    width: np.ndarray,
+    found: Sequence[Conditional],
+    necks: Sequence[Conditional],
 ) -> Transport:
-    """From the inner searches at the centre, and then at the `KNOTS` of each hyperparameter."""
-    spreads, entries = map(np.array, zip(*(_unit_form(blank, end.factor) for end in found)))
-    modes = np.array([end.inner for end in found])
+    """From the inner searches at the centre, and then at the `KNOTS` of each hyperparameter. Those
+    in the `necks` of funnels only place the origin. Beyond the knots, an error in that grows as
+    the spread shrinks, until it walls the chains off from the tail."""
+    ends = [*found, *necks]
+    spreads, entries = map(np.array, zip(*(_unit_form(blank, end.factor) for end in ends)))
+    modes = np.array([end.inner for end in ends])
     # The origin that leaves the shifts most nearly constant, by least squares with a ridge.
     narrowing, moves = spreads[0] / spreads - 1, (modes - modes[0]) / spreads
     slopes = np.sum(narrowing * moves, axis=0) / (np.sum(narrowing**2, axis=0) + 1e-3)
     origin = modes[0] + slopes * spreads[0]
+    modes, spreads, entries = (rows[: len(found)] for rows in (modes, spreads, entries))
     changes, rank = entries[1:] - entries[0], len(blank.mixing) - 1
     components = np.linalg.eigh(changes @ changes.T)[1][:, ::-1][:, :rank].T
     mixing = np.zeros_like(blank.mixing)

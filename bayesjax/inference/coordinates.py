@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesjax.core import policy
+from bayesjax.core.findings import warnings_in
 from bayesjax.inference.initialisation import (
     Setup,
     by_transport,
     in_own_coordinates,
     make_chains,
 )
+from bayesjax.inference.multimodality import could_matter
 from bayesjax.inference.transport import comes_first, field_of
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
@@ -82,13 +84,18 @@ def _rivals(
 ) -> Iterator[tuple[Setup, Sampler] | None]:
     """The other coordinates that could save more than it costs to try them."""
     target, settings, density = first.setup.target, first.sampler.warmup.settings, own.density
+    found = first.setup.found
     # Other modes are known only in the first coordinates.
-    may_carry = not first.setup.found.others and not own.layout.circular.any()
+    may_carry = not found.others and not own.layout.circular.any()
     if may_carry and (other := target.alternative()):
         compiles = other.density.function is not target.density.function
         if policy.is_worth_trying(first.cost, density, compiles):
             yield _carried(first, other, seed)
-    if not comes_first(own) and policy.is_worth_trying(first.cost, density, compiles=True):
+    # A transport searches afresh, and might miss what has been found here.
+    has_rival = any(could_matter(target.hints, found.best, end) for end in found.others)
+    if has_rival or warnings_in(first.setup.findings) or comes_first(own):
+        return
+    if policy.is_worth_trying(first.cost, density, compiles=True):
         yield by_transport(own, seed, settings, init, first.cost / 4)
 
 

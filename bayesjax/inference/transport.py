@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from itertools import chain
 
 import numpy as np
 
@@ -25,7 +26,12 @@ from bayesjax.posterior.transported import TransportedTarget
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import in_parallel
 
+type _Axis = Callable[[float], np.ndarray]  # standard deviations -> hyperparameters
+
 _HYPERPARAMETERS = 16  # coordinates at most, since each takes inner searches and splines of its own
+# A field whose spread shrinks by the first factor at an outer knot is in a funnel. That is followed
+# for so many standard deviations, or until the second, past which rounding would spoil its factor.
+_FUNNEL, _NECK, _DEEPEST = 4.0, 1e4, 12.0
 
 
 def _multiply(trace: Trace, names: list[str]) -> bool:
@@ -81,7 +87,7 @@ class Transporting:
         blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
         self.target = TransportedTarget(own, sites, marginal.integrand, blank)
 
-    def _along(self, at: Callable[[float], np.ndarray], centre: Conditional) -> list[Conditional]:
+    def _along(self, at: _Axis, centre: Conditional) -> list[Conditional]:
         """The inner searches at the knots. One that fails repeats the one before it."""
         found = list[Conditional]()
         for index, knot in enumerate(KNOTS):
@@ -91,17 +97,30 @@ class Transporting:
             found.append(end if end.status == Status.CONVERGED else last)
         return found
 
+    def _necks(self, at: _Axis, centre: Conditional, knots: list[Conditional]) -> list[Conditional]:
+        """The inner searches further down any funnel that begins among the knots."""
+        found = list[Conditional]()
+        for knot, end in zip(KNOTS[1::2], knots[1::2]):
+            narrowing = np.sqrt(np.max(np.divide(end.factor.diagonal, centre.factor.diagonal)))
+            if _FUNNEL < narrowing < _NECK:
+                far = np.clip(knot * np.log(_NECK) / np.log(narrowing), -_DEEPEST, _DEEPEST)
+                found.append(self._marginal.evaluator.search(at(far), end.inner))
+        return [end for end in found if end.status == Status.CONVERGED]
+
     @np.errstate(all="ignore")
     def fit(self) -> MarginalMode | None:
         if (found := marginal_mode(self._marginal)) is None:
             return None
         (end, centre), blank = found, self.target
 
-        def along(axis: np.ndarray) -> list[Conditional]:
-            return self._along(lambda knot: end.position + knot * axis, centre)
+        def along(axis: np.ndarray) -> tuple[list[Conditional], list[Conditional]]:
+            def at(score: float) -> np.ndarray:
+                return end.position + score * axis
 
-        knots = [own for part in in_parallel(along, np.diag(end.spread)) for own in part]
-        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots])
+            return (knots := self._along(at, centre)), self._necks(at, centre, knots)
+
+        knots, necks = ([*chain(*part)] for part in zip(*in_parallel(along, np.diag(end.spread))))
+        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots], necks)
         if not all(np.isfinite(part).all() for part in transport):
             return None
         target = TransportedTarget(blank.parent, blank.sites, blank.integrand, transport)
