@@ -170,6 +170,16 @@ def test_the_random_stream_is_splitmix64():
     assert uniform(np.uint64(0), 1) == (0xE220A8397B1DCDAF >> 11) / 2**53
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_heavy_tail_is_seen_without_a_draw_in_it(dense):
+    laws = [stats.norm(), stats.t(3), stats.t(30), stats.loggamma(0.5), stats.loggamma(20, -3)]
+    metric = metrics.from_scales(np.array([1, 1.3, 1, 1.5, 0.23]), dense)
+    heavy = metrics.heavy_tailed(
+        metric, np.zeros(5), np.arange(5), lambda x: sum(f.logpdf(c) for f, c in zip(laws, x.T))
+    )
+    assert list(heavy) == [False, True, False, True, False]
+
+
 def test_directions_that_no_draw_spans_are_left_alone():
     scales = np.geomspace(0.1, 10, 3000)
     draws = scales * np.random.default_rng(3).normal(size=(100, 3000))

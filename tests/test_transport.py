@@ -86,13 +86,15 @@ def test_the_neck_of_a_centred_funnel_is_reached():
         bj.sample("y", dist.Normal(walk(bj.sample("step", dist.HalfNormal())), 0.5), obs=y)
 
     sizes, vectors = np.linalg.eigh(np.minimum.outer(times, times))
-    steps = np.linspace(0, 0.1, 10_000)
+    steps = np.linspace(0, 0.1, 40_000)
     total = steps[:, None] ** 2 * sizes + 0.25
     weights = softmax(-0.5 * (steps**2 + np.sum(np.log(total) + (y @ vectors) ** 2 / total, 1)))
-    fit = bj.nuts(bj.model(still)(), seed=0, draws=4000)
-    below = fit.draws["step"] < np.interp(0.02, weights.cumsum(), steps)
-    assert "as one field" in fit.diagnostics.start
-    assert below.mean() == pytest.approx(0.02, abs=0.008)
+    posterior, levels = bj.model(still)(), np.array([0.002, 0.01, 0.05])
+    fits = [bj.nuts(posterior, seed=seed) for seed in range(12)]
+    quantiles = np.interp(levels, weights.cumsum(), steps)
+    shares = np.array([(fit.draws["step"][..., None] < quantiles).mean((0, 1)) for fit in fits])
+    assert all("as one field" in fit.diagnostics.start for fit in fits)
+    assert np.all(np.abs(shares.mean(0) - levels) < 4.5 * shares.std(0, ddof=1) / 12**0.5)
 
 
 def crossed(rows, columns, x, y):
@@ -139,7 +141,7 @@ def test_sums_that_are_tied_leave_the_marginal_exact_and_the_field_white():
     with jax.enable_x64():
         hessian = jax.jit(jax.hessian(found.target.density))(found.mode.position)
     inner = found.target.rescaled
-    np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(145), atol=1e-6)
+    np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(144), atol=1e-6)
 
 
 @pytest.mark.parametrize("model", [crossed, grid])

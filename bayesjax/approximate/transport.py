@@ -30,8 +30,11 @@ from bayesjax.core.density import split
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Plan
 
-KNOTS = np.array([-1.5, -3.5, 1.5, 3.5])  # in standard deviations, and outwards on either side
-_REACH = 8.0  # beyond which `T` levels out, so that a far point cannot make it singular
+# In standard deviations, outwards on either side. The last lie deep in any funnel, where spreads
+# follow their scale exactly: an error in that slope would grow until it walled off the tail.
+KNOTS = np.array([-1.5, -3.5, -7.0, 1.5, 3.5, 7.0])
+SIDES = np.arange(KNOTS.size).reshape(2, -1)
+_LEVELLING = 2.0  # beyond the knots, over which `T` levels out, lest a far point make it singular
 
 
 def _features(scores: Any, xp: Any) -> Any:
@@ -107,7 +110,9 @@ class Transport(NamedTuple):
     def _at(self, outer: Any, xp: Any) -> tuple[Any, ...]:
         """The log spreads, the shifts, the weights of the components, and the kriging."""
         scores = (outer - self.centre) / self.width
-        weights, levelled = _weights(scores, xp), _weights(_REACH * xp.tanh(scores / _REACH), xp)
+        within = xp.clip(scores, KNOTS.min(), KNOTS.max())
+        near = within + _LEVELLING * xp.tanh((scores - within) / _LEVELLING)
+        weights, levelled = _weights(scores, xp), _weights(near, xp)
         kriging = xp.tensordot(levelled, self.kriging, 1)
         return weights @ self.log_spreads, weights @ self.shifts, self.mixing @ levelled, kriging
 
@@ -171,37 +176,50 @@ def _kriging(ties: np.ndarray, end: Conditional) -> np.ndarray:
     return np.column_stack([downdates / reach[:, None], ties @ end.inner, -np.arcsinh(reach / 2)])
 
 
-def _from_centre(rows: np.ndarray) -> np.ndarray:
-    return np.concatenate([rows[:1], rows[1:] - rows[0]])
+def _changes(rows: np.ndarray, found: Sequence[Conditional]) -> np.ndarray:
+    """The first row, and the change from it to each knot. Where the search there failed, the
+    change goes on in a straight line."""
+    changes = (rows[1:] - rows[0]).reshape((len(rows) // KNOTS.size, KNOTS.size, *rows.shape[1:]))
+    for index, end in enumerate(found[1:]):
+        axis, knot = divmod(index, KNOTS.size)
+        if end is found[0]:
+            nearer = changes[axis, knot - 1] / KNOTS[knot - 1] if knot not in SIDES[:, 0] else 0
+            changes[axis, knot] = nearer * KNOTS[knot]
+    return np.concatenate([rows[:1], *changes])
+
+
+def _origin(modes: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    """That which leaves the shifts most nearly constant, by least squares with a ridge. In a funnel
+    it must be where the neck points, or the shifts would grow without bound beyond the knots."""
+    narrowing, moves = spreads[0] / spreads - 1, (modes - modes[0]) / spreads
+    slopes = np.sum(narrowing * moves, axis=0) / (np.sum(narrowing**2, axis=0) + 1e-3)
+    narrowest = np.argsort(spreads, axis=0)[:2]
+    (tip, above), (neck, wider) = (np.take_along_axis(a, narrowest, 0) for a in (modes, spreads))
+    apex = tip - neck * (above - tip) / np.fmax(wider - neck, neck)
+    return np.where(wider > 2 * neck, apex, modes[0] + slopes * spreads[0])
 
 
 def fitted(
-    blank: Transport,
-    centre: np.ndarray,
-    width: np.ndarray,
-    found: Sequence[Conditional],
-    necks: Sequence[Conditional],
+    blank: Transport, centre: np.ndarray, width: np.ndarray, found: Sequence[Conditional]
 ) -> Transport:
-    """From the inner searches at the centre, and then at the `KNOTS` of each hyperparameter. Those
-    in the `necks` of funnels only place the origin. Beyond the knots, an error in that grows as
-    the spread shrinks, until it walls the chains off from the tail."""
-    ends = [*found, *necks]
-    spreads, entries = map(np.array, zip(*(_unit_form(blank, end.factor) for end in ends)))
-    modes = np.array([end.inner for end in ends])
-    # The origin that leaves the shifts most nearly constant, by least squares with a ridge.
-    narrowing, moves = spreads[0] / spreads - 1, (modes - modes[0]) / spreads
-    slopes = np.sum(narrowing * moves, axis=0) / (np.sum(narrowing**2, axis=0) + 1e-3)
-    origin = modes[0] + slopes * spreads[0]
-    modes, spreads, entries = (rows[: len(found)] for rows in (modes, spreads, entries))
-    changes, rank = entries[1:] - entries[0], len(blank.mixing) - 1
-    components = np.linalg.eigh(changes @ changes.T)[1][:, ::-1][:, :rank].T
+    """From the inner searches at the centre, and then at the `KNOTS` of each hyperparameter, where
+    that at the centre stands for any that failed."""
+    spreads, entries = map(np.array, zip(*(_unit_form(blank, end.factor) for end in found)))
+    modes = np.array([end.inner for end in found])
+    origin = _origin(modes, spreads)
+    changes, rank = _changes(entries, found)[1:], len(blank.mixing) - 1
+    # The components should serve the bulk of the posterior more than its far tails, and the
+    # coefficients of each knot are then its projection on them.
+    weighed = changes / np.resize(KNOTS**2, len(changes))[:, None]
+    components = np.linalg.eigh(weighed @ weighed.T)[1][:, ::-1][:, :rank].T @ weighed
+    coefficients = np.linalg.lstsq(components.T, changes.T, rcond=1e-6)[0]
     mixing = np.zeros_like(blank.mixing)
-    mixing[0, 0], mixing[1:, 1:] = 1, components
-    rows = np.vstack([entries[0], components @ changes])
+    mixing[0, 0], mixing[1:, 1:] = 1, coefficients
+    rows = np.vstack([entries[0], components])
     multipliers, triangles, loadings = split(rows, tuple(part.shape[1:] for part in blank[6:9]))
     return blank._replace(
-        centre=centre, width=width, origin=origin, log_spreads=_from_centre(np.log(spreads)),
-        shifts=_from_centre((modes - origin) / spreads), mixing=mixing,
+        centre=centre, width=width, origin=origin, log_spreads=_changes(np.log(spreads), found),
+        shifts=_changes((modes - origin) / spreads, found), mixing=mixing,
         multipliers=multipliers, triangles=triangles, loadings=loadings,
-        kriging=_from_centre(np.array([_kriging(blank.ties, end) for end in found])),
+        kriging=_changes(np.array([_kriging(blank.ties, end) for end in found]), found),
     )  # fmt: skip

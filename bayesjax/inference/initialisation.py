@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.core import policy
 from bayesjax.core.density import Density, nearest_turn
 from bayesjax.core.findings import Finding, decision
@@ -21,7 +22,7 @@ from bayesjax.inference.reparameterisation import (
     by_search,
     unconfined,
 )
-from bayesjax.inference.transport import transporting
+from bayesjax.inference.transport import Transporting, transporting
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose_start, shared_out
 from bayesjax.mcmc.sampler import Sampler
@@ -263,16 +264,22 @@ def by_transport(
     own: Target, seed: int, settings: Settings, init: Init, budget: float
 ) -> tuple[Setup, Sampler] | None:
     """None if no transport can be fitted, or if there is another mode, which it would not suit."""
+    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(4)[2:]
+    rng = np.random.default_rng(start_seed)
+
+    def begin(transport: Transporting) -> tuple[Setup, Sampler]:
+        dense = policy.dense_metric(transport.target.density, whitened=True)
+        chains = make_chains(transport.target, settings, chain_seed, dense)
+        if (found := transport.fit()) is None:
+            raise Declined("its marginal has no plain mode")
+        if not (starts := transport.starts_if_alone(rng, found)):
+            raise Declined("there may be another mode")
+        searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)
+        return _begun(rng, own, searched, chains, settings, init)
+
     if (transport := transporting(own, budget)) is None:
         return None
-    chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(4)[2:]
-    dense = policy.dense_metric(transport.target.density, whitened=True)
-    chains = make_chains(transport.target, settings, chain_seed, dense)
-    rng = np.random.default_rng(start_seed)
-    if (found := transport.fit()) is None or (starts := transport.starts_if_alone(rng, found)) == 0:
-        return None
-    searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)
     try:
-        return _begun(rng, own, searched, chains, settings, init)
+        return attempt("transport", partial(begin, transport), own.model.compilation.notes)
     except Error:  # It is for the model's own coordinates to say what is wrong.
         return None

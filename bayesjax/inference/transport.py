@@ -9,7 +9,7 @@ from itertools import chain
 import numpy as np
 
 from bayesjax.approximate.integration import Conditional, Status
-from bayesjax.approximate.transport import KNOTS, Transport, entry_shapes, fitted
+from bayesjax.approximate.transport import KNOTS, SIDES, Transport, entry_shapes, fitted
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.core import policy
 from bayesjax.core.density import has_edges
@@ -26,12 +26,7 @@ from bayesjax.posterior.transported import TransportedTarget
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import in_parallel
 
-type _Axis = Callable[[float], np.ndarray]  # standard deviations -> hyperparameters
-
 _HYPERPARAMETERS = 16  # coordinates at most, since each takes inner searches and splines of its own
-# A field whose spread shrinks by the first factor at an outer knot is in a funnel. That is followed
-# for so many standard deviations, or until the second, past which rounding would spoil its factor.
-_FUNNEL, _NECK, _DEEPEST = 4.0, 1e4, 12.0
 
 
 def _multiply(trace: Trace, names: list[str]) -> bool:
@@ -87,25 +82,16 @@ class Transporting:
         blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
         self.target = TransportedTarget(own, sites, marginal.integrand, blank)
 
-    def _along(self, at: _Axis, centre: Conditional) -> list[Conditional]:
-        """The inner searches at the knots. One that fails repeats the one before it."""
+    def _along(self, at: Callable[[float], np.ndarray], centre: Conditional) -> list[Conditional]:
+        """The inner searches at the knots, with that at the `centre` for any that fails."""
         found = list[Conditional]()
-        for index, knot in enumerate(KNOTS):
-            last, nearer = (found[-1], KNOTS[index - 1]) if index % 2 else (centre, 1.0)
-            guess = centre.inner + (last.inner - centre.inner) * knot / nearer
-            end = self._marginal.evaluator.search(at(knot), guess)
-            found.append(end if end.status == Status.CONVERGED else last)
+        for side in KNOTS[SIDES]:
+            last = centre
+            for knot in side:
+                end = self._marginal.evaluator.search(at(knot), last.inner)
+                last = end if end.status == Status.CONVERGED else centre
+                found.append(last)
         return found
-
-    def _necks(self, at: _Axis, centre: Conditional, knots: list[Conditional]) -> list[Conditional]:
-        """The inner searches further down any funnel that begins among the knots."""
-        found = list[Conditional]()
-        for knot, end in zip(KNOTS[1::2], knots[1::2]):
-            narrowing = np.sqrt(np.max(np.divide(end.factor.diagonal, centre.factor.diagonal)))
-            if _FUNNEL < narrowing < _NECK:
-                far = np.clip(knot * np.log(_NECK) / np.log(narrowing), -_DEEPEST, _DEEPEST)
-                found.append(self._marginal.evaluator.search(at(far), end.inner))
-        return [end for end in found if end.status == Status.CONVERGED]
 
     @np.errstate(all="ignore")
     def fit(self) -> MarginalMode | None:
@@ -113,14 +99,11 @@ class Transporting:
             return None
         (end, centre), blank = found, self.target
 
-        def along(axis: np.ndarray) -> tuple[list[Conditional], list[Conditional]]:
-            def at(score: float) -> np.ndarray:
-                return end.position + score * axis
+        def along(axis: np.ndarray) -> list[Conditional]:
+            return self._along(lambda knot: end.position + knot * axis, centre)
 
-            return (knots := self._along(at, centre)), self._necks(at, centre, knots)
-
-        knots, necks = ([*chain(*part)] for part in zip(*in_parallel(along, np.diag(end.spread))))
-        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots], necks)
+        knots = chain(*in_parallel(along, np.diag(end.spread)))
+        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots])
         if not all(np.isfinite(part).all() for part in transport):
             return None
         target = TransportedTarget(blank.parent, blank.sites, blank.integrand, transport)

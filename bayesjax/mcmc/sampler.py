@@ -162,6 +162,9 @@ class Sampler:
     def _keep(self, first: int, window: Window) -> None:
         self._put(first - self._origin, self._store.thinning, window.positions, window.stats)
 
+    def _log_density(self, positions: np.ndarray) -> np.ndarray:
+        return self.chains.evaluate(positions).log_density
+
     def _restarted(self, window: Window) -> Warmup | None:
         """Move chains from modes of negligible mass to earlier states of the others. If most would
         go, the best mode is hard to find and a better one may remain, so R-hat must see them."""
@@ -175,12 +178,15 @@ class Sampler:
         positions = np.array(chains.points.position)
         positions[stuck] = others.positions[:count, window.positions.shape[1] // 2]
         chains.points = chains.evaluate(positions)
-        return warmup.after_restart(others, count)
+        return warmup.after_restart(others, count, self._log_density)
 
     def _adapt(self) -> Window:
         length, gain = self.warmup.next_window()
         window = self.chains.adapt(length, self.warmup.tuning, gain, self._window)
-        self.warmup, self._window = self._restarted(window) or self.warmup.after(window), []
+        self.warmup, self._window = (
+            self._restarted(window) or self.warmup.after(window, self._log_density),
+            [],
+        )
         if self.warmup.stage is Stage.DONE:
             draws, self._origin = self.warmup.settings.draws, self.chains.transitions
             self._store = self._empty(draws, 1, self._origin)

@@ -33,6 +33,7 @@ _OVERLAP = 1.0  # Chains that differ by no more than they spread are not in diff
 _HALVINGS = 7  # of a step, once the chains have arrived. Past that, it has diverged.
 # The mismatch of Student's t with 5 degrees of freedom. A rotation would stick in heavier tails.
 _ROTATED = 0.1
+_PROBED = 32  # coordinates, the least Gaussian, whose tails are looked at
 _ROTATING_STEP = 0.8  # a first guess, whatever the dimension
 # Effective draws for each transition: about the most that doubling gives in the tails, and the
 # least for which turns are kept, since the checks need them from a fixed number of draws.
@@ -130,6 +131,7 @@ class Warmup:
     apart: bool = False  # whether chains began in several modes, and have not met since
     restarted: int = 0  # chains
     rotates: bool = False  # whether it may
+    heavy: bool = False  # whether a tail is too heavy to rotate
     splits: Splits = Splits.AT_NEED
     doubling: tuple[float, float] = (
         0.0,
@@ -170,14 +172,15 @@ class Warmup:
             return self._stretch * 36, 1.0
         return self._stretch * (20 if self.mismatch < _GAUSSIAN else 50), gain
 
-    def after(self, window: Window) -> Warmup:
+    def after(self, window: Window, log_density: Any = None) -> Warmup:
+        """If it `rotates`, it needs the `log_density` of positions by row."""
         tuning = self.tuning._replace(step_size=_settled_step(window))
         transitions = self.transitions + window.positions.shape[-2]
         state = replace(self, tuning=tuning, transitions=transitions)
         if self.stage is Stage.FIRST_STEP:
             return replace(state, stage=Stage.METRIC)
         if self.stage is Stage.METRIC:
-            return state._learnt(window)
+            return state._learnt(window, log_density)
         if self.stage is Stage.TURNS:
             return state._tried(window)
         if _diverges(window.stats):
@@ -186,9 +189,9 @@ class Warmup:
         return state._turning(window)
 
     def _turning(self, window: Window) -> Warmup:
-        """The trial of quarter turns, now that doubling is tuned. In a skewed tail they would be
+        """The trial of quarter turns, now that doubling is tuned. In a long tail they would be
         slower than so short a trial can see."""
-        if (tuning := self.tuning).rotation is None or self.mismatch > _SKEWED:
+        if (tuning := self.tuning).rotation is None or self.mismatch > _SKEWED or self.heavy:
             return replace(self, stage=Stage.DONE)
         doubling = float(tuning.step_size), float(window.stats.n_steps.mean())
         return replace(self, tuning=tuning.with_turns(1.0), stage=Stage.TURNS, doubling=doubling)
@@ -204,10 +207,12 @@ class Warmup:
         tuning = tuning.with_turns(float(share), float(tuning.step_size / step_size))
         return replace(self, tuning=tuning._replace(step_size=step_size), stage=Stage.DONE)
 
-    def after_restart(self, window: Window, count: int) -> Warmup:
+    def after_restart(self, window: Window, count: int, log_density: Any) -> Warmup:
         """From the `window` of the other chains. Another follows at least, so that the restarted
         ones forget where they came from."""
-        state = replace(self, windows=0, restarted=self.restarted + count).after(window)
+        state = replace(self, windows=0, restarted=self.restarted + count).after(
+            window, log_density
+        )
         return replace(
             state,
             stage=Stage.METRIC,
@@ -237,7 +242,7 @@ class Warmup:
         tuning = tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
         return replace(self, tuning=tuning)
 
-    def _learnt(self, window: Window) -> Warmup:
+    def _learnt(self, window: Window, log_density: Any) -> Warmup:
         apart = self.apart and not _has_mixed(window, self.tuning.metric, _OVERLAP)
         # The metric must suit each mode, and not the distance between them.
         draws, gradients = (
@@ -245,10 +250,11 @@ class Warmup:
         )
         metric, change = metrics.update(self.tuning.metric, draws, gradients)
         mismatches, deepest = metrics.mismatch(metric, draws, gradients), self.settings.max_depth
-        mismatch, rotation = float(mismatches.max()), None
+        mismatch, rotation, heavy = float(mismatches.max()), None, np.False_
         if self.rotates and not apart and change <= 10:
-            rotated = (mismatches < _ROTATED).astype(float)
-            rotation = Rotation(metrics.centre(metric, draws, gradients), rotated)
+            centre, doubtful = metrics.centre(metric, draws, gradients), mismatches.argsort()
+            heavy = metrics.heavy_tailed(metric, centre, doubtful[-_PROBED:], log_density)
+            rotation = Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float))
         depth = min(deepest, 7 + self.windows)
         tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation)
         if self.splits is Splits.AT_ONCE:
@@ -256,7 +262,9 @@ class Warmup:
         if rotation and not self.tuning.rotation and mismatch < _ROTATED:
             # A step that is too long shrinks far sooner than one that is too short grows.
             tuning = tuning._replace(step_size=max(tuning.step_size, _ROTATING_STEP))
-        state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart)
+        state = replace(
+            self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy.any())
+        )
         if change > 10 and self.transitions < 300 * self._stretch:
             # Still travelling. Short windows forget the way here sooner, and a step size that
             # suited so different a metric is no guide.
@@ -274,7 +282,7 @@ class Warmup:
         if not (settled or windows >= self.most_windows) or self.transitions < self.settings.warmup:
             return state
         state = replace(state, tuning=tuning._replace(max_depth=deepest), stage=Stage.STEP)
-        is_exact = mismatch < _GAUSSIAN and change < 1.5
+        is_exact = mismatch < _GAUSSIAN and change < 1.5 and not state.heavy
         if is_exact and self.tuning.rotation and not _diverges(window.stats):
             return state._turning(window)  # The step has been tuned to this geometry already.
         doubts = (mismatch > _SKEWED) + (mismatch > _FUNNEL and _diverges(window.stats))
