@@ -12,12 +12,13 @@ import numpy as np
 from bayesjax.core.density import Density
 
 _CALL = 400  # what a gradient costs beyond its arrays
+_SOLVER = 3e4  # A model without forward mode may hold an adaptive solver, of uncounted steps.
 _COMPILING = 4e9  # to compile, fit and try other coordinates: ten seconds of one core
 _HOST_STEP = 2e5  # a call of compiled code from NumPy, with a step of a search around it
 
 
 def gradient_cost(density: Density) -> float:
-    return density.traits.work + _CALL
+    return density.traits.work + _CALL + _SOLVER * (density.traits.second != "forward")
 
 
 def _affords_hessian(density: Density, gradients: float, spare: float) -> bool:
