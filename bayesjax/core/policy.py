@@ -147,9 +147,9 @@ def sampling_cost(density: Density) -> float:
 
 
 def splits_at_once(density: Density) -> bool:
-    """Whether NUTS should be able to split its steps from the start. That adds a third of a second
-    to compiling, so where sampling takes under one it waits until smaller steps have failed."""
-    return sampling_cost(density) > 4e8
+    """Whether NUTS should be able to split its steps from the start. That is slower to compile, and
+    long steps linger in stiff tails. So where sampling takes seconds, smaller steps come first."""
+    return sampling_cost(density) > _COMPILING
 
 
 def trial_lengths(density: Density, searches: int) -> int:
