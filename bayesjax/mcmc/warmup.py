@@ -133,10 +133,7 @@ class Warmup:
     rotates: bool = False  # whether it may
     heavy: bool = False  # whether a tail is too heavy to rotate
     splits: Splits = Splits.AT_NEED
-    doubling: tuple[float, float] = (
-        0.0,
-        0.0,
-    )  # its step size and mean steps, while turns are tried
+    doubling: tuple[float, float] = (0.0, 0.0)  # its step size and mean steps, for comparison
 
     @classmethod
     def begin(cls, settings: Settings, metric: Factor, size: int, splits: bool = False) -> Warmup:
