@@ -79,7 +79,7 @@ class Setup(NamedTuple):
 
 def _at_marginal_mode(found: MarginalMode | None) -> Searched | None:
     return found and Searched(
-        found.target, Survey(found.mode, [], 1), None, found.target.sites, (), cache(found.is_apart)
+        found.target, Survey(found.mode, [], 1), None, is_apart=cache(found.is_apart)
     )
 
 
@@ -124,7 +124,7 @@ def _search(
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
     a small model, and for a large hierarchical one only its marginal, which needs no solver.
     Without that, such a model is worth a search only if a flat prior may leave it improper."""
-    target, sites = rescaled or target, list[str]()
+    target = rescaled or target
     small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
     if rescaled and not small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
@@ -139,7 +139,7 @@ def _search(
         solver = _solver(unconfined(target), target.hints)
     position = target.hints.centre
     if rescaled and (fitted := by_search(rescaled, solver.inspect)):
-        (target, position), sites = fitted, list(rescaled.sites)
+        target, position = fitted
     elif rescaled and small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
     elif rescaled:
@@ -147,7 +147,7 @@ def _search(
         position = target.hints.centre
     begin, hints = target.placed(init, position), target.hints
     chains.density = unconfined(target)
-    if rescaled and not sites:
+    if rescaled and not target.sites:
         nearby = solver.inspect(begin[0], _FUNNEL_STEPS, chains.density)
         if nearby.verdict is Verdict.UNFINISHED:
             return Searched(target, Survey(nearby, [], 1), solver)
@@ -160,10 +160,10 @@ def _search(
         # The compiled solver would stall on a kink too, but only it can see an improper posterior.
         stalled = first.verdict is Verdict.UNFINISHED and not _flat_sites(target)
         if solver.vouches(first) or (stalled and hints.smoothed([first.position])):
-            return Searched(target, Survey(first, [], 1), solver, sites, ends)
+            return Searched(target, Survey(first, [], 1), solver, ends)
     # The chains need no exact mode, so a kink is not worth a second solver.
     solver = _solver(chains.density, hints)
-    return Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver, sites)
+    return Searched(target, survey(rng, hints, solver, *begin, thorough=False), solver)
 
 
 def make_chains(

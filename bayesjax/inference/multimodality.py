@@ -40,7 +40,6 @@ class Searched(NamedTuple):
     target: Target
     found: Survey
     solver: Solver | QuickSolver | None
-    rescaled: Sequence[str] = ()
     ends: Sequence[Outcome] = ()  # of further starts that ran along with the first
     is_apart: Callable[[Outcome], bool] = lambda end: True
     is_whitened: bool = False  # whether the target is a transport, whose mode has no rival
