@@ -118,6 +118,12 @@ def neighbours():
     bj.sample("y", dist.Poisson(jnp.exp(u[G])), obs=COUNTS)
 
 
+def seasons():
+    u, tau = bj.sample("u", flat(STEPS)), scale()
+    bj.factor("smooth", dist.Normal(0, tau).log_prob(jnp.convolve(u, np.ones(14), "valid")).sum())
+    bj.sample("y", dist.Normal(u, 0.5), obs=np.sin(np.arange(STEPS) * np.pi / 7) + 0.3 * SERIES)
+
+
 def process():
     gaps = np.subtract.outer(*[np.arange(20.0)] * 2) / bj.sample("length", dist.Gamma(8, 2))
     kernel = scale() ** 2 * jnp.exp(-jnp.abs(gaps))
@@ -140,10 +146,11 @@ MODELS = {
     "volatility": (volatility, ["u"], 0),
     "recursion": (recursion, ["u"], 20),
     "neighbours": (neighbours, ["u"], 0),
+    "seasons": (seasons, ["u"], STEPS),
     "process": (process, ["u"], 20),
 }
 
 
 def bound(name):
-    factors = {"smooth": "prior"} if name == "neighbours" else {}
+    factors = {"smooth": "prior"} if name in ("neighbours", "seasons") else {}
     return bj.model(MODELS[name][0], factors=factors)()

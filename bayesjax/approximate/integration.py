@@ -50,7 +50,7 @@ class Structure:
 
     outer: tuple[tuple[int, ...], ...]  # the shapes of the pieces
     inner: tuple[tuple[int, ...], ...]
-    pairs: tuple[tuple[tuple[int, int], ...], ...]  # of colours, for each atom
+    coloured: tuple[tuple[int, ...], ...]  # for each atom, the inner pieces that it has colours for
     dense: int  # the last rows of the border, which come from products with the Hessian
     batch: int  # how many evaluations to vectorise
     quadratic: bool  # whether the density is Gaussian in the inner coordinates
@@ -61,9 +61,9 @@ class Structure:
 class Joint:
     """A density of outer and inner coordinates, with the means to form its inner Hessian.
 
-    `seeds` are the colours of `compiler.sparsity`, and `targets` has, for each atom, the slot of
-    each pair's second derivative of each element, or one past the last. The `ties` of
-    `linalg.sparse` stand for constant parts of the Hessian that are no atom's.
+    For each atom, `seeds` has the colours of `compiler.sparsity`, and `targets` the slot of each
+    pair's second derivative of each element, or one past the last. The `ties` of `linalg.sparse`
+    stand for constant parts of the Hessian that are no atom's.
     """
 
     function: Any
@@ -92,27 +92,24 @@ class Joint:
     def value(self, outer: Array, inner: Array) -> Array:
         return self.output(VALUE, outer, inner)
 
-    def _shares(self, outer: Array, inner: Array) -> list[tuple[Array, np.ndarray]]:
-        """For each atom, its second derivatives by pair of colours, and how often each counts."""
-        used = [(ATOMS + index, pairs) for index, pairs in enumerate(self.structure.pairs) if pairs]
+    def _shares(self, atom: int, outer: Array, inner: Array) -> Array:
+        """The second derivatives of an atom's elements, for each pair of its colours."""
+        pieces, seeds = self.pieces(outer, inner), self.seeds[atom]
+        own = {
+            (i := len(self.structure.outer) + k): pieces[i] for k in self.structure.coloured[atom]
+        }
 
-        def atoms(inner: Array) -> list[Array]:
-            found = self.function(*self.pieces(outer, inner), only=[index for index, _ in used])
-            return [atom.ravel() for atom in found]
+        def elements(moved: dict[int, Array]) -> Array:
+            given = (moved.get(index, piece) for index, piece in enumerate(pieces))
+            return self.function(*given, only=[ATOMS + atom])[0].ravel()
 
-        def second(left: Array, right: Array) -> list[Array]:
-            return jax.jvp(lambda at: jax.jvp(atoms, (at,), (left,))[1], (inner,), (right,))[1]
+        def second(*along: Array) -> Array:
+            shapes = tuple(piece.shape for piece in own.values())
+            left, right = (dict(zip(own, split(seed, shapes))) for seed in along)
+            return jax.jvp(lambda at: jax.jvp(elements, (at,), (left,))[1], (own,), (right,))[1]
 
-        if not used:
-            return []
-        tables = jax.vmap(jax.vmap(second, (None, 0)), (0, None))(self.seeds, self.seeds)
-        return [
-            (
-                jnp.stack([table[pair] for pair in pairs]),
-                np.array([1.0 + (a != b) for a, b in pairs]),
-            )
-            for table, (_, pairs) in zip(tables, used)
-        ]
+        table = jax.vmap(jax.vmap(second, (None, 0)), (0, None))(seeds, seeds)
+        return jnp.concatenate([table[row, row:] for row in range(len(seeds))])
 
     @property
     def has_dense_algebra(self) -> bool:
@@ -135,20 +132,22 @@ class Joint:
         """Minus the inner Hessian, in the slots of the plan."""
         rows = self._rows(outer, inner).ravel()
         slots = jnp.zeros(self.plan.slots - rows.size)
-        for (shares, _), targets in zip(self._shares(outer, inner), self.targets):
+        for atom, targets in enumerate(self.targets):
+            shares = self._shares(atom, outer, inner)
             slots = slots.at[targets].add(-shares, mode="drop", wrap_negative_indices=False)
         return jnp.concatenate([slots, -rows])
 
     def trace(self, covariance: Array, outer: Array, inner: Array) -> Array:
         """The trace of the inner Hessian times a symmetric matrix, given in the same slots."""
-        rows, shares = self._rows(outer, inner), self._shares(outer, inner)
+        rows = self._rows(outer, inner)
         counts = jnp.full(inner.size, 2.0).at[self._dense].set(1.0)
         total = jnp.sum(covariance[covariance.size - rows.size :] * (rows * counts).ravel())
-        for (share, times), targets in zip(shares, self.targets):
+        for atom, targets in enumerate(self.targets):
+            times = 1.0 + np.not_equal(*np.triu_indices(len(self.seeds[atom])))
             entries = covariance.at[targets].get(
                 mode="fill", fill_value=0.0, wrap_negative_indices=False
             )
-            total += jnp.sum(times[:, None] * share * entries)
+            total += jnp.sum(times[:, None] * self._shares(atom, outer, inner) * entries)
         return total
 
     def __call__(self, *arguments: Array) -> tuple[Array, Array]:

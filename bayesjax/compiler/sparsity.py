@@ -1,21 +1,23 @@
 """Find the pattern of a Hessian, and how to read its entries off a few derivatives.
 
-A log density is a sum of *atoms*: arrays whose elements each depend on few coordinates. Colour the
-coordinates so that no element meets a colour twice. The second derivative of an element along two
-colours is then its share of one entry. Two crossed factors need two colours, however many levels
-they have, where products with the Hessian would need one for each level of the smaller.
+A log density is a sum of *atoms*: arrays whose elements each depend on few coordinates. For each
+atom, colour the coordinates so that no element meets a colour twice. The second derivative of an
+element along two colours is then its share of one entry. Two crossed factors need two colours,
+however many levels they have, where products with the Hessian would need one for each level of the
+smaller. A seasonal prior needs one for each season, and the observations beside it only one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import combinations, combinations_with_replacement
-from typing import Any, NamedTuple
+from itertools import combinations
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 
 from bayesjax.compiler.kernels import ByRow, Fused
 from bayesjax.compiler.passes import attempt
@@ -29,7 +31,7 @@ from bayesjax.graph.mapping import Static, cut, downstream
 from bayesjax.graph.nodes import Node, ancestors, call, substitute, variable, varying
 from bayesjax.runtime import execution
 
-_COLOURS = 12  # for one site, past which its rows of the Hessian are taken as full
+_FEW, _MOST = 12, 64  # colours for one site, past which its rows of the Hessian are taken as full
 
 
 def _weights(setting: Any, shared: list[Any]) -> list[Any]:
@@ -62,25 +64,27 @@ def _by_row(node: Node) -> Node:
     return call(ByRow(node.function.kernel), *node.inputs, shape=node.inputs[0].shape)
 
 
-def _colours(size: int, tables: list[np.ndarray]) -> np.ndarray | None:
-    """A colour for each label, such that those in one row of a table differ."""
-    pairs = [
-        table[:, [a, b]] for table in tables for a, b in combinations(range(table.shape[1]), 2)
-    ]
-    if not pairs:
-        return np.zeros(size, int)
-    clashes = np.concatenate(pairs)
-    left, right = clashes[clashes[:, 1] >= 0].T
-    labels, width = np.arange(size), max(table.shape[1] for table in tables)
+def _most_colours(size: int) -> int:
+    """Their pairs should be no more than a few for each full row that they spare."""
+    return int(np.clip(min(4 * size**0.5, size / 2), _FEW, _MOST))
+
+
+def _colours(size: int, table: np.ndarray) -> np.ndarray | None:
+    """A colour for each label, such that those in one row of the table differ."""
+    labels, width = np.arange(size), table.shape[1]
     for guess in (labels % width, labels * width // size):  # bands and blocks, in either order
-        if np.all(guess[left] != guess[right]):
+        rows = np.sort(np.where(table < 0, -1 - np.arange(width), guess[table]))
+        if np.all(rows[:, 1:] != rows[:, :-1]):
             return guess
+    clashes = np.concatenate([table[:, pair] for pair in combinations(range(width), 2)])
+    left, right = clashes[clashes[:, 1] >= 0].T
     graph = sparse.csr_array((np.ones(len(left), bool), (left, right)), (size, size))
     starts, earlier, colours = graph.indptr.tolist(), graph.indices.tolist(), list[int]()
+    most = _most_colours(size)
     for label in range(size):  # Labels descend along a row, so `right` is coloured before `left`.
         taken = {colours[other] for other in earlier[starts[label] : starts[label + 1]]}
         colours.append(next(colour for colour in range(len(taken) + 1) if colour not in taken))
-        if colours[-1] >= _COLOURS:
+        if colours[-1] >= most:
             return None
     return np.array(colours)
 
@@ -88,7 +92,8 @@ def _colours(size: int, tables: list[np.ndarray]) -> np.ndarray | None:
 def labels_of(nodes: Sequence[Node], site: Node) -> list[np.ndarray] | None:
     """For each element of each node, a row of the site's elements that it depends on, padded with
     -1. None if one depends on many, or on all of several."""
-    dependence = Dependence({site: numbered(site.shape)}, min(_COLOURS, max(site.size - 1, 1)))
+    limit = min(_most_colours(site.size), max(site.size - 1, 1))
+    dependence = Dependence({site: numbered(site.shape)}, limit)
 
     def follow() -> list[np.ndarray] | None:
         try:
@@ -114,7 +119,7 @@ def tie_of(atom: Node, variables: Sequence[Node]) -> np.ndarray | None:
     own = {node for node in varying([atom]) if node.op == "variable"}
     if atom.size > 1 or not own <= set(variables) or degree([atom], own).power != 2:
         return None
-    if all(site.size <= _COLOURS or labels_of([atom], site) for site in own):
+    if all(site.size <= _FEW or labels_of([atom], site) for site in own):
         return None
     pieces = [np.zeros(site.shape) for site in variables]
     probes = np.random.default_rng(0).normal(size=(2, sum(site.size for site in variables)))
@@ -124,39 +129,56 @@ def tie_of(atom: Node, variables: Sequence[Node]) -> np.ndarray | None:
 
 
 class Colouring(NamedTuple):
-    """`seeds` marks the coordinates of each colour. For each node, `met` maps the colours that it
-    meets to the coordinate that each element has in them, or -1. `dense` are the coordinates that
-    were too entangled to colour."""
+    """Of one node. `sites` numbers the variables that it has colours for, and each of `seeds` marks
+    the coordinates of one colour among those. `met` has, for each colour and element, the
+    coordinate that the element meets in it, or -1."""
 
+    sites: tuple[int, ...]
     seeds: np.ndarray
-    met: list[dict[int, np.ndarray]]
-    dense: np.ndarray
+    met: np.ndarray
 
-    def pairs(self) -> tuple[tuple[tuple[int, int], ...], ...]:
-        """For each node, the pairs of its colours."""
-        return tuple(tuple(combinations_with_replacement(met, 2)) for met in self.met)
-
+    @property
     def entries(self) -> np.ndarray:
-        """The two coordinates for each node, pair and element, in that order."""
-        ends = [[met[a], met[b]] for met, pairs in zip(self.met, self.pairs()) for a, b in pairs]
-        return np.hstack([np.zeros((2, 0), int), *ends])
+        """The two coordinates for each pair of colours and each element."""
+        return self.met[np.array(np.triu_indices(len(self.met)))]
 
 
-def colour(nodes: Sequence[Node], variables: Sequence[Node]) -> Colouring:
-    """Colour the coordinates of the variables, which lie end to end in one vector."""
-    ends = np.cumsum([0, *(site.size for site in variables)])
-    colours, met = np.full(ends[-1], -1), [dict[int, np.ndarray]() for _ in nodes]
-    for site, start in zip(variables, ends):
+def colour(nodes: Sequence[Node], variables: Sequence[Node]) -> tuple[list[Colouring], np.ndarray]:
+    """Colour the coordinates of the variables, which lie end to end in one vector. Also returns
+    those that were too entangled to colour."""
+    ends, dense = np.cumsum([0, *(site.size for site in variables)]), [np.zeros(0, int)]
+    parts: list[list[tuple[int, np.ndarray, np.ndarray]]] = [[] for _ in nodes]
+    for index, site in enumerate(variables):
         tables = labels_of(nodes, site)
-        if tables is None or (own := _colours(site.size, tables)) is None:
+        read = [(part, table) for part, table in zip(parts, tables or []) if table.size]
+        colours = [_colours(site.size, table) for _, table in read]
+        if tables is None or any(own is None for own in colours):
+            dense.append(np.arange(ends[index], ends[index + 1]))
             continue
-        own = own + colours.max(initial=-1) + 1
-        colours[start : start + site.size] = own
-        for table, found in zip(tables, met):
-            by_label = np.where(table >= 0, own[table], -1)
-            for value in range(own.min(), own.max() + 1):
-                labels = np.where(by_label == value, table + start, -1).max(axis=1, initial=-1)
-                if labels.max(initial=-1) >= 0:
-                    found[value] = labels
-    seeds = colours == np.arange(colours.max(initial=-1) + 1)[:, None]
-    return Colouring(seeds.astype(float), met, np.flatnonzero(colours < 0))
+        for (part, table), own in zip(read, cast(list[np.ndarray], colours)):
+            met, (elements, places) = (
+                np.full((own.max() + 1, len(table)), -1),
+                np.nonzero(table >= 0),
+            )
+            labels = table[elements, places]
+            met[own[labels], elements] = labels + ends[index]
+            part.append((index, own == np.arange(len(met))[:, None], met))
+    found = [
+        Colouring(
+            tuple(index for index, _, _ in part),
+            block_diag(np.zeros((0, 0)), *(seeds for _, seeds, _ in part)),
+            np.vstack([np.zeros((0, node.size), int), *(met for _, _, met in part)]),
+        )
+        for node, part in zip(nodes, parts)
+    ]
+    return found, np.concatenate(dense)
+
+
+def merged(arrays: Sequence[Node], colourings: Sequence[Colouring]) -> list[tuple[Node, Colouring]]:
+    """The atoms that have colours, with those added up whose elements meet the same coordinates."""
+    found: dict[Any, tuple[Node, Colouring]] = {}
+    for array, colouring in zip(arrays, colourings):
+        if colouring.sites:
+            key = array.shape, colouring.met.tobytes()
+            found[key] = apply(jnp.add, found[key][0], array) if key in found else array, colouring
+    return list(found.values())

@@ -12,8 +12,11 @@ from bayesjax.graph.evaluate import MOVES, value_of
 from bayesjax.graph.nodes import Node, compact, rewrite, varying
 
 SUMS = {"add", "add_any", "sub", "concatenate", "stack", "pad"}
-PRODUCTS = {"mul", "dot_general"}
-_LINEAR = {*MOVES, *SUMS, "cumsum", "neg", "reduce_sum", "split", "unstack", "pick", "tile"}
+PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
+_LINEAR = {
+    *MOVES, *SUMS, "cumsum", "neg", "reduce_sum", "reduce_window_sum", "split", "unstack", "pick",
+    "tile",
+}  # fmt: skip
 # The inputs that must not depend on the variables, for the result to be linear in the others.
 _FIXED = {
     "div": slice(1, 2), "gather": slice(1, 2), "dynamic_slice": slice(1, None),

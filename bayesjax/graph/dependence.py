@@ -138,6 +138,44 @@ def _sparse_dot(node: Node, sides: list[Labels], limit: int) -> Labels | None:
     return _collected(rows, labels[columns], node.shape, limit)
 
 
+def _windowed(
+    labels: Labels, taps: np.ndarray, shape: Sequence[int], axes: Iterable[Any], limit: int
+) -> Labels | None:
+    """The union over the `taps` of a window that slides along the first axes, to give this `shape`.
+    Each of `axes` is a stride, a padding, and the dilations of the operand and of the window."""
+    if taps.sum() > limit:
+        return None
+    places = []
+    for axis, (stride, (before, _), apart, gap) in enumerate(axes):
+        dilated = np.add.outer(gap * np.arange(taps.shape[axis]), stride * np.arange(shape[axis]))
+        index, between = np.divmod(dilated - before, apart)
+        inside = (between == 0) & (index >= 0) & (index < labels.shape[axis])
+        places.append(np.where(inside, index, -1))
+    ends = [(0, axis < taps.ndim) for axis in range(labels.ndim)]
+    padded = np.pad(labels, np.array(ends, int), constant_values=-1)
+    read = [padded[np.ix_(*(own[i] for own, i in zip(places, tap)))] for tap in np.argwhere(taps)]
+    return _tidy(np.concatenate(read, -1)) if read else None
+
+
+def _convolved(node: Node, operand: Labels, kernel: Labels, limit: int) -> Labels | None:
+    """An element reads all channels, wherever the kernel is not known to be zero."""
+    params, weights = node.params, node.inputs[1]
+    given, own, made = params["dimension_numbers"]  # each: batch, channel, and then space
+    if params["batch_group_count"] > 1:
+        return None
+    nonzero = np.ones(weights.shape, bool) if weights.varies else value_of(weights) != 0
+    axes = zip(*(params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")))
+    operand = _spread(_pooled(operand, [given[1]]), node.inputs[0].shape)
+    found = _windowed(
+        operand.transpose(*given[2:], *given[:2], -1)[..., :1, :],
+        nonzero.transpose(own).any(axis=(0, 1)), [node.shape[a] for a in made[2:]], axes, limit,
+    )  # fmt: skip
+    if found is None:
+        return None
+    found = found.transpose(*np.argsort([*made[2:], *made[:2]]), -1)
+    return _union([found, _pooled(kernel, range(weights.ndim))], node.shape)
+
+
 def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     """The labels of a node, or a list of them for several results, if it has a rule of its own."""
     op, params, first = node.op, node.params, inputs[0]
@@ -158,6 +196,12 @@ def _rule(node: Node, inputs: list[Any], limit: int) -> Any:
     if op.startswith("scatter") and not node.inputs[1].varies:
         targets = addresses(node, value_of(node.inputs[1]))
         return _union([first, _collected(targets, inputs[2], node.shape, limit)], node.shape)
+    if op == "conv_general_dilated":
+        return _convolved(node, first, inputs[1], limit)
+    if op in ("reduce_window_sum", "reduce_window_max", "reduce_window_min"):
+        keys = "window_strides", "padding", "base_dilation", "window_dilation"
+        taps = np.ones(params["window_dimensions"], bool)
+        return _windowed(first, taps, node.shape, zip(*map(params.get, keys)), limit)
     if op in ("gather", "dynamic_slice"):
         return (_gather if op == "gather" else _dynamic_slice)(node, *inputs)
     return _sparse_dot(node, inputs, limit) if op == "dot_general" else None

@@ -17,7 +17,7 @@ from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.integration import Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand
 from bayesjax.compiler.lowering import cost
-from bayesjax.compiler.sparsity import atoms, colour, tie_of
+from bayesjax.compiler.sparsity import atoms, colour, merged, tie_of
 from bayesjax.core.density import Density, Kind, Settings, Traits, split
 from bayesjax.core.findings import Finding, listed, warning
 from bayesjax.core.hints import Hints
@@ -112,8 +112,10 @@ class MarginalTarget(SiteTarget):
         found = [tie_of(array, parts.inner) if self._ties else None for array in arrays]
         arrays = [array for array, tie in zip(arrays, found) if tie is None]
         ties = np.array([tie for tie in found if tie is not None])
-        colouring, size = colour(arrays, parts.inner), sum(node.size for node in parts.inner)
-        if (dense := len(colouring.dense)) > _DENSE_LIMIT:
+        (colourings, full), size = colour(arrays, parts.inner), sum(n.size for n in parts.inner)
+        coloured = merged(arrays, colourings)
+        arrays, colourings = [array for array, _ in coloured], [own for _, own in coloured]
+        if (dense := len(full)) > _DENSE_LIMIT:
             raise ModelError(
                 f"{dense:,} elements of {self._names} all depend on each other, and the limit for "
                 f"a dense Hessian is {_DENSE_LIMIT:,}. Write a time series centred, each value "
@@ -121,16 +123,18 @@ class MarginalTarget(SiteTarget):
             )
         if dense and ties.size:  # Products with the Hessian would count them again.
             raise ModelError(f"A constraint on a sum joins {self._names}, some of which are dense.")
-        entries = colouring.entries()
+        tables = [own.entries for own in colourings]
+        entries = np.hstack([np.zeros((2, 0), int), *(table.reshape(2, -1) for table in tables)])
         real = entries.min(axis=0) >= 0
-        ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], colouring.dense)
+        ordering = Ordering(size, entries[:, real & (entries[0] != entries[1])], full)
         targets = np.full(len(real), ordering.plan.slots, np.int32)
         targets[real] = ordering.locate(*entries[:, real])
-        shapes = [(len(pairs), a.size) for pairs, a in zip(colouring.pairs(), arrays) if pairs]
+        shapes = [table.shape[1:] for table in tables]
         work, footprint = cost([parts.value])
         structure = Structure(
-            self.layout.shapes, tuple(node.shape for node in parts.inner), colouring.pairs(),
-            dense, Traits((), footprint=footprint).batch(_DENSE_LIMIT),
+            self.layout.shapes, tuple(node.shape for node in parts.inner),
+            tuple(own.sites for own in colourings), dense,
+            Traits((), footprint=footprint).batch(_DENSE_LIMIT),
             quadratic=degree([parts.value], parts.inner).power <= 2,
         )  # fmt: skip
         outputs = [parts.value, parts.log_det, parts.position, *arrays]
@@ -139,7 +143,8 @@ class MarginalTarget(SiteTarget):
         if self._guesses is not None:
             start = parts.standardised(self.model.layout.point(self._guesses))
         function = close(outputs, [*parts.outer, *parts.inner], self.placement)
-        leaves = colouring.seeds, split(targets, tuple(shapes)), ordering.plan, start
+        seeds = [own.seeds for own in colourings]
+        leaves = seeds, split(targets, tuple(shapes)), ordering.plan, start
         seeds, slots, plan, start = self.placement.put(leaves)
         joint = Joint(function, seeds, slots, plan, start, structure, ties if ties.size else None)
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work

@@ -38,8 +38,12 @@ def variances(function: Closure, pieces: list[Any], columns: np.ndarray) -> list
     return call(_squares, function, pieces, columns)
 
 
-def _along_seeds(function: Closure, pieces: list[Any], seeds: Any) -> list[Any]:
-    return jax.vmap(lambda seed: _tangents(function, pieces, seed))(seeds)
+def _along_seeds(function: Closure, pieces: list[Any], seeds: dict[int, Any]) -> dict[int, Any]:
+    """The derivatives of some outputs, each along rows of its own."""
+    return {
+        index: jax.vmap(lambda seed, index=index: _tangents(function, pieces, seed)[index])(own)
+        for index, own in seeds.items()
+    }
 
 
 def effect_variances(
@@ -68,14 +72,19 @@ def effect_variances(
     diagonals = split(plan.diagonal, tuple(site.shape for site in variables[1]))
     sparse_sites = [s for s, own in zip(variables[1], diagonals) if np.any(own < plan.border_start)]
     plain = [all(labels_of([node], site) for site in sparse_sites) for node in nodes]
-    colouring = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
-    if np.any(plan.diagonal[colouring.dense] < plan.border_start):
+    colourings, dense = colour([node for node, flag in zip(nodes, plain) if flag], variables[1])
+    if np.any(plan.diagonal[dense] < plan.border_start):
         plain = [False] * len(nodes)
-    along = call(_along_seeds, function, pieces, widened(colouring.seeds))
-    for index, met, pairs in zip(np.flatnonzero(plain), colouring.met, colouring.pairs()):
+    coloured = {int(i): own for i, own in zip(np.flatnonzero(plain), colourings) if own.sites}
+    owners = np.repeat(np.arange(len(variables[1])), [site.size for site in variables[1]])
+    seeds = {index: np.zeros((len(own.seeds), plan.size)) for index, own in coloured.items()}
+    for index, own in coloured.items():
+        seeds[index][:, np.isin(owners, own.sites)] = own.seeds
+    along = call(_along_seeds, function, pieces, jax.tree.map(widened, seeds))
+    for index, (_, _, met) in coloured.items():
         node = nodes[index]
-        total, slopes = np.zeros(node.size), along[index].reshape(len(colouring.seeds), node.size)
-        for a, b in pairs:
+        total, slopes = np.zeros(node.size), along[index].reshape(met.shape)
+        for a, b in zip(*np.triu_indices(len(met))):
             is_absent = np.minimum(met[a], met[b]) < 0
             slots = np.where(is_absent, inside.size, ordering.locate(met[a], met[b]))
             entries = np.where(slots < inside.size, inside.take(slots, mode="clip"), 0.0)
