@@ -6,7 +6,7 @@ parameters in any way.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,12 +14,16 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from bayesjax.compiler.passes import Declined
+from bayesjax.graph.algebra import is_linear
+from bayesjax.graph.building import readers
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import MOVES, compute, value_of
 from bayesjax.graph.lookups import numbered
-from bayesjax.graph.nodes import Node, ancestors, compact
+from bayesjax.graph.nodes import Node, ancestors, compact, varying
 
 _MOST_LOOKUPS = 64  # beyond this, the user's own array operations are faster than lookups
+_FEWEST_ROWS = 1000  # for which a new layout repays the search for predictors
+_SPELLINGS = {*MOVES, "add", "div", "dot_general", "gather", "mul", "neg", "reduce_sum", "sub"}
 _ONE, _ZERO = np.ones(()), np.zeros(())
 
 
@@ -220,3 +224,20 @@ def affine_form(output: Node) -> Affine:
     if not all(np.isfinite(compact(array)).all() for array in arrays):
         raise Declined("its data are not all finite")
     return form
+
+
+def predictors(outputs: Sequence[Node]) -> list[Node]:
+    """The long vectors that are affine in short arrays, and hold a product with a matrix or a sum
+    along rows. One ends where several operations read it, so that no two share any work."""
+    counts, found = readers(outputs), dict[Node, bool]()
+    for node in varying(outputs):
+        long = [child for child in node.inputs if child.varies and child.size >= node.size]
+        linear = (
+            node.op in _SPELLINGS
+            and (not long or is_linear(node, long))
+            and node.size >= _FEWEST_ROWS
+        )
+        if linear and all(child in found and counts[child] == 1 for child in long):
+            inner = [found.pop(child) for child in dict.fromkeys(long)]
+            found[node] = any(inner) or node.op in ("dot_general", "reduce_sum")
+    return [node for node, has_matrix in found.items() if has_matrix and node.ndim == 1]

@@ -18,6 +18,7 @@ from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.compiler.placing import placed
 from bayesjax.compiler.reparameterisation import Reparameterisation
 from bayesjax.compiler.rewrites import rewrite_term
+from bayesjax.compiler.simplify.pipeline import simplified
 from bayesjax.compiler.small_matrices import without_lapack
 from bayesjax.core.density import Density
 from bayesjax.core.findings import listed
@@ -38,7 +39,7 @@ class Compilation:
     def __init__(self, trace: Trace, optimize: bool, placement: Placement) -> None:
         self.trace, self.optimize, self.placement = trace, optimize, placement
         self.notes: list[str] = []  # on the passes over the whole density that declined
-        self._knobs = Knobs.new(placement, trace.terms)
+        self._knobs = Knobs.new(placement, trace.terms, [] if optimize else None)
 
     @cached_property
     def summed(self) -> SummedOut:
@@ -86,6 +87,10 @@ class Compilation:
     def _with_small_loops(self, outputs: list[Node]) -> list[Node]:
         found = attempt("loops for small matrices", lambda: without_lapack(outputs), self.notes)
         return found or outputs
+
+    def simplified(self, outputs: list[Node]) -> list[Node]:
+        """The parts of another form of this density, ready to compile."""
+        return simplified(outputs, self.placement, []) if self.optimize else outputs
 
     def with_data(self, data: Mapping[Node, np.ndarray]) -> Density:
         """The density of a trace whose data are variables too, with examples of those."""
@@ -195,7 +200,7 @@ class Compilation:
             yield " ".join(f"{title}: {listed(names)}." for title, names in parts if names)
         self.stepwise_sites()  # for its note, if it declines
         concave = self.is_log_concave()
-        declined = dict.fromkeys([*self.summed.declined, *self.notes])
+        declined = dict.fromkeys([*(self._knobs.notes or ()), *self.summed.declined, *self.notes])
         yield from (f"{note[0].upper()}{note[1:]}." for note in declined)
         if not self.optimize:
             yield "Rewrites are off (optimize=False)."

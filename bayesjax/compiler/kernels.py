@@ -35,12 +35,50 @@ def _halves(logit: Array) -> tuple[Array, Array]:
     return positive, jnp.exp(jnp.where(positive, -logit, logit))
 
 
-def _sum_of_logs(numbers: Array) -> Array:
-    """For numbers of order 1, whose products can neither overflow nor underflow."""
+def _flat_sum(array: Array) -> Array:
+    """XLA sums a vector several times as fast as a matrix."""
+    return jnp.sum(lax.optimization_barrier(array.ravel()) if array.ndim > 1 else array)
+
+
+def _sum_of_logs(numbers: Array, shifted: bool = False) -> Array:
+    """For numbers whose products neither overflow nor underflow. If `shifted`, of `log1p`."""
     numbers = numbers.ravel()
     whole = numbers.size - numbers.size % _FACTORS
-    products = jnp.prod(numbers[:whole].reshape(_FACTORS, -1), axis=0)
-    return jnp.sum(jnp.log(products)) + jnp.log(jnp.prod(numbers[whole:]))
+    blocks = numbers[:whole].reshape(_FACTORS, -1)
+    if shifted:  # (1 + a) (1 + b) - 1, which keeps the digits of small numbers
+        products = lax.reduce(blocks, np.float64(0), lambda a, b: a + b + a * b, [0])
+    else:
+        products = jnp.prod(blocks, axis=0)
+    return jnp.sum((jnp.log1p if shifted else jnp.log)(jnp.append(products, numbers[whole:])))
+
+
+@dataclass(frozen=True)
+class SumOfLogs:
+    """The sum of `log(x)`, or if `shifted` of `log1p(x)` for `x >= 0`, by logs of products. Unless
+    those are `bounded`, each log is taken alone whenever one of them overflows or underflows."""
+
+    shifted: bool
+    bounded: bool
+    takes_any_shape = True
+
+    def __call__(self, x: Array) -> Array:
+        return _guarded_logs(self, x)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guarded_logs(form: SumOfLogs, x: Array) -> Array:
+    rows = x if form.shifted else jnp.where(x < 0, jnp.nan, x)
+    total = _sum_of_logs(lax.optimization_barrier(rows), form.shifted)
+    if form.bounded:
+        return total
+    log = jnp.log1p if form.shifted else jnp.log
+    return lax.cond(jnp.isfinite(total), lambda: total, lambda: jnp.sum(log(x)))
+
+
+@_guarded_logs.defjvp
+def _guarded_logs_jvp(form: SumOfLogs, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (x,), (step,) = primals, tangents
+    return _guarded_logs(form, x), jnp.sum(step / (1 + x if form.shifted else x))
 
 
 def binomial(logit: Array, successes: Array, failures: Array) -> tuple[Array, Array]:
@@ -48,7 +86,7 @@ def binomial(logit: Array, successes: Array, failures: Array) -> tuple[Array, Ar
     positive, odds = _halves(logit)
     against = jnp.where(positive, failures, -successes)
     with_ = jnp.where(positive, successes, -failures)
-    value = -jnp.sum(_times(against, logit) + (successes + failures) * jnp.log(1 + odds))
+    value = -_flat_sum(_times(against, logit) + (successes + failures) * jnp.log(1 + odds))
     return value, (with_ * odds - against) / (1 + odds)
 
 
@@ -56,13 +94,13 @@ def bernoulli(logit: Array, signs: Array, _: Array) -> tuple[Array, Array]:
     """One trial in each row, with `signs` of 1 for a success and -1 for a failure."""
     margin = signs * logit
     positive, odds = _halves(margin)
-    value = jnp.sum(jnp.where(positive, 0.0, margin)) - _sum_of_logs(1 + odds)
+    value = _flat_sum(jnp.where(positive, 0.0, margin)) - _sum_of_logs(1 + odds)
     return value, signs * jnp.where(positive, odds, 1.0) / (1 + odds)
 
 
 def poisson(log_rate: Array, counts: Array, exposure: Array) -> tuple[Array, Array]:
     expected = exposure * jnp.exp(jnp.where(exposure == 0, 0.0, log_rate))
-    return jnp.sum(_times(counts, log_rate) - expected), counts - expected
+    return _flat_sum(_times(counts, log_rate) - expected), counts - expected
 
 
 def normal_mixture(components: tuple[Array, ...], values: Array) -> tuple[Array, Any]:
@@ -110,6 +148,7 @@ class Mixture:
 class Fused:
     kernel: Kernel
     rows: int
+    takes_any_shape = True
 
     @property
     def cost(self) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bayesjax.compiler.derivatives import with_modes
 from bayesjax.compiler.kinks import one_sided
+from bayesjax.compiler.simplify.pipeline import simplified
 from bayesjax.core.density import Density, Rows, Settings, Traits
 from bayesjax.frontend.sites import Term
 from bayesjax.graph.capture import apply, body_of
@@ -27,10 +28,13 @@ class Knobs(NamedTuple):
     thinning: Node
     placement: Placement  # and where that density will live
     terms: Sequence[Term]  # and those that it stands for, which a refusal names
+    notes: list[str] | None  # on how it was simplified, or None if it is to stay as it is
 
     @classmethod
-    def new(cls, placement: Placement, terms: Sequence[Term] = ()) -> Knobs:
-        return cls(variable(()), variable((len(Rows._fields),)), placement, terms)
+    def new(
+        cls, placement: Placement, terms: Sequence[Term] = (), notes: list[str] | None = None
+    ) -> Knobs:
+        return cls(variable(()), variable((len(Rows._fields),)), placement, terms, notes)
 
 
 def _sum(*parts: Any) -> Any:
@@ -66,8 +70,11 @@ def lower(
     `supplies` gives the values of any further variables."""
     supplies = supplies or {}
     outputs = one_sided([log_density, log_det])
-    function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     work, footprint = cost(outputs)
+    if knobs.notes is not None:
+        outputs = simplified(outputs, knobs.placement, knobs.notes)
+        work = min(work, cost(outputs)[0])  # Cheaper operations may be more of them.
+    function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     traits = Traits(
         tuple(node.shape for node in variables),
         work=work,

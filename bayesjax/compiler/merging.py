@@ -64,6 +64,22 @@ def _may_repeat(columns: Sequence[np.ndarray], count: int) -> bool:
     return np.unique(_hashes([column[sample] for column in columns], size)).size < size
 
 
+def equal_rows(columns: Sequence[np.ndarray], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each group of equal ones, and the group of each row. Raises `Declined` if
+    the groups are many."""
+    if not _may_repeat(columns, count):
+        raise Declined("few rows are equal")
+    _, firsts, groups = np.unique(_hashes(columns, count), return_index=True, return_inverse=True)
+    if padded(len(firsts)) > _WORTHWHILE * count:
+        raise Declined(f"{len(firsts):,} of its {count:,} rows are distinct")
+    for column in columns:
+        for start in range(0, count, 2**14):
+            block = slice(start, start + 2**14)
+            if not np.array_equal(column[block], column[firsts[groups[block]]]):
+                raise Declined("rows that seemed equal are not")
+    return firsts, groups
+
+
 def merge(outputs: Sequence[Node]) -> Merged:
     """The outputs for one row of each group whose data are equal. Raises `Declined`."""
     count = outputs[0].shape[0] if outputs[0].shape else 1
@@ -74,17 +90,8 @@ def merge(outputs: Sequence[Node]) -> Merged:
     except NotRowWise:
         raise Declined("each row has parameters of its own, or depends on other rows") from None
     columns = rows.columns()
-    if not _may_repeat(columns, count):
-        raise Declined("few rows are equal")
-    _, firsts, groups = np.unique(_hashes(columns, count), return_index=True, return_inverse=True)
+    firsts, groups = equal_rows(columns, count)
     size = padded(len(firsts)) if columns else 1
-    if size > _WORTHWHILE * count:
-        raise Declined(f"{len(firsts):,} of its {count:,} rows are distinct")
-    for column in columns:
-        for start in range(0, count, 2**14):
-            block = slice(start, start + 2**14)
-            if not np.array_equal(column[block], column[firsts[groups[block]]]):
-                raise Declined("rows that seemed equal are not")
     # The order of the hashes scatters each group's rows, which makes summing over groups faster.
     sources = np.arange(size) % len(firsts)
     return Merged(rows.take(firsts[sources]), groups, len(firsts), sources)

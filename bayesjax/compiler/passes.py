@@ -8,8 +8,9 @@ is written, and leaves a note for `explain`.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from bayesjax.graph.nodes import Node
 from bayesjax.runtime.errors import Error
 
 _log = logging.getLogger(__name__)
@@ -17,6 +18,21 @@ _log = logging.getLogger(__name__)
 
 class Declined(Exception):
     """A pass does not apply. The message says why."""
+
+
+class Pass:
+    """Gives outputs with the same values and derivatives, and keeps notes of what it did."""
+
+    name: str
+
+    def __init__(self) -> None:
+        self.notes: dict[str, None] = {}
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def __call__(self, outputs: Sequence[Node]) -> list[Node]:
+        raise NotImplementedError
 
 
 def attempt[T](name: str, step: Callable[[], T], notes: list[str]) -> T | None:

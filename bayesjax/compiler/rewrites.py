@@ -17,17 +17,18 @@ from numpyro.distributions import Categorical
 from scipy.special import gammaln
 
 from bayesjax.compiler import kernels, passes
-from bayesjax.compiler.affine import affine_form
+from bayesjax.compiler.affine import affine_form, predictors
 from bayesjax.compiler.design import Design, compressed, design, laid_out
 from bayesjax.compiler.merging import FEWEST_ROWS, Merged, merge
 from bayesjax.compiler.passes import Declined
+from bayesjax.compiler.simplify.identities import without_zero_terms
 from bayesjax.families import FAMILIES
 from bayesjax.families.densities import LOG_LINKS, log_chance, log_linked_chance, log_power
 from bayesjax.frontend.links import as_chance
 from bayesjax.frontend.sites import Role, Term
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import value_of
-from bayesjax.graph.nodes import Node, call, compact, owned
+from bayesjax.graph.nodes import Node, call, compact, owned, substitute
 
 _STREAMED = 2**19  # elements of a matrix, 4 MB, past which it no longer stays in the cache
 _COMPONENTS = 8  # of a mixture, each of which adds to the code
@@ -55,6 +56,12 @@ class _Rewrite:
     def weights(self) -> np.ndarray:
         return self.data(self.term.scale or owned(np.ones(())), 0.0)
 
+    def pruned(self, node: Node) -> Node:
+        if node.size < FEWEST_ROWS or (new := without_zero_terms([node])[0]) is node:
+            return node
+        self.notes.append("terms that the data multiply by zero are left out")
+        return new
+
     def merged(self, nodes: Sequence[Node]) -> Merged | None:
         """Merge the rows in which these nodes agree."""
         merged = self.attempt("merging", lambda: merge([broadcast(n, self.shape) for n in nodes]))
@@ -76,7 +83,7 @@ class _Rewrite:
         return predictor
 
     def normal(self) -> Node:
-        mean, scale = self.term.parameters["loc"], self.term.parameters["scale"]
+        mean, scale = self.pruned(self.term.parameters["loc"]), self.term.parameters["scale"]
         counts, response = self.weights(), self.data(self.term.value, 0.0)
         scale, factor = _split_factor(scale) if scale.varies else (owned(np.ones(())), scale)
         known = compact(np.abs(self.data(factor, 1.0)))
@@ -157,7 +164,7 @@ class _Rewrite:
         self, kernel: Any, predictor: Node, statistics: Any, constant: Any, single: bool = False
     ) -> Node:
         """A count with its canonical link. `single` says that each row is one unweighted trial."""
-        predictor = broadcast(predictor, self.shape)
+        predictor = broadcast(self.pruned(predictor), self.shape)
         if merged := self.merged([predictor]):
             predictor = merged.outputs[0]
             statistics = [*map(merged.sums, statistics)]
@@ -175,6 +182,11 @@ class _Rewrite:
             value = call(fused, self.laid_out(predictor, parts), *map(owned, statistics))
         self.notes.append("value and gradient fused")
         return apply(jnp.add, value, constant)
+
+    def with_layouts(self, elements: Node) -> Node:
+        """Any family: each long affine predictor is laid out afresh."""
+        found = predictors([elements := self.pruned(elements)])
+        return substitute([elements], {x: self.laid_out(x, self.design(x)) for x in found})[0]
 
     def weighted(self) -> Node:
         """Any family: rows that agree in everything become one row with a weight."""
@@ -275,4 +287,5 @@ def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
             raise Declined("the parameters could make the distribution invalid")
         return getattr(rewrite, method)()
 
-    return rewrite.attempt("sufficient statistics", by_family) or rewrite.weighted(), rewrite.notes
+    node = rewrite.attempt("sufficient statistics", by_family)
+    return node or rewrite.with_layouts(rewrite.weighted()), rewrite.notes

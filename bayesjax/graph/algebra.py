@@ -90,10 +90,19 @@ def homogeneity(output: Node, variable: Node) -> float:
     return found.get(output, 0.0)
 
 
-def _tests_finiteness(node: Node) -> bool:
-    if node.op in ("and", "broadcast_in_dim", "reduce_and"):
-        return all(map(_tests_finiteness, node.inputs))
-    return node.op in ("eq", "ne", "is_finite")
+def tested_for_finiteness(test: Node) -> list[Node] | None:
+    """The values that a test compares with NaN and infinity, if it does nothing else."""
+    if not test.varies:
+        return [] if np.all(compact(value_of(test))) else None
+    if test.op in ("and", "broadcast_in_dim", "reduce_and"):
+        parts = [tested_for_finiteness(part) for part in test.inputs]
+        return None if None in parts else [value for part in parts for value in part or ()]
+    if test.op not in ("eq", "ne", "is_finite"):
+        return None
+    value, other = test.inputs[0], test.inputs[-1]
+    if test.op == "ne":
+        return [value] if not other.varies and np.isinf(compact(value_of(other))).all() else None
+    return [value] if value is other else None
 
 
 def without_guards(outputs: Sequence[Node]) -> list[Node]:
@@ -103,7 +112,7 @@ def without_guards(outputs: Sequence[Node]) -> list[Node]:
         if node.op != "select_n" or not node.inputs[0].varies or node.inputs[1].varies:
             return None
         test, otherwise = node.inputs[:2]
-        guard = _tests_finiteness(test) and np.all(compact(value_of(otherwise)) == -np.inf)
+        guard = tested_for_finiteness(test) and np.all(compact(value_of(otherwise)) == -np.inf)
         return node.inputs[2] if guard else None
 
     return rewrite(outputs, rule)

@@ -12,7 +12,7 @@ import numpy as np
 
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import ELEMENTWISE, MOVES, value_of
-from bayesjax.graph.nodes import Node, compact, rewrite
+from bayesjax.graph.nodes import Node, compact, owned, rewrite
 
 
 def numbered(shape: Sequence[int]) -> np.ndarray:
@@ -56,6 +56,30 @@ def overrun(node: Node) -> tuple[int, int] | None:
     return None
 
 
+def reads_in_range(node: Node) -> bool:
+    """Whether it is a gather by data, which neither clamps nor fills in."""
+    return node.op == "gather" and not node.inputs[1].varies and not overrun(node)
+
+
+def lookup_of(node: Node) -> tuple[Node, np.ndarray] | None:
+    """A source and an index, if the node is `source.flat[index]` by a gather or a broadcast."""
+    if not node.size or not node.inputs:
+        return None
+    if reads_in_range(node):
+        return node.inputs[0], addresses(node, value_of(node.inputs[1]))
+    if node.op not in MOVES or len(node.inputs) > 1:
+        return None
+    found = lookup_of(operand := node.inputs[0])
+    if found is None and node.op == "broadcast_in_dim":
+        found = operand, numbered(operand.shape)
+    return found and (found[0], MOVES[node.op](node, found[1]))
+
+
+def taken(source: Node, index: np.ndarray) -> Node:
+    """`source.flat[index]`, for indices that are in range."""
+    return apply(flat_take, source, owned(index.astype(np.int32 if source.size < 2**31 else int)))
+
+
 def squeezed(array: np.ndarray) -> np.ndarray:
     """Cut to length 1 each axis along which the values do not change."""
     array = compact(array)
@@ -77,15 +101,15 @@ def _transposed(base: Any, stored: tuple[int, ...], order: tuple[int, ...]) -> A
     return base.reshape(stored).transpose(order)
 
 
-def _fetch(lookup: _Lookup) -> Node:
-    index, shape = squeezed(lookup.positions), lookup.positions.shape
-    if index.size == lookup.base.size:
+def fetched(source: Node, index: np.ndarray) -> Node:
+    """As `taken`, but without a gather where the index only transposes the source."""
+    if index.size == source.size:
         steps = [index[tuple(unit)] for unit in np.diag(np.greater(index.shape, 1).astype(int))]
         axes = np.argsort(np.negative(steps), kind="stable")
         stored, order = tuple(index.shape[i] for i in axes), tuple(np.argsort(axes).tolist())
         if np.array_equal(numbered(stored).transpose(order), index):
-            return broadcast(apply(_transposed, lookup.base, stored=stored, order=order), shape)
-    return broadcast(apply(flat_take, lookup.base, index), shape)
+            return apply(_transposed, source, stored=stored, order=order)
+    return taken(source, index)
 
 
 def _filled(array: Any, shape: tuple[int, ...]) -> Any:
@@ -120,7 +144,7 @@ def shorten_lookups(outputs: Sequence[Node], keep: set[Node]) -> list[Node]:
             return None
         lookups, found = [known.get(child) for child in original.inputs], None
         source, operand = lookups[0], node.inputs[0]
-        if node.op == "gather" and not node.inputs[1].varies and not overrun(node):
+        if reads_in_range(node):
             index = addresses(node, value_of(node.inputs[1]))
             if source is not None:
                 index = source.positions[np.unravel_index(compact(index), operand.shape)]
@@ -134,6 +158,8 @@ def shorten_lookups(outputs: Sequence[Node], keep: set[Node]) -> list[Node]:
         if found is None:
             return None
         known[original] = found
-        return _fetch(found) if found.gathered else None
+        if not found.gathered:
+            return None
+        return broadcast(fetched(found.base, squeezed(found.positions)), node.shape)
 
     return rewrite(outputs, rule)

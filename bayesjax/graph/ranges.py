@@ -18,13 +18,29 @@ _KNOWN = {
     "dot_general", "integer_pow", "mul", "neg", "pad", "pow", "reduce_sum", "select_n", "sqrt",
     "square", "sub",
 }  # fmt: skip
+# These give a number wherever their operands are numbers, short of overflow.
+_TOTAL = {
+    *MOVES, *_INCREASING, *_SELECTING, "abs", "and", "conv_general_dilated", "convert_element_type",
+    "cos", "cumsum", "dot_general", "eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "not", "or",
+    "pad", "reduce_sum", "select_n", "sin", "square", "sub", "variable",
+} - {"pick"}  # fmt: skip
+_HUGE = 1e20  # Larger data may stand for infinity.
 
 
-def bounds(output: Node) -> Range:
-    """The least and greatest values that the node can take, NaN aside."""
-    found: dict[Node, Range] = {}
-    with np.errstate(all="ignore"):
-        for node in ancestors([output], lambda node: not node.varies or node.op not in _KNOWN):
+class Facts:
+    """What holds of nodes whatever the variables, remembered from one question to the next."""
+
+    def __init__(self) -> None:
+        self._bounds: dict[Node, Range] = {}
+        self._defined: dict[Node, bool] = {}
+
+    @np.errstate(all="ignore")
+    def bounds(self, output: Node) -> Range:
+        """The least and greatest values that the node can take, NaN aside."""
+        found = self._bounds
+        for node in ancestors([output], lambda n: n in found or not n.varies or n.op not in _KNOWN):
+            if node in found:
+                continue
             if not node.varies:
                 values = compact(value_of(node))
                 low, high = (values.min(), values.max()) if values.size else (0, 0)
@@ -33,7 +49,25 @@ def bounds(output: Node) -> Range:
             else:
                 low, high = _ANY
             found[node] = (np.fmax(float(low), -np.inf), np.fmin(float(high), np.inf))
-    return found[output]
+        return found[output]
+
+    def is_defined(self, output: Node) -> bool:
+        """Whether the node is finite, unless something overflows or underflows on the way."""
+        found = self._defined
+        for node in ancestors([output], lambda n: n in found or not n.varies or n.op not in _TOTAL):
+            if node in found:
+                continue
+            if not node.varies:
+                found[node] = bool(np.abs(self.bounds(node)).max() < _HUGE)
+            elif node.op == "log":
+                found[node] = self.bounds(node.inputs[0])[0] >= 0
+            else:
+                found[node] = node.op in _TOTAL and all(found[child] for child in node.inputs)
+        return found[output]
+
+
+def bounds(output: Node) -> Range:
+    return Facts().bounds(output)
 
 
 def _product(left: Range, right: Range) -> Range:

@@ -28,9 +28,11 @@ SPECIAL: dict[str, Callable[..., Array]] = {"logit": special.logit, "ndtr": spec
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 NARROW = 1e-6  # A window with this share of either tail is taken to have a flat density.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)  # within 3e-16 from 15 on
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_SLOPES = tuple((2 * k + 1) * c for k, c in enumerate(_STIRLING))
-_MILLS = tuple((-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11))  # likewise
+_RISING = (40320, 12176, 1308, 60, 1)  # (q + 8) (q + 14) (q + 18) (q + 20)
+_RISING_SLOPES = tuple((k + 1) * c for k, c in enumerate(_RISING))
+_MILLS = tuple((-1) ** k * math.prod(range(1, 2 * k, 2)) for k in range(11))  # 3e-16 from 15 on
 _ABSCISSAS, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 _NEGLIGIBLE = 38.0  # exp(-38) is below the precision of a sum
 _EVEN = 4.0  # Nodes are evenly spread over about this distance, and ever more thinly beyond it.
@@ -80,6 +82,17 @@ def side(x: Array) -> Array:
 def log_expit(x: Array) -> tuple[Array, Array]:
     odds = jnp.exp(-side(x) * x)
     return jnp.where(x < 0, x, 0.0) - jnp.log1p(odds), jnp.where(x < 0, 1.0, odds) / (1 + odds)
+
+
+@whole
+@_with_slopes
+def log_add_exp(a: Array, b: Array) -> tuple[Array, ...]:
+    """JAX's own takes two more exponentials for its slopes."""
+    gap = jnp.where(jnp.isinf(a) & (a == b), 0.0, a - b)
+    odds, below = jnp.exp(-side(gap) * gap), gap < 0
+    larger = 1 / (1 + odds)
+    shares = (jnp.where(first, larger, odds * larger) for first in (~below, below))
+    return jnp.where(below, b, a) + jnp.log1p(odds), *shares
 
 
 @whole
@@ -159,18 +172,36 @@ def ndtri_exp(log_chance: Array) -> Array:
     return jnp.where(far, -jnp.sqrt(square), near)
 
 
+def _stirling(x: Array) -> tuple[Array, ...]:
+    """A point `z` at which Stirling's series holds, ten steps up from a small `x`. Then `log(z)`,
+    and `gammaln(x) - z log(z) + z` with its slope. XLA's own functions take ten times as long."""
+    small = x < 10
+    z, near = jnp.where(small, x + 10, x), jnp.where(small, x, 1.0)
+    inverse, log, pairs = 1 / z, jnp.log(z), near * (near + 9)
+    steps = pairs * polynomial(_RISING, pairs)  # x (x + 1) ... (x + 9)
+    rise = (2 * near + 9) * polynomial(_RISING_SLOPES, pairs) / steps
+    series = LOG_ROOT_2PI - 0.5 * log + inverse * polynomial(_STIRLING, inverse**2)
+    slope = -inverse * (0.5 + inverse * polynomial(_STIRLING_SLOPES, inverse**2))
+    rest = series - jnp.where(small, jnp.log(steps), 0.0)
+    return z, log, rest, slope - jnp.where(small, rise, 0.0)
+
+
+@whole
+@_with_slopes
+def log_gamma(x: Array) -> tuple[Array, Array]:
+    """`gammaln`, for arguments that are not negative."""
+    z, log, rest, slope = _stirling(x)
+    return jnp.where(x == jnp.inf, x, z * (log - 1) + rest), log + slope
+
+
 @whole
 @_with_slopes
 def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
-    large, log = x > 15, jnp.log(x)
-    inverse, small = 1 / jnp.where(large, x, 15.0), jnp.where(large, 15.0, x)
-    series = LOG_ROOT_2PI - 0.5 * log + inverse * polynomial(_STIRLING, inverse**2)
-    slope = -inverse * (0.5 + inverse * polynomial(_STIRLING_SLOPES, inverse**2))
-    return (
-        jnp.where(large, series, lax.lgamma(small) + small * (1 - log)),
-        jnp.where(large, slope, lax.digamma(small) - log),
-    )
+    _, log, rest, slope = _stirling(x)
+    small, near = x < 10, jnp.where(x < 10, x, 1.0)
+    gap = jnp.where(small, log - jnp.log(near), 0.0)
+    return rest + jnp.where(small, near * gap + 10 * (log - 1), 0.0), slope + gap
 
 
 @whole

@@ -72,13 +72,14 @@ class TransportedTarget(MappedTarget):
     @cached_property
     def density(self) -> Density:
         parts, transport, latents = self.integrand, self.transport, self.layout.trace.latents
-        outputs, placement = [parts.value, parts.log_det, parts.position], self.placement
+        placement, compilation = self.placement, self.model.compilation
+        outputs = [*compilation.simplified([parts.value, parts.log_det]), parts.position]
         function = _Function(
             close(outputs, [*parts.outer, *parts.inner], placement),
             tuple(site.name in self.sites for site in latents),
             tuple(node.shape for node in parts.inner),
         )
-        work, footprint = cost(outputs[:2])
+        work, footprint = min(cost(outputs[:2]), cost([parts.value, parts.log_det]))
         traits = Traits(
             self.layout.shapes, work=work + transport.work, accelerated=placement.accelerated,
             footprint=max(footprint, transport.edges.size, self.size),

@@ -1,0 +1,33 @@
+"""The order of the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from bayesjax.compiler.passes import attempt
+from bayesjax.compiler.simplify.identities import Identities
+from bayesjax.compiler.simplify.indexing import Grids, Segments, UnreadRows
+from bayesjax.compiler.simplify.products import Products
+from bayesjax.compiler.simplify.stores import Stores
+from bayesjax.compiler.simplify.sums import Sums
+from bayesjax.compiler.simplify.tables import Tables
+from bayesjax.graph.nodes import Node
+from bayesjax.runtime.devices import Placement
+
+
+@np.errstate(all="ignore")
+def simplified(outputs: Sequence[Node], placement: Placement, notes: list[str]) -> list[Node]:
+    """Scalars with the same values and derivatives. What was done is added to the `notes`."""
+    outputs = list(outputs)
+    if placement.rows or placement.spans_hosts:  # Only compiled code may read sharded data.
+        return outputs
+    on_cpu = not placement.accelerated
+    passes = [Identities(), UnreadRows(), Tables(), Products(), Sums(on_cpu), Grids()]
+    for step in [*passes, Segments(), Stores()] if on_cpu else passes:
+        if found := attempt(step.name, partial(step, outputs), notes):
+            outputs = found
+            notes += step.notes
+    return outputs
