@@ -14,6 +14,7 @@ from bayesjax.mcmc import integrator
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.integrator import Geometry, Point, Stride
 from bayesjax.mcmc.kernel import Control, transition
+from bayesjax.mcmc.warp import Warp
 
 RNG = np.random.default_rng(0)
 METRICS = [
@@ -27,6 +28,8 @@ GEOMETRIES = [Geometry.plain(metric) for metric in METRICS] + [
     Geometry(metric, metric.dual(), np.array([0.2, 0.7, 0.5]), np.array(rotated))
     for metric, rotated in zip(METRICS, [[1.0, 1, 1], [1.0, 0, 1]])
 ]
+WARP = Warp(np.array([2, 0]), np.array([[0.5, 1.0, 0.4, 0.7, 0.2, 1.3], [0, 2, -0.5, 1, 1, 2]]).T)
+GEOMETRIES.append(GEOMETRIES[2]._replace(warp=WARP))
 target = jax.value_and_grad(lambda x: jnp.sum(2 * x - jnp.exp(x)))  # logs of Gamma(2) variables
 
 
@@ -38,6 +41,7 @@ def strict():
 
 def edge_at(geometry, state, target=target):
     position, momentum = jnp.split(state, 2)
+    position = geometry.warp.unwarped(position) if geometry.warp else position
     return geometry.edge(Point(position, *target(position)), momentum)
 
 
@@ -53,7 +57,7 @@ def test_a_step_reverses_preserves_volume_and_is_second_order(geometry):
     assert np.linalg.det(jax.jacfwd(move, 1)(0.3, state)) == pytest.approx(1, abs=1e-13)
 
     def energy(state):
-        return 0.5 * state[3:] @ state[3:] - target(state[:3])[0]
+        return edge_at(geometry, state).energy
 
     errors = [abs(energy(move(size, state)) - energy(state)) for size in (0.002, 0.001)]
     assert errors[0] / errors[1] == pytest.approx(8, rel=0.05)
@@ -150,6 +154,7 @@ def test_trajectories_stop_where_the_recursive_rule_does():
         (GEOMETRIES[2], 0.6, {"turns": 1.0}),
         (GEOMETRIES[1]._replace(halvings=7), 0.55, {}),
         (GEOMETRIES[3]._replace(halvings=1), 0.4, {"turns": 0.5}),
+        (GEOMETRIES[4]._replace(halvings=2), 0.4, {"turns": 0.5}),
     ],
 )
 def test_a_transition_leaves_the_target_invariant(geometry, step_size, settings):

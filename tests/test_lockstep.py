@@ -7,14 +7,18 @@ import bayesjax as bj
 from bayesjax.mcmc import metric
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.tuning import Rotation, Tuning
+from bayesjax.mcmc.warp import Warp
 from bayesjax.results.convergence import convergence
 from bayesjax.results.diagnostics import Diagnostics, check_chains, r_hat_limit
 from bayesjax.runtime.devices import Placement
 from tests.problems import assert_moments, skewed, skewed_truth
 
+ROTATION = Rotation(np.zeros(2), np.array([1.0, 0]), 0.5, 1.2)
+WARP = Warp(np.arange(2), np.array([[0.5, 1.0, 0.4, 0.7, 0.2, 1.3], [0, 1, 0, 1, 0, 1]]).T)
+
 
 @pytest.mark.parametrize("step_size", [0.05, 0.6, 4.0])
-@pytest.mark.parametrize("extras", [(), (4, Rotation(np.zeros(2), np.array([1.0, 0]), 0.5, 1.2))])
+@pytest.mark.parametrize("extras", [(), (4, ROTATION, WARP)])
 def test_lockstep_takes_the_same_transitions_as_the_nested_kernel(step_size, extras):
     windows, tuning = [], Tuning(metric.from_scales(np.ones(2), True), step_size, 0.8, 5, *extras)
     for placement in (None, Placement()):

@@ -1,4 +1,4 @@
-"""Rotations, quarter turns and split steps must be right in the tails, and honest about errors."""
+"""Every kind of trajectory must be right in the tails, and honest about its errors."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +7,7 @@ from scipy import stats
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.core import policy
 from bayesjax.results.convergence import ess_mean
 from tests.problems import warned
 
@@ -34,8 +35,10 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("warps_past", [np.inf, 0])
 @pytest.mark.parametrize("name", CASES)
-def test_tail_probabilities_are_right_and_their_errors_honest(name):
+def test_tail_probabilities_are_right_and_their_errors_honest(name, warps_past, monkeypatch):
+    monkeypatch.setattr(policy, "gradients_worth_a_warp", lambda *_: warps_past)
     function, law = CASES[name]
     posterior, seeds = bj.model(function, optimize=False)(), 20
     errors = []

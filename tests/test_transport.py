@@ -8,15 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro.contrib.control_flow import scan
+from scipy import stats
+from scipy.linalg import block_diag, solve_triangular
 from scipy.special import softmax
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.approximate.transport import ExactTransport
 from bayesjax.core import policy
 from bayesjax.inference import transport
 from bayesjax.inference.transport import transporting
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.posterior.marginal import MarginalTarget
+from bayesjax.posterior.transported import TransportedTarget
+from bayesjax.results.convergence import ess_mean
 from tests.problems import assert_moments, flat
 
 STEPS = 300
@@ -97,6 +102,62 @@ def test_the_neck_of_a_centred_funnel_is_reached():
     assert np.all(np.abs(shares.mean(0) - levels) < 4.5 * shares.std(0, ddof=1) / 12**0.5)
 
 
+QUARTERS = SERIES[:60] + np.resize([1.0, -2, 0.5, 0.5], 60)
+
+
+def seasonal():
+    """The season may well not drift at all, and is then pinned in all but three directions."""
+    drift, noise = bj.sample("drift", dist.HalfNormal(0.2)), bj.sample("noise", dist.LogNormal())
+    level, season = bj.sample("level", flat(60)), bj.sample("season", flat(60))
+    years = jnp.convolve(season, jnp.ones(4), mode="valid")
+    bj.factor("years", dist.Normal(0, drift).log_prob(years).sum())
+    bj.factor("steps", dist.Normal(0, 0.3).log_prob(jnp.diff(level)).sum())
+    bj.sample("y", dist.Normal(level + season, noise), obs=QUARTERS)
+
+
+def test_a_funnel_that_interpolation_would_miss_is_factored_afresh():
+    drifts, noises = (np.arange(300) + 0.5) / 750, np.geomspace(0.2, 1, 25)
+    years, steps = np.tri(57, 60, 3) - np.tri(57, 60, -1), np.diff(np.eye(60), axis=0)
+
+    def marginal(drift, noise):
+        prior = block_diag(steps.T @ steps / 0.09, years.T @ years / drift**2)
+        root = np.linalg.cholesky(prior + np.tile(np.eye(60), (2, 2)) / noise**2)
+        pull = solve_triangular(root, np.tile(QUARTERS, 2) / noise**2, lower=True)
+        squares = pull @ pull - QUARTERS @ QUARTERS / noise**2 - (drift / 0.2) ** 2
+        volume = np.log(np.diag(root)).sum() + 57 * np.log(drift) + 60 * np.log(noise)
+        return (squares - np.log(noise) ** 2) / 2 - volume
+
+    weights = softmax(np.vectorize(marginal)(drifts[:, None], noises)).sum(axis=1)
+    levels = np.array([0.01, 0.05, 0.95, 0.99])
+    fit = bj.nuts(bj.model(seasonal)(), seed=0)
+    below = fit.draws["drift"][..., None] < np.interp(levels, weights.cumsum(), drifts + 1 / 1500)
+    errors = (below.mean(axis=(0, 1)) - levels) / np.sqrt(levels * (1 - levels) / ess_mean(below))
+    assert np.abs(errors).max() < 4 and len(fit.sampler["coordinates"]["transport"]) == 1
+    assert fit.sample_stats["n_steps"].sum() < 25 * fit.diagnostics.min_ess
+    longer = bj.nuts(pickle.loads(pickle.dumps(fit)), draws=10)
+    assert longer.draws["season"].shape == (4, 1010, 60)
+
+
+@pytest.mark.filterwarnings("ignore:.*worth only")
+def test_ranks_of_the_truth_are_uniform_over_simulated_counts():
+    def counts(y):
+        step = bj.sample("step", dist.LogNormal(-3, 0.5))
+        bj.sample("y", dist.Poisson(jnp.exp(bj.sample("mean", dist.Normal(1)) + walk(step))), obs=y)
+
+    model, rng, ranks = bj.model(counts), np.random.default_rng(0), []
+    for seed in range(60):
+        step, mean = rng.lognormal(-3, 0.5), rng.normal(1)
+        path = np.cumsum(step * rng.normal(size=STEPS))
+        fit = bj.nuts(model(rng.poisson(np.exp(mean + path))), seed=seed, chains=2, draws=500)
+        assert "as one field" in fit.diagnostics.start
+        truth = {"step": step, "mean": mean, "walk": path[[0, -1]]}
+        draws = {**fit.draws, "walk": fit.draws["walk"][..., [0, -1]]}
+        ranks.append(np.hstack([np.mean(draws[n] < truth[n], axis=(0, 1)) for n in truth]))
+    scores = stats.norm.ppf(np.clip(ranks, 5e-4, 1 - 5e-4))
+    assert np.all(np.abs(scores.mean(axis=0)) < 4 / 60**0.5)
+    assert np.all(np.abs(stats.chi2(60).cdf(np.sum(scores**2, axis=0)) - 0.5) < 0.4999)
+
+
 def crossed(rows, columns, x, y):
     """Its factor has edges, a tail and a border."""
     mean = x @ bj.sample("beta", dist.Normal().expand([2]))
@@ -144,11 +205,13 @@ def test_sums_that_are_tied_leave_the_marginal_exact_and_the_field_white():
     np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(144), atol=1e-6)
 
 
-@pytest.mark.parametrize("model", [crossed, grid])
+@pytest.mark.parametrize(("model", "exact"), [(crossed, False), (grid, False), (crossed, True)])
 @pytest.mark.parametrize("distance", [1.0, 12.0])
-def test_the_map_inverts_and_its_jacobian_is_the_numerical_one(model, distance):
-    own, (target, mode, *_) = fitted(model)
+def test_the_map_inverts_and_its_jacobian_is_the_numerical_one(model, exact, distance):
+    own, (target, mode, effects, marginal, _) = fitted(model)
     assert model is grid or all(part.size for part in target.transport[:-2])
+    if exact:
+        target = TransportedTarget(own, marginal, ExactTransport(effects.inner, marginal.joint))
     scores = np.random.default_rng(2).normal(size=own.size) * np.where(target.rescaled, 1, distance)
     position, shifts = mode.position + mode.spread * scores, 1e-5 * np.eye(own.size)
     declared = target.declared(position)

@@ -55,7 +55,7 @@ def latent_structure(trace: Trace, notes: list[str]) -> LatentStructure:
     """A part of the analysis that declines finds nothing, and adds to `notes`."""
     reader = _Reader(trace)
     field = attempt("search for random effects", reader.field, notes) or {}
-    fixed = attempt("search for fixed effects", lambda: _fixed(trace, field), notes) or []
+    fixed = attempt("search for fixed effects", lambda: fixed_effects(trace, field), notes) or []
     rest = [s.name for s in trace.latents if s.name not in field and s.name not in fixed]
     effects = attempt("rescaling of effects", reader.effects, notes) or []
     return LatentStructure(field, fixed, rest, effects)
@@ -243,7 +243,7 @@ class _Reader:
         return Effect(name, position, constant(np.float64(0)), scale, True, axis)
 
 
-def _fixed(trace: Trace, field: Collection[str]) -> list[str]:
+def fixed_effects(trace: Trace, field: Collection[str]) -> list[str]:
     if not (sources := {site.position for site in trace.latents if site.name in field}):
         return []
     elements = without_scans([term.elements for term in trace.terms], sources)

@@ -136,7 +136,7 @@ class Density:
         rows = jax.tree.map(lambda number: np.float64(1) * number, rows)
         return replace(self, settings=self.settings._replace(rows=rows))
 
-    def supplied(self, *supplies: np.ndarray) -> Density:
+    def supplied(self, *supplies: Any) -> Density:
         return replace(self, supplies=supplies)
 
     def around(self, centres: np.ndarray) -> Density:

@@ -79,6 +79,13 @@ def transport_rank(density: Density, entries: int) -> int:
     return int(np.clip((1.5 * gradient_cost(density) + 3e4) // max(entries, 1) - 1, 1, 8))
 
 
+def factors_afresh(interpolated: Density, work: float, error: float) -> bool:
+    """Whether a transport should spend this `work` at each gradient to avoid an `error` of
+    interpolation: a Fisher divergence, which lengthens trajectories about in proportion."""
+    exact = expected_cost(interpolated, 10) * (1 + work / _leapfrog_cost(interpolated))
+    return expected_cost(interpolated, 10 * (1 + error)) > exact + _COMPILING
+
+
 def expected_cost(density: Density, gradients: float) -> float:
     """Of a default NUTS fit, which takes so many `gradients` for each effective draw."""
     return 2000 * gradients * _leapfrog_cost(density)
@@ -146,10 +153,17 @@ def sampling_cost(density: Density) -> float:
     return 4200 * 3 * density.size**0.25 * _leapfrog_cost(density)
 
 
-def splits_at_once(density: Density) -> bool:
-    """Whether NUTS should be able to split its steps from the start. That is slower to compile, and
-    long steps linger in stiff tails. So where sampling takes seconds, smaller steps come first."""
+def full_kernel(density: Density) -> bool:
+    """Whether NUTS should be able to split its steps and warp its coordinates from the start. That
+    is slower to compile, and long steps linger in stiff tails. So where sampling takes seconds,
+    smaller steps come first."""
     return sampling_cost(density) > _COMPILING
+
+
+def gradients_worth_a_warp(density: Density, is_compiled: bool) -> float:
+    """For each effective draw, above which a warp may save more than it costs to fit and compile.
+    Few leave under four."""
+    return 4 + _COMPILING / (8 if is_compiled else 3) / expected_cost(density, 1)
 
 
 def trial_lengths(density: Density, searches: int) -> int:

@@ -14,6 +14,7 @@ import math
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains, Chunk, Window
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.tuning import Tuning
-from bayesjax.mcmc.warmup import Settings, Stage, Warmup
+from bayesjax.mcmc.warmup import Settings, Splits, Stage, Warmup
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.runtime.compat import releases
 from bayesjax.runtime.errors import Error, warn
@@ -151,6 +152,7 @@ class Run:
         metric = metrics.update(sampler.warmup.tuning.metric, draws, slopes)[0]
         tuning = Tuning(metric, float(np.median(last.window.step_sizes)), accept, int(depth))
         warmup = Warmup(settings, tuning, Stage.METRIC if gain else Stage.DONE, chains.transitions)
+        warmup = replace(warmup, splits=Splits.AT_NEED)
         state = Sampler(chains, warmup).state
         if not gain:
             origin = max(c.first + c.window.positions.shape[1] for own, c in stored if own[2])

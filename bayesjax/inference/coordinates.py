@@ -71,7 +71,7 @@ def _carried(trial: _Trial, target: Target, seed: int) -> tuple[Setup, Sampler] 
     draws, gradients = np.concatenate(points.position), np.concatenate(points.gradient)
     unit = metrics.from_scales(np.fmax(draws.std(axis=0), 1e-100), chains.dense)
     metric = metrics.update(unit, draws, gradients)[0]
-    warmup = Warmup.begin(settings, metric, target.size, chains.splits)
+    warmup = Warmup.of(settings, metric, chains.density)
     best = trial.setup.found.best
     best = replace(best, position=target.undeclared(old.declared(best.position)), factor=None)
     found = Survey(best, [], trial.setup.found.starts)

@@ -239,10 +239,8 @@ def _begun(
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
     has_mode = start.at_mode and not target.sites
     setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
-    warmup = Warmup.begin(settings, start.metric, target.size, chains.splits)
-    # An angle may be moved by a whole turn after any window, away from the Gaussian's centre.
-    rotates = warmup.rotates and not target.layout.circular.any()
-    warmup, best = replace(warmup, apart=apart, rotates=rotates), searched.found.best
+    warmup = replace(Warmup.of(settings, start.metric, chains.density), apart=apart)
+    best = searched.found.best
     is_whitened = searched.is_whitened or (chains.dense and best.factor is not None)
     if start.at_mode and is_whitened and not init:
         warmup = warmup.around(start.centre)
@@ -272,6 +270,8 @@ def by_transport(
         chains = make_chains(transport.target, settings, chain_seed, dense)
         if (found := transport.fit()) is None:
             raise Declined("its marginal has no plain mode")
+        if (best := transport.exact_if_cheaper(chains, found)) is not found:
+            found, chains = best, make_chains(best.target, settings, chain_seed, dense)
         if not (starts := transport.starts_if_alone(rng, found)):
             raise Declined("there may be another mode")
         searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)

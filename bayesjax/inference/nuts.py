@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bayesjax.core.findings import Finding, decision, warning
+from bayesjax.core.findings import Finding, decision, listed, warning
 from bayesjax.inference.checkpoints import Run
 from bayesjax.inference.coordinates import initialise
 from bayesjax.inference.divergences import CholeskyWatch, undefined_nearby
@@ -72,7 +72,7 @@ class _Run(NamedTuple):
     superchains: int
 
 
-def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
+def _adaptations(sampled: Target, samples: Samples, settings: Settings) -> list[Finding]:
     accept, thinning, findings = samples.tuning.target_accept, samples.thinning, []
     if settings.target_accept is None and accept > USUAL_ACCEPTANCE:
         text = f"The target acceptance rate was raised to {accept}, to avoid divergences."
@@ -80,6 +80,10 @@ def _adaptations(samples: Samples, settings: Settings) -> list[Finding]:
     if share := samples.tuning.turns:
         text = f"The posterior is near enough to Gaussian for quarter turns: {share:.0%} were."
         findings.append(decision("quarter_turns", text, share=share))
+    if warp := samples.tuning.warp:
+        sites = sampled.layout.sites(warp.index[warp.bends])
+        text = f"Trajectories ran where {listed(sites)} had been bent towards a Gaussian."
+        findings.append(decision("warped", text, sites))
     if thinning > 1:
         text = f"The chains mixed slowly, so they ran {thinning} transitions for each draw."
         findings.append(decision("thinned", text, thinning=thinning))
@@ -118,7 +122,7 @@ def _finish(run: _Run, samples: Samples, settings: Settings) -> Fit:
         names = ", ".join(map(repr, target.integrated))
         text = f"A failed inner search for {names} counts as a divergence."
         findings.append(warning("inner_search_failed", text, target.integrated))
-    findings += _adaptations(samples, settings)
+    findings += _adaptations(sampled, samples, settings)
     state = {
         "coordinates": sampled.coordinates,
         "chains": chains.state,

@@ -9,7 +9,15 @@ from itertools import chain
 import numpy as np
 
 from bayesjax.approximate.integration import Conditional, Status
-from bayesjax.approximate.transport import KNOTS, SIDES, Transport, entry_shapes, fitted
+from bayesjax.approximate.transport import (
+    KNOTS,
+    SIDES,
+    ExactTransport,
+    Transport,
+    entry_shapes,
+    fitted,
+)
+from bayesjax.compiler.latent import fixed_effects
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.core import policy
 from bayesjax.core.density import has_edges
@@ -19,6 +27,7 @@ from bayesjax.graph.algebra import PRODUCTS
 from bayesjax.graph.mapping import downstream
 from bayesjax.inference.multimodality import could_matter, further_starts
 from bayesjax.inference.reparameterisation import MarginalMode, marginal_mode
+from bayesjax.mcmc.chains import Chains
 from bayesjax.optimize.multistart import Multistart, stratified
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.target import Target
@@ -27,6 +36,7 @@ from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import in_parallel
 
 _HYPERPARAMETERS = 16  # coordinates at most, since each takes inner searches and splines of its own
+_PROBES = 12  # of the error of interpolation
 
 
 def _multiply(trace: Trace, names: list[str]) -> bool:
@@ -44,11 +54,12 @@ def field_of(target: Target) -> list[str]:
     plain = not (placement.single or placement.rows or len(placement.devices) > 1)
     if not (model.definition.optimize and plain) or target.integrated or target.hints.concave:
         return []
-    field, fixed, *_ = model.compilation.structure
-    large = [site.name for site in latents if site.position.size > _HYPERPARAMETERS]
-    if _multiply(model.trace, [*field, *fixed, *large]):
+    field, notes = model.compilation.structure.field, model.compilation.notes
+    large = [s.name for s in latents if s.position.size > _HYPERPARAMETERS or s.name in field]
+    fixed = attempt("search for fixed effects", lambda: fixed_effects(model.trace, large), notes)
+    sites = [site.name for site in latents if site.name in [*large, *(fixed or [])]]
+    if _multiply(model.trace, sites):
         return []  # Such effects trade sizes, which takes their joint mode far from their mass.
-    sites = [site.name for site in latents if site.name in (*field, *fixed, *large)]
     outer = np.sum(~target.layout.coordinates_of(sites))
     return sites if 0 < outer <= _HYPERPARAMETERS and not target.layout.circular.any() else []
 
@@ -79,8 +90,8 @@ class Transporting:
         plan, outer = marginal.joint.plan, marginal.size
         entries = sum(map(math.prod, entry_shapes(plan)))
         rank = min(policy.transport_rank(own.density, entries), KNOTS.size * outer)
-        blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
-        self.target = TransportedTarget(own, sites, marginal.integrand, blank)
+        self._blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
+        self.target = TransportedTarget(own, marginal, self._blank)
 
     def _along(self, at: Callable[[float], np.ndarray], centre: Conditional) -> list[Conditional]:
         """The inner searches at the knots, with that at the `centre` for any that fails."""
@@ -97,17 +108,34 @@ class Transporting:
     def fit(self) -> MarginalMode | None:
         if (found := marginal_mode(self._marginal)) is None:
             return None
-        (end, centre), blank = found, self.target
+        end, centre = found
 
         def along(axis: np.ndarray) -> list[Conditional]:
             return self._along(lambda knot: end.position + knot * axis, centre)
 
         knots = chain(*in_parallel(along, np.diag(end.spread)))
-        transport = fitted(blank.transport, end.position, end.spread, [centre, *knots])
+        transport = fitted(self._blank, end.position, end.spread, [centre, *knots])
         if not all(np.isfinite(part).all() for part in transport):
             return None
-        target = TransportedTarget(blank.parent, blank.sites, blank.integrand, transport)
+        target = TransportedTarget(self.target.parent, self._marginal, transport)
         return MarginalMode.of(target, self._marginal, end, centre, np.zeros(centre.inner.size))
+
+    def exact_if_cheaper(self, chains: Chains, found: MarginalMode) -> MarginalMode:
+        """The exact transport, if its factorisations cost less than the errors of interpolation.
+        Those show in how the gradient of the noise changes with the hyperparameters."""
+        marginal, (target, _, centre, _, end) = self._marginal, found
+        if marginal.joint.ties is not None or end.factor is None:
+            return found
+        outer, rng = ~target.rescaled, np.random.default_rng(0)
+        positions = np.tile(rng.standard_normal((_PROBES, target.size)), (2, 1, 1))
+        positions[..., outer] = end.position + positions[..., outer] @ end.factor.T * [[[0]], [[1]]]
+        gradients = chains.slopes(target.density, np.concatenate(positions))[1][:, ~outer]
+        errors = np.sum(np.subtract(*np.split(gradients, 2)) ** 2, axis=1)
+        error = np.sort(np.nan_to_num(errors, nan=np.inf))[3 * _PROBES // 4]
+        if not policy.factors_afresh(target.density, 3 * marginal.step_work, error):
+            return found
+        exact = ExactTransport(centre.inner, marginal.joint)
+        return found._replace(target=TransportedTarget(target.parent, marginal, exact))
 
     def starts_if_alone(self, rng: np.random.Generator, found: MarginalMode) -> int:
         """How many starts have found no other mode that could matter, or zero if one has. A

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -75,23 +76,58 @@ def _along(edges: Array, multipliers: Array, vectors: Array, transposed: bool) -
     return _sweep(step, vectors, (edges, multipliers), transposed)
 
 
+def _along_forward(edges: Array, multipliers: Array, vectors: Array, transposed: bool) -> Any:
+    solved = _along(edges, multipliers, vectors, transposed)
+    return solved, (edges, multipliers, solved)
+
+
+def _along_backward(transposed: bool, saved: Any, pull: Array) -> Any:
+    edges, multipliers, solved = saved
+    pull = _along(edges, multipliers, pull, not transposed)
+    products = _take(solved, edges[:, int(transposed)]) * _take(pull, edges[:, 1 - transposed])
+    return None, -products.sum(tuple(range(2, products.ndim))), pull
+
+
+# Solve with `L`, or with `L'`. Its gradient is another sweep, where that of the loop itself would
+# copy the vectors at every step.
+substitute = jax.custom_vjp(_along, nondiff_argnums=(3,))
+substitute.defvjp(_along_forward, _along_backward)
+
+
 def _substitute(plan: Plan, factor: Cholesky, vectors: Array, transposed: bool) -> Array:
-    """Solve with `L`, or with `L'`."""
     entries = factor.multipliers[:-1].reshape(plan.edges[:, 0].shape)
-    return _along(plan.edges, entries, vectors, transposed)
+    return substitute(plan.edges, entries, vectors, transposed)
 
 
-def back_substitute(edges: Array, multipliers: Array, vector: Array) -> Array:
-    """Solve with `L'` for one vector. Its derivative is another sweep, where that of the loop
-    itself would copy the vector at every step."""
+def _eliminate(updates: Array, slots: Array) -> Array:
+    def update(slots: Array, table: Array) -> Array:
+        first, second, target, pivot = table
+        change = _take(slots, first) * _take(slots, second) / _take(slots, pivot)
+        return _add(slots, target, -change)
 
-    def product(x: Array) -> Array:
-        return x.at[edges[:, 0]].add(multipliers * _take(x, edges[:, 1]), mode="promise_in_bounds")
+    return _sweep(update, slots, (updates,))
 
-    forward, backward = (
-        lambda _, right, way=way: _along(edges, multipliers, right, way) for way in (False, True)
-    )
-    return lax.custom_linear_solve(product, vector, backward, forward)
+
+def _eliminate_forward(updates: Array, slots: Array) -> Any:
+    slots = _eliminate(updates, slots)
+    return slots, (updates, slots)
+
+
+def _eliminate_backward(saved: Any, pull: Array) -> Any:
+    """An update reads only slots that are final, so nothing else need be kept."""
+    updates, slots = saved
+
+    def update(pull: Array, table: Array) -> Array:
+        first, second, target, pivot = table
+        left, right = (_take(slots, s) / _take(slots, pivot) for s in (first, second))
+        changes = jnp.stack([-right, -left, left * right]) * _take(pull, target)
+        return _add(pull, jnp.concatenate([first, second, pivot]), changes.ravel())
+
+    return None, _sweep(update, pull, (updates,), reverse=True)
+
+
+_eliminated = jax.custom_vjp(_eliminate)
+_eliminated.defvjp(_eliminate_forward, _eliminate_backward)
 
 
 def _off_border(plan: Plan, vectors: Array) -> Array:
@@ -106,13 +142,8 @@ def _solve_inside(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
 
 
 def cholesky(plan: Plan, matrix: Array) -> Cholesky:
-    def update(slots: Array, table: Array) -> Array:
-        first, second, target, pivot = table
-        change = _take(slots, first) * _take(slots, second) / _take(slots, pivot)
-        return _add(slots, target, -change)
-
     slots, rows = matrix[: plan.border_start], matrix[plan.border_start :].reshape(-1, plan.size)
-    slots = _sweep(update, slots.at[plan.border].set(1.0), (plan.updates,))
+    slots = _eliminated(plan.updates, slots.at[plan.border].set(1.0))
     pivots = every_pivot = slots[: plan.size]
     tail = slots[plan.tail_start :].reshape(plan.tail.size, plan.tail.size)
     if plan.tail.size:

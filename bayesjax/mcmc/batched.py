@@ -21,7 +21,7 @@ from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.integrator import Geometry, Point
 from bayesjax.mcmc.kernel import Control, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
-from bayesjax.mcmc.warmup import Settings, Splits, Stage, Warmup
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 
 CAPACITY = 50  # transitions in one call
 _TARGET = 0.85  # a little cautious, since a divergence means fitting again
@@ -81,7 +81,7 @@ def sample_batch(
     seeds, done = rng.integers(2**53, size=(count, chains)), 0
     settings = replace(settings, target_accept=settings.target_accept or _TARGET)
     warmup = Warmup.begin(settings, Dense(factors), size)
-    warmup = replace(warmup, most_windows=_WINDOWS, rotates=False, splits=Splits.NEVER)
+    warmup = replace(warmup, most_windows=_WINDOWS)
 
     def run(length: int, gain: float) -> Window:
         nonlocal points, done

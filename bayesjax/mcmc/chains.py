@@ -162,9 +162,9 @@ class Chains:
         self._pace = 2.5e-9 * count * density.traits.work  # a guess at the seconds for a transition
         # Processes that share a density must make the same calls, whatever their clocks say.
         self._is_timed = not (placement and placement.spans_hosts)
-        self.splits = policy.splits_at_once(density)
+        self.is_full = policy.full_kernel(density)
         unit = metrics.from_scales(np.ones(self.size), self.dense)
-        blank = Tuning(unit, 0, 0, 0).geometry(self.splits)
+        blank = Tuning(unit, 0, 0, 0).geometry(self.is_full)
         self._runner: _Threads | _Lockstep = (
             _Lockstep(density, count, blank, placement) if placement else _Threads(density, blank)
         )
@@ -249,7 +249,7 @@ class Chains:
     ) -> Iterator[tuple[int, Window]]:
         """Advance every chain by `length` transitions, adapting step sizes if there is a `gain`.
         Yields each chunk after the index of its first transition."""
-        geometry = tuning.geometry(self.splits)
+        geometry = tuning.geometry(self.is_full)
         kernel = self._runner.compiled(self.density, geometry).wait()
         step_sizes = np.full(self.count, tuning.step_size) if step_sizes is None else step_sizes
         while length > 0:

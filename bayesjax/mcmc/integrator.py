@@ -24,6 +24,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.factors import Factor
+from bayesjax.mcmc.warp import Warp
 
 type Slope = Callable[[Array], tuple[Array, Array]]  # position -> log density and its gradient
 
@@ -44,8 +45,9 @@ class Point(NamedTuple):
 
 
 class Edge(NamedTuple):
-    """An end of a trajectory. All but the position are whitened. `offset` is the way from the
-    Gaussian's centre, or zero where there is no rotation, and `force` is the gradient of `r`."""
+    """An end of a trajectory. The position is warped, and the rest are whitened too. `offset` is
+    the way from the Gaussian's centre, or zero where there is no rotation, and `force` is the
+    gradient of `r`."""
 
     position: Array
     momentum: Array
@@ -65,21 +67,25 @@ def _energy(log_density: Array, momentum: Array) -> Array:
 class Geometry(NamedTuple):
     """The Gaussian, by factors of its covariance and of its precision. `rotated` is 1 in the
     whitened coordinates that rotate, and 0 in the others. A step may be split in up to
-    `2**halvings` parts. None, for that or for the precision, leaves the code for it uncompiled."""
+    `2**halvings` parts. None, for that, the precision or the warp, leaves its code uncompiled."""
 
     metric: Factor
     precision: Any
     centre: Any
     rotated: Any
     halvings: Any = None
+    warp: Warp | None = None
 
     @classmethod
     def plain(cls, metric: Factor) -> Geometry:
         """For leapfrog steps alone."""
         return cls(metric, None, np.float64(0), np.float64(0))
 
+    def warped(self, point: Point) -> Point:
+        return point if self.warp is None else Point(*self.warp.warped(*point))
+
     def edge(self, point: Point, momentum: Array) -> Edge:
-        offset = jnp.zeros_like(momentum)
+        point, offset = self.warped(point), jnp.zeros_like(momentum)
         if self.precision is not None:
             whitened = self.precision.apply_transposed(point.position - self.centre)
             offset = jnp.where(self.rotated > 0, whitened, offset)
@@ -94,11 +100,12 @@ def step(target: Slope, geometry: Geometry, size: Array, edge: Edge) -> tuple[Ed
     move = (size + rotated * (sine - size)) * momentum - versine * edge.offset
     momentum = (1 - rotated * versine) * momentum - sine * edge.offset
     position, offset = edge.position + metric.apply(move), edge.offset + rotated * move
-    log_density, gradient = target(position)
+    own = position if geometry.warp is None else geometry.warp.unwarped(position)
+    point = Point(own, *target(own))
+    _, log_density, gradient = geometry.warped(point)
     force = metric.apply_transposed(gradient) + offset
     momentum += 0.5 * size * force
-    edge = Edge(position, momentum, force, offset, _energy(log_density, momentum))
-    return edge, Point(position, log_density, gradient)
+    return Edge(position, momentum, force, offset, _energy(log_density, momentum)), point
 
 
 class Stride(NamedTuple):

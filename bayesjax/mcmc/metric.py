@@ -51,7 +51,7 @@ def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
     ) @ vectors.mT
 
 
-def _fisher(draws: np.ndarray, gradients: np.ndarray, prior: Any) -> tuple[np.ndarray, np.ndarray]:
+def fisher(draws: np.ndarray, gradients: np.ndarray, prior: Any) -> tuple[np.ndarray, np.ndarray]:
     """The eigenvalues and eigenvectors of `S`, shrunk by `prior` draws of a standard normal."""
     # The product below squares the eigenvalues, and those that no draw spans must survive it.
     least = 1e-6 * np.sum(gradients**2, axis=(-2, -1), keepdims=True) + 1e-12
@@ -70,13 +70,23 @@ def _scales(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     return np.where((scales > 0) & np.isfinite(scales), scales, np.nan)
 
 
+def _whitened(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Any, Any]:
+    draws, gradients = (array - array.mean(axis=-2, keepdims=True) for array in (draws, gradients))
+    return metric.solve(draws), metric.apply_transposed(gradients)
+
+
 def mismatch(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """How far the whitened draws are from Gaussian with unit covariance: the Fisher divergence of
     each coordinate, from 0 for a perfect fit to about 1 for none."""
-    whitened = metric.solve(draws - draws.mean(axis=-2, keepdims=True))
-    forces = metric.apply_transposed(gradients - gradients.mean(axis=-2, keepdims=True))
+    whitened, forces = _whitened(metric, draws, gradients)
     total = np.sum(whitened**2 + forces**2, axis=-2)
     return np.sum((whitened + forces) ** 2, axis=-2) / np.maximum(total, 1e-300)
+
+
+def unexplained(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """The share of the variance of each gradient that the metric's Gaussian leaves."""
+    errors = metric.dual().apply(np.add(*_whitened(metric, draws, gradients)))
+    return errors.var(axis=0) / np.maximum(gradients.var(axis=0), 1e-300)
 
 
 def centre(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
@@ -109,7 +119,7 @@ def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Fa
         whitened, forces, size = whitened / scales, forces * scales, scales.shape[-1]
         # With few draws for the dimension, lean on the present metric in proportion to its misfit.
         misfit = np.mean((whitened + forces) ** 2, axis=(-2, -1), keepdims=True)
-        variances, vectors = _fisher(whitened, forces, 0.5 * misfit * size)
+        variances, vectors = fisher(whitened, forces, 0.5 * misfit * size)
         change = scales.mT * vectors * np.sqrt(np.maximum(variances, 1e-12))[..., None, :]
         stretch = np.linalg.svd(change, compute_uv=False)
         return Dense(metric.matrix @ change @ vectors.mT), max(stretch.max(), 1 / stretch.min())
@@ -119,6 +129,6 @@ def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Fa
     some = slice(None, None, -(-len(draws) // _SUBSPACE))
     basis = np.linalg.qr(np.concatenate([whitened[some], forces[some], metric.directions]).T)[0]
     prior = 0.5 * np.mean((whitened + forces) ** 2) * basis.shape[1]
-    variances, vectors = _fisher(whitened @ basis, forces @ basis, prior)
+    variances, vectors = fisher(whitened @ basis, forces @ basis, prior)
     ratios = scales / metric.scale
     return _truncated(scales, variances, basis @ vectors), max(ratios.max(), 1 / ratios.min())

@@ -13,7 +13,7 @@ from bayesjax.mcmc.chains import Chains, Chunk, Window
 from bayesjax.mcmc.kernel import Stats
 from bayesjax.mcmc.restarts import negligible
 from bayesjax.mcmc.tuning import Tuning
-from bayesjax.mcmc.warmup import Settings, Stage, Warmup, effective_share
+from bayesjax.mcmc.warmup import Settings, Stage, Warmup, gradients_per_draw
 
 _LOOKS = (500, 1000)  # draws after which divergences are looked at, whatever the chunks' timing
 
@@ -117,8 +117,7 @@ class Sampler:
         window = self._adapt()
         while self.warmup.stage in (Stage.FIRST_STEP, Stage.METRIC) and self.warmup.windows < 2:
             window = self._adapt()
-        share = effective_share(window.positions, window.stats.log_density)
-        return window, window.stats.n_steps.mean() / max(share, 0.01)
+        return window, gradients_per_draw(window)
 
     def extended(self, draws: int) -> Samples:
         """The same draws, and then more, up to `draws` in each chain."""

@@ -9,6 +9,7 @@ import numpy as np
 from bayesjax.core.factors import Dense, Factor, LowRank
 from bayesjax.mcmc.integrator import Geometry
 from bayesjax.mcmc.kernel import QUARTER_TURN, Control
+from bayesjax.mcmc.warp import Warp
 
 USUAL_ACCEPTANCE = 0.8
 _TURN_ACCEPTANCE = 0.94  # A rejected turn repeats a whole draw, and most are in the tails.
@@ -26,12 +27,15 @@ class Rotation(NamedTuple):
 
 
 class Tuning(NamedTuple):
+    """The metric and the rotation are of the warped coordinates."""
+
     metric: Factor
     step_size: Any
     target_accept: float
     max_depth: int
     halvings: int = 0
     rotation: Rotation | None = None
+    warp: Warp | None = None
 
     @property
     def is_dense(self) -> bool:
@@ -45,14 +49,18 @@ class Tuning(NamedTuple):
         turning = self.rotation and self.rotation._replace(turns=share, turn_stretch=stretch)
         return self._replace(rotation=turning)
 
-    def geometry(self, splits: bool) -> Geometry:
-        """Its shapes are the same without a rotation, so that one program serves. One that `splits`
-        steps has the code for that even before it is needed."""
-        halvings = np.int32(self.halvings) if splits or self.halvings else None
-        if self.rotation is None:
-            zeros = np.zeros(len(self.metric[0]))
-            return Geometry(self.metric, self.metric, zeros, zeros, halvings)
-        return Geometry(self.metric, self.metric.dual(), *self.rotation[:2], halvings)
+    def geometry(self, full: bool) -> Geometry:
+        """Its shapes are the same without a rotation, so that one program serves. A `full` one has
+        the code for split steps and a warp too, even before either is needed."""
+        size = len(self.metric[0])
+        geometry = Geometry(self.metric, self.metric, np.zeros(size), np.zeros(size))
+        if self.rotation:
+            geometry = Geometry(self.metric, self.metric.dual(), *self.rotation[:2])
+        if not (full or self.halvings or self.warp):
+            return geometry
+        return geometry._replace(
+            halvings=np.int32(self.halvings), warp=self.warp or Warp.blank(size)
+        )
 
     def control(self, count: int, step_sizes: Any, gain: float) -> Control:
         target, longest = self.target_accept, np.inf
@@ -69,10 +77,11 @@ class Tuning(NamedTuple):
     @property
     def state(self) -> list[Any]:
         """As plain values."""
-        return [list(self.metric), *self[1:-1], *(self.rotation or ())]
+        return [list(self.metric), *self[1:5], list(self.rotation or ()), list(self.warp or ())]
 
     @classmethod
     def restored(cls, state: list[Any]) -> Tuning:
-        metric, numbers, rotation = state[0], state[1:5], state[5:]
-        tuning = cls((Dense if len(metric) == 1 else LowRank)(*metric), *numbers)
-        return tuning._replace(rotation=Rotation(*rotation) if rotation else None)
+        metric, *numbers, rotation, warp = state
+        return cls((Dense if len(metric) == 1 else LowRank)(*metric), *numbers)._replace(
+            rotation=Rotation(*rotation) if rotation else None, warp=Warp(*warp) if warp else None
+        )

@@ -2,8 +2,9 @@
 
 It is as short as what it sees allows. Windows of doubling length refine one metric and one step
 size from all chains together, until the metric stops changing and the chains have mixed.
-Divergences shrink the step, or let it be split. The coordinates that look Gaussian rotate, and a
-last window tries quarter turns, which are kept if they mix faster for each gradient.
+Divergences shrink the step, or let it be split. Where sampling is costly, coordinates that are far
+from Gaussian are warped. Those that look Gaussian rotate, and a last window tries quarter turns,
+which are kept if they mix faster for each gradient.
 
 `Warmup` is a state that says which window to run, and gives the next state from the result. So it
 can be stored at any point. With many data sets, windows and tunings have a leading axis over them.
@@ -17,11 +18,14 @@ from typing import Any
 
 import numpy as np
 
+from bayesjax.core import policy
+from bayesjax.core.density import Density
 from bayesjax.core.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Stats
 from bayesjax.mcmc.tuning import USUAL_ACCEPTANCE, Rotation, Tuning
+from bayesjax.mcmc.warp import MOST, Warp, refined
 
 _TARGETS = (USUAL_ACCEPTANCE, 0.9, 0.95, 0.99)  # raised in turn by divergences
 _WINDOWS = (25, 50, 100, 200, 400)  # transitions for each of four chains
@@ -78,6 +82,13 @@ def _pooled(array: np.ndarray) -> np.ndarray:
     return array.reshape(*array.shape[:-3], -1, array.shape[-1])
 
 
+def _samples(window: Window, apart: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """The draws and the gradients. If chains are `apart`, the metric must suit each mode, and not
+    the distance between them."""
+    draws, gradients = (a - a.mean(-2, keepdims=True) if apart else a for a in window[:2])
+    return _pooled(draws), _pooled(gradients)
+
+
 def _first_step(size: int) -> float:
     """What suits a standard normal."""
     return size**-0.25
@@ -114,6 +125,19 @@ def effective_share(positions: np.ndarray, log_densities: np.ndarray) -> float:
     return (1 - correlation) / (1 + correlation)
 
 
+def gradients_per_draw(window: Window) -> float:
+    """For each effective one, roughly."""
+    share = effective_share(window.positions, window.stats.log_density)
+    return window.stats.n_steps.mean() / max(share, 0.01)
+
+
+def _warped(window: Window, warp: Warp | None) -> Window:
+    if warp is None:
+        return window
+    positions, values, gradients = warp.warped(window[0], window.stats.log_density, window[1])
+    return Window(positions, gradients, window.stats._replace(log_density=values), window[3])
+
+
 def _diverges(stats: Stats) -> bool:
     """Whether up to eight chains had any divergence, or more had them as often."""
     return bool(stats.diverging.sum() > (stats.diverging[..., 0].size - 1) // 8)
@@ -132,16 +156,30 @@ class Warmup:
     restarted: int = 0  # chains
     rotates: bool = False  # whether it may
     heavy: bool = False  # whether a tail is too heavy to rotate
-    splits: Splits = Splits.AT_NEED
+    splits: Splits = Splits.NEVER
     doubling: tuple[float, float] = (0.0, 0.0)  # its step size and mean steps, for comparison
+    # Gradients for each effective draw, past which a first warp is fitted, and a later one.
+    warps_past: tuple[float, float] = (np.inf, np.inf)
 
     @classmethod
-    def begin(cls, settings: Settings, metric: Factor, size: int, splits: bool = False) -> Warmup:
+    def begin(cls, settings: Settings, metric: Factor, size: int) -> Warmup:
+        """With a metric and a step size alone to tune."""
         # Until the metric is known, long trajectories cost much and teach little.
         target, depth = settings.target_accept or USUAL_ACCEPTANCE, min(settings.max_depth, 5)
-        tuning = Tuning(metric, _first_step(size), target, depth)
-        when = Splits.AT_ONCE if splits else Splits.AT_NEED
-        return cls(settings, tuning, rotates=settings.trajectory == "auto", splits=when)
+        return cls(settings, Tuning(metric, _first_step(size), target, depth))
+
+    @classmethod
+    def of(cls, settings: Settings, metric: Factor, density: Density) -> Warmup:
+        """With all that suits the density. An angle may be moved by a whole turn after any window,
+        away from the centre of a rotation or a warp."""
+        full, is_flat = policy.full_kernel(density), density.centres is None
+        first, later = (policy.gradients_worth_a_warp(density, done) for done in (full, True))
+        return replace(
+            cls.begin(settings, metric, density.size),
+            rotates=is_flat and settings.trajectory == "auto",
+            splits=Splits.AT_ONCE if full else Splits.AT_NEED,
+            warps_past=(first, later) if is_flat else (np.inf, np.inf),
+        )
 
     def around(self, centre: np.ndarray) -> Warmup:
         """For a metric that is known to fit the posterior there."""
@@ -179,7 +217,7 @@ class Warmup:
         if self.stage is Stage.METRIC:
             return state._learnt(window, log_density)
         if self.stage is Stage.TURNS:
-            return state._tried(window)
+            return state._tried(_warped(window, tuning.warp))
         if _diverges(window.stats):
             safer = self.stage is Stage.STEP and state._safer(window.stats)
             return safer or replace(state, stage=Stage.DONE)
@@ -239,33 +277,56 @@ class Warmup:
         tuning = tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
         return replace(self, tuning=tuning)
 
+    def _refitted(self, window: Window, apart: bool) -> tuple[Warp | None, Factor, float]:
+        """The warp, the metric, and the factor by which they have changed."""
+        warp, old = self.tuning.warp, self.tuning.metric
+        draws, gradients = _samples(seen := _warped(window, warp), apart)
+        metric, change = metrics.update(old, draws, gradients)
+        past = self.warps_past[warp is not None]
+        if apart or change > 10 or past == np.inf or gradients_per_draw(seen) < past:
+            return warp, metric, change
+        doubts = metrics.unexplained(metric, draws, gradients)
+        if np.sum(doubts > _SKEWED) > MOST:  # To bend some of so many would only fit noise.
+            return warp, metric, change
+        start = warp or Warp.blank(doubts.size)
+        better, share = refined(start, *_samples(window), doubts - _GAUSSIAN)
+        if share == 1:
+            return warp, metric, change
+        metric = metrics.update(metric, *_samples(_warped(window, better)))[0]
+        return better, metric, max(change, min(1 / share, 10))
+
+    def _rotation(self, metric: Factor, warp: Any, samples: Any, log_density: Any) -> Any:
+        """Of the coordinates that look Gaussian, and whether any has a heavy tail."""
+
+        def warped_density(positions: np.ndarray) -> np.ndarray:
+            own = warp.unwarped(positions)
+            return warp.warped(own, log_density(own), own)[1]
+
+        centre, mismatches = metrics.centre(metric, *samples), metrics.mismatch(metric, *samples)
+        doubtful, density = mismatches.argsort()[-_PROBED:], warped_density if warp else log_density
+        heavy = metrics.heavy_tailed(metric, centre, doubtful, density)
+        return Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float)), heavy.any()
+
     def _learnt(self, window: Window, log_density: Any) -> Warmup:
         apart = self.apart and not _has_mixed(window, self.tuning.metric, _OVERLAP)
-        # The metric must suit each mode, and not the distance between them.
-        draws, gradients = (
-            _pooled(a - a.mean(-2, keepdims=True) if apart else a) for a in window[:2]
-        )
-        metric, change = metrics.update(self.tuning.metric, draws, gradients)
-        mismatches, deepest = metrics.mismatch(metric, draws, gradients), self.settings.max_depth
-        mismatch, rotation, heavy = float(mismatches.max()), None, np.False_
+        warp, metric, change = self._refitted(window, apart)
+        samples = _samples(window := _warped(window, warp), apart)
+        mismatch, deepest = float(metrics.mismatch(metric, *samples).max()), self.settings.max_depth
+        rotation, heavy = None, False
         if self.rotates and not apart and change <= 10:
-            centre, doubtful = metrics.centre(metric, draws, gradients), mismatches.argsort()
-            heavy = metrics.heavy_tailed(metric, centre, doubtful[-_PROBED:], log_density)
-            rotation = Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float))
+            rotation, heavy = self._rotation(metric, warp, samples, log_density)
         depth = min(deepest, 7 + self.windows)
-        tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation)
+        tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation, warp=warp)
         if self.splits is Splits.AT_ONCE:
             tuning = tuning._replace(halvings=_HALVINGS * int(change <= 10))
         if rotation and not self.tuning.rotation and mismatch < _ROTATED:
             # A step that is too long shrinks far sooner than one that is too short grows.
             tuning = tuning._replace(step_size=max(tuning.step_size, _ROTATING_STEP))
-        state = replace(
-            self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy.any())
-        )
+        state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy))
         if change > 10 and self.transitions < 300 * self._stretch:
             # Still travelling. Short windows forget the way here sooner, and a step size that
             # suited so different a metric is no guide.
-            tuning = tuning._replace(step_size=_first_step(draws.shape[-1]))
+            tuning = tuning._replace(step_size=_first_step(window.positions.shape[-1]))
             return replace(state, tuning=tuning, stage=Stage.FIRST_STEP)
         state = replace(state, windows=(windows := self.windows + 1))
         if apart:  # They may never meet, so wait only until their modes can be weighed.

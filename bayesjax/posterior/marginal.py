@@ -153,9 +153,14 @@ class MarginalTarget(SiteTarget):
     def joint(self) -> Joint:
         return self._compiled[0]
 
+    @property
+    def step_work(self) -> int:
+        """Of one step of the inner search."""
+        return self._compiled[2]
+
     @cached_property
     def density(self) -> Density:
-        work = self._compiled[2] * (3 if self.joint.structure.quadratic else 8)
+        work = self.step_work * (3 if self.joint.structure.quadratic else 8)
         bounded = tuple(bool(site.kinds.any()) for site in self.layout.trace.latents)
         traits = Traits(self.layout.shapes, "reverse", "differences", work, 2**22, bounded=bounded)
         return Density(self.joint, Settings(), traits)

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.approximate.transport import Transport
-from bayesjax.compiler.integrand import Integrand
+from bayesjax.approximate.transport import ExactTransport, Transport
 from bayesjax.compiler.lowering import cost
 from bayesjax.core.density import Density, Settings, Traits, split
 from bayesjax.graph.closure import close
+from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.target import MappedTarget, Target
 from bayesjax.runtime.execution import Compiled, in_batches
 
@@ -33,7 +33,7 @@ class _Function:
     inner: tuple[bool, ...] = field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
-    def variables(self, pieces: Sequence[Array], transport: Transport) -> tuple[list[Any], Array]:
+    def variables(self, pieces: Sequence[Array], transport: Any) -> tuple[list[Any], Array]:
         """Those of the `Integrand`, and the log Jacobian."""
         outer, noise = ([p for p, own in zip(pieces, self.inner) if own == side] for side in (0, 1))
         values, log_det = transport.field(
@@ -43,14 +43,14 @@ class _Function:
 
     def __call__(self, *arguments: Array) -> tuple[Array, Array]:
         count = len(self.inner)
-        variables, volume = self.variables(arguments[:count], Transport(*arguments[count + 2 :]))
+        variables, volume = self.variables(arguments[:count], arguments[-1])
         value, log_det = self.joint(*variables, only=[0, 1])
         return value + volume, log_det
 
 
 def _lifted(positions: Array, density: Density) -> Array:
     def one(position: Array) -> Array:
-        pieces, transport = split(position, density.traits.shapes), Transport(*density.supplies)
+        pieces, transport = split(position, density.traits.shapes), density.supplies[0]
         return density.function.joint(*density.function.variables(pieces, transport)[0], only=[2])[
             0
         ]
@@ -63,16 +63,16 @@ class TransportedTarget(MappedTarget):
     target with the same compiled code."""
 
     def __init__(
-        self, parent: Target, sites: Sequence[str], integrand: Integrand, transport: Transport
+        self, parent: Target, marginal: MarginalTarget, transport: Transport | ExactTransport
     ) -> None:
-        super().__init__(parent, sites)
-        self.integrand, self.transport = integrand, transport
+        super().__init__(parent, marginal.integrated)
+        self.marginal, self.transport = marginal, transport
         self.description += " and their data, as one field"
 
     @cached_property
     def density(self) -> Density:
-        parts, transport, latents = self.integrand, self.transport, self.layout.trace.latents
-        placement, compilation = self.placement, self.model.compilation
+        parts, transport, placement = self.marginal.integrand, self.transport, self.placement
+        compilation, latents = self.model.compilation, self.layout.trace.latents
         outputs = [*compilation.simplified([parts.value, parts.log_det]), parts.position]
         function = _Function(
             close(outputs, [*parts.outer, *parts.inner], placement),
@@ -80,11 +80,12 @@ class TransportedTarget(MappedTarget):
             tuple(node.shape for node in parts.inner),
         )
         work, footprint = min(cost(outputs[:2]), cost([parts.value, parts.log_det]))
+        work += transport.work if isinstance(transport, Transport) else 3 * self.marginal.step_work
         traits = Traits(
-            self.layout.shapes, work=work + transport.work, accelerated=placement.accelerated,
-            footprint=max(footprint, transport.edges.size, self.size),
+            self.layout.shapes, work=work, accelerated=placement.accelerated,
+            footprint=max(footprint, self.marginal.joint.plan.edges.size, self.size),
         )  # fmt: skip
-        density = Density(function, Settings(), traits).supplied(*placement.put(transport))
+        density = Density(function, Settings(), traits).supplied(placement.put(self.transport))
         Compiled(_lifted, np.zeros((_LIFTED, self.size)), density)
         return density
 
@@ -93,7 +94,12 @@ class TransportedTarget(MappedTarget):
 
     @property
     def coordinates(self) -> dict[str, Any]:
-        return {"sites": list(self.sites), "transport": list(self.transport)}
+        return {
+            "sites": list(self.sites),
+            "transport": [*self.transport]
+            if isinstance(self.transport, Transport)
+            else [self.transport.point],
+        }
 
     def lift(self, positions: np.ndarray, rng: Any = None) -> np.ndarray:
         rows = positions.reshape(-1, self.size)
@@ -104,6 +110,7 @@ class TransportedTarget(MappedTarget):
 
     @np.errstate(all="ignore")
     def undeclared(self, position: np.ndarray) -> np.ndarray:
-        inner, moved = self.integrand.standardised(self.layout.point(position)), position.copy()
+        inner = self.marginal.integrand.standardised(self.layout.point(position))
+        moved = position.copy()
         moved[self.rescaled] = self.transport.noise(position[~self.rescaled], inner)
         return moved
