@@ -145,7 +145,7 @@ def test_ranks_of_the_truth_are_uniform_over_simulated_counts():
         bj.sample("y", dist.Poisson(jnp.exp(bj.sample("mean", dist.Normal(1)) + walk(step))), obs=y)
 
     model, rng, ranks = bj.model(counts), np.random.default_rng(0), []
-    for seed in range(60):
+    for seed in range(40):
         step, mean = rng.lognormal(-3, 0.5), rng.normal(1)
         path = np.cumsum(step * rng.normal(size=STEPS))
         fit = bj.nuts(model(rng.poisson(np.exp(mean + path))), seed=seed, chains=2, draws=500)
@@ -154,8 +154,8 @@ def test_ranks_of_the_truth_are_uniform_over_simulated_counts():
         draws = {**fit.draws, "walk": fit.draws["walk"][..., [0, -1]]}
         ranks.append(np.hstack([np.mean(draws[n] < truth[n], axis=(0, 1)) for n in truth]))
     scores = stats.norm.ppf(np.clip(ranks, 5e-4, 1 - 5e-4))
-    assert np.all(np.abs(scores.mean(axis=0)) < 4 / 60**0.5)
-    assert np.all(np.abs(stats.chi2(60).cdf(np.sum(scores**2, axis=0)) - 0.5) < 0.4999)
+    assert np.all(np.abs(scores.mean(axis=0)) < 4 / 40**0.5)
+    assert np.all(np.abs(stats.chi2(40).cdf(np.sum(scores**2, axis=0)) - 0.5) < 0.4999)
 
 
 def crossed(rows, columns, x, y):

@@ -79,11 +79,14 @@ def transport_rank(density: Density, entries: int) -> int:
     return int(np.clip((1.5 * gradient_cost(density) + 3e4) // max(entries, 1) - 1, 1, 8))
 
 
-def factors_afresh(interpolated: Density, work: float, error: float) -> bool:
-    """Whether a transport should spend this `work` at each gradient to avoid an `error` of
-    interpolation: a Fisher divergence, which lengthens trajectories about in proportion."""
-    exact = expected_cost(interpolated, 10) * (1 + work / _leapfrog_cost(interpolated))
-    return expected_cost(interpolated, 10 * (1 + error)) > exact + _COMPILING
+def transported_cost(work: float, size: int, error: float = 0.0) -> float:
+    """Of a default NUTS fit in a transport. Its `error` is a Fisher divergence, which lengthens
+    the trajectories about in proportion."""
+    return 2000 * 10 * (1 + error) * (work + _CALL + 20 * size)
+
+
+def repays_compiling(saving: float) -> bool:
+    return saving > _COMPILING / 4
 
 
 def expected_cost(density: Density, gradients: float) -> float:

@@ -22,7 +22,7 @@ from bayesjax.inference.reparameterisation import (
     by_search,
     unconfined,
 )
-from bayesjax.inference.transport import Transporting, transporting
+from bayesjax.inference.transport import Transporting, cheaper_form, transporting
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose_start, shared_out
 from bayesjax.mcmc.sampler import Sampler
@@ -265,15 +265,17 @@ def by_transport(
     chain_seed, start_seed = stream(seed, Stream.DRAWS).spawn(4)[2:]
     rng = np.random.default_rng(start_seed)
 
+    def chains_of(target: Target) -> Chains:
+        dense = policy.dense_metric(target.density, whitened=True)
+        return make_chains(target, settings, chain_seed, dense)
+
     def begin(transport: Transporting) -> tuple[Setup, Sampler]:
-        dense = policy.dense_metric(transport.target.density, whitened=True)
-        chains = make_chains(transport.target, settings, chain_seed, dense)
+        chains = chains_of(transport.target)
         if (found := transport.fit()) is None:
             raise Declined("its marginal has no plain mode")
-        if (best := transport.exact_if_cheaper(chains, found)) is not found:
-            found, chains = best, make_chains(best.target, settings, chain_seed, dense)
         if not (starts := transport.starts_if_alone(rng, found)):
             raise Declined("there may be another mode")
+        chains, found = cheaper_form(chains, found, chains_of)
         searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)
         return _begun(rng, own, searched, chains, settings, init)
 

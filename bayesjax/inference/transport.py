@@ -36,7 +36,9 @@ from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import in_parallel
 
 _HYPERPARAMETERS = 16  # coordinates at most, since each takes inner searches and splines of its own
-_PROBES = 12  # of the error of interpolation
+_PROBES = 12  # of a transport's error in the bulk
+_REACHED = 7.0  # below the mode, in log density: about as far as one draw in 4,000 falls
+_SHORT = 0.01  # a step of the noise, over which its density is quadratic
 
 
 def _multiply(trace: Trace, names: list[str]) -> bool:
@@ -120,23 +122,6 @@ class Transporting:
         target = TransportedTarget(self.target.parent, self._marginal, transport)
         return MarginalMode.of(target, self._marginal, end, centre, np.zeros(centre.inner.size))
 
-    def exact_if_cheaper(self, chains: Chains, found: MarginalMode) -> MarginalMode:
-        """The exact transport, if its factorisations cost less than the errors of interpolation.
-        Those show in how the gradient of the noise changes with the hyperparameters."""
-        marginal, (target, _, centre, _, end) = self._marginal, found
-        if marginal.joint.ties is not None or end.factor is None:
-            return found
-        outer, rng = ~target.rescaled, np.random.default_rng(0)
-        positions = np.tile(rng.standard_normal((_PROBES, target.size)), (2, 1, 1))
-        positions[..., outer] = end.position + positions[..., outer] @ end.factor.T * [[[0]], [[1]]]
-        gradients = chains.slopes(target.density, np.concatenate(positions))[1][:, ~outer]
-        errors = np.sum(np.subtract(*np.split(gradients, 2)) ** 2, axis=1)
-        error = np.sort(np.nan_to_num(errors, nan=np.inf))[3 * _PROBES // 4]
-        if not policy.factors_afresh(target.density, 3 * marginal.step_work, error):
-            return found
-        exact = ExactTransport(centre.inner, marginal.joint)
-        return found._replace(target=TransportedTarget(target.parent, marginal, exact))
-
     def starts_if_alone(self, rng: np.random.Generator, found: MarginalMode) -> int:
         """How many starts have found no other mode that could matter, or zero if one has. A
         transport is poor far from its own mode, so they search the marginal, and then the field."""
@@ -152,6 +137,52 @@ class Transporting:
             return 0
         fields = 2 * stratified(rng, 2, found.target.size)
         return 0 if any(in_parallel(found.stays_apart, fields)) else search.starts + len(fields)
+
+
+def _places(chains: Chains, found: MarginalMode) -> np.ndarray:
+    """The marginal mode, many times, and then the far knots that chains may reach. There the
+    interpolated density is the marginal one, if the noise is zero."""
+    target, *_, end = found
+    moves = np.multiply.outer(KNOTS[np.abs(KNOTS) > 2], np.diag(end.spread))
+    places = end.position + np.vstack([np.zeros((_PROBES, end.position.size)), *moves])
+    positions = np.zeros((len(places), target.size))
+    positions[:, ~target.rescaled] = places
+    values = chains.slopes(target.density, positions)[0]
+    return places[~(values < values[0] - _REACHED)]
+
+
+@np.errstate(all="ignore")
+def _error(chains: Chains, found: MarginalMode, places: np.ndarray) -> float:
+    """How far a transport is from the Gaussian of Laplace's method around these places, as a Fisher
+    divergence. A tail is seldom visited, but an error there can wall it off."""
+    (target, *_, end), inner = found, found.target.rescaled
+    noise = np.random.default_rng(0).standard_normal((len(places), target.size))
+    positions = np.array([0 * noise, _SHORT * noise])
+    positions[..., ~inner] = places + noise[:, ~inner] @ end.factor.T
+    gradients = chains.slopes(target.density, np.concatenate(positions))[1]
+    at_mean, beside = np.split(gradients[:, inner], 2)
+    errors = np.sum(at_mean**2 + ((beside - at_mean) / _SHORT + noise[:, inner]) ** 2, axis=1)
+    bulk, tails = np.split(np.where(np.isnan(errors), np.inf, errors), [_PROBES])
+    return np.sort(bulk)[3 * _PROBES // 4] + tails.max(initial=0) / 10
+
+
+def cheaper_form(
+    chains: Chains, found: MarginalMode, make_chains: Callable[[Target], Chains]
+) -> tuple[Chains, MarginalMode]:
+    """The interpolated transport or the exact one, whichever promises the cheaper draws."""
+    target, _, effects, marginal, end = found
+    if marginal.joint.ties is not None or end.factor is None:
+        return chains, found
+    exact = TransportedTarget(
+        target.parent, marginal, ExactTransport(effects.inner, marginal.joint)
+    )
+    places, work = _places(chains, found), target.density.traits.work
+    cost = policy.transported_cost(work, target.size, _error(chains, found, places))
+    if not policy.repays_compiling(cost - policy.transported_cost(work + exact.work, target.size)):
+        return chains, found
+    rival = make_chains(exact), found._replace(target=exact)
+    own = policy.transported_cost(work + exact.work, target.size, _error(*rival, places))
+    return rival if own <= cost else (chains, found)
 
 
 def transporting(own: Target, budget: float) -> Transporting | None:

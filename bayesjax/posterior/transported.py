@@ -69,9 +69,15 @@ class TransportedTarget(MappedTarget):
         self.marginal, self.transport = marginal, transport
         self.description += " and their data, as one field"
 
+    @property
+    def work(self) -> int:
+        """That the map adds to a gradient."""
+        own = self.transport
+        return own.work if isinstance(own, Transport) else 3 * self.marginal.step_work
+
     @cached_property
     def density(self) -> Density:
-        parts, transport, placement = self.marginal.integrand, self.transport, self.placement
+        parts, placement = self.marginal.integrand, self.placement
         compilation, latents = self.model.compilation, self.layout.trace.latents
         outputs = [*compilation.simplified([parts.value, parts.log_det]), parts.position]
         function = _Function(
@@ -80,9 +86,8 @@ class TransportedTarget(MappedTarget):
             tuple(node.shape for node in parts.inner),
         )
         work, footprint = min(cost(outputs[:2]), cost([parts.value, parts.log_det]))
-        work += transport.work if isinstance(transport, Transport) else 3 * self.marginal.step_work
         traits = Traits(
-            self.layout.shapes, work=work, accelerated=placement.accelerated,
+            self.layout.shapes, work=work + self.work, accelerated=placement.accelerated,
             footprint=max(footprint, self.marginal.joint.plan.edges.size, self.size),
         )  # fmt: skip
         density = Density(function, Settings(), traits).supplied(placement.put(self.transport))
