@@ -11,7 +11,7 @@ Draws map a site to an array `(chain, draw, ...)`. A reference maps a site to it
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -40,12 +40,21 @@ class Verdict(NamedTuple):
         return self.z <= self.limit
 
 
-def worst_error(draws: Draws, reference: Reference, *, quantiles_only: bool = False) -> Verdict:
-    """The largest z-score over the reference's sites, its label, and the limit it must meet."""
+def worst_error(
+    draws: Draws,
+    reference: Reference,
+    *,
+    quantiles_only: bool | Collection[str] = False,
+    ess_floor: float = ESS_FLOOR,
+) -> Verdict:
+    """The largest z-score over the reference's sites, its label, and the limit it must meet.
+    `quantiles_only` holds for all sites, or names some."""
+    heavy = reference if quantiles_only is True else quantiles_only or ()
     scores = {
         f"{statistic} of {label}": abs(z) if np.isfinite(z) else math.inf
-        for label, values, summary in _components(draws, reference)
-        for statistic, z in _scores(values, summary, quantiles_only)
+        for site in reference
+        for label, values, summary in _components(draws, {site: reference[site]})
+        for statistic, z in _scores(values, summary, site in heavy, ess_floor)
     }
     label = max(scores, key=scores.get)
     limit = -NormalDist().inv_cdf(FALSE_ALARM / (2 * len(scores)))
@@ -75,14 +84,16 @@ def _components(draws: Draws, reference: Reference) -> Iterator[tuple[str, np.nd
             )
 
 
-def _scores(values: np.ndarray, summary: dict, quantiles_only: bool) -> Iterator[tuple[str, float]]:
+def _scores(
+    values: np.ndarray, summary: dict, quantiles_only: bool, ess_floor: float
+) -> Iterator[tuple[str, float]]:
     if not np.isfinite(values).all() or np.ptp(values) == 0:
         yield "spread", math.inf
         return
 
     def unit_error(series: np.ndarray) -> float:
         """Standard error of the difference from the reference, for a series of variance one."""
-        size = np.fmax(float(arviz.ess(series, method="mean")), ESS_FLOOR)
+        size = np.fmax(float(arviz.ess(series, method="mean")), ess_floor)
         return math.sqrt(1 / size + (summary["mcse_mean"] / summary["sd"]) ** 2)
 
     for name, level in QUANTILES.items():

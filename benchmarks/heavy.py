@@ -1,182 +1,183 @@
 """First fits of posteriors that take minutes, beside NumPyro, nutpie and walnutpie.
 
-Every fit runs in a fresh process with its defaults, compiling included, and is scored by the least
-bulk or tail ESS of the latent sites for each second of one core. bayesjax runs four chains and is
-charged the time of all its threads. To save hours, a peer runs one chain. Its figure is that of
-four chains which share the compiling that it reports, and so leaves out any disagreement between
-them. A peer that outlasts `--cap` is credited with an ESS of 1000 at that moment.
+A fit is scored by the least bulk or tail ESS of its sites for each second of CPU time, compiling
+included. bayesjax runs with its defaults in a fresh process, and is charged for all its threads.
+A run of a peer is one chain, and stands for four such chains that share their compiling.
 
-Our draws are compared with those of the peer that has the largest ESS, if that is over 100.
-Results are saved as they come, and replace those of the same case and engine in an existing file.
+Every peer runs one seed, and the best of each case runs the others. A peer is stopped at `--cap`,
+or as soon as an ESS of 1000 could no longer make it the best, and is credited with that ESS at that
+moment. A fit counts only if it agrees with the stored reference.
+
+Results are saved as they come. Those of bayesjax are replaced; those of peers are kept, so that a
+later command only fills the gaps.
 """
 
 import argparse
 import json
 import math
-import statistics
+import platform
+import re
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
-from bayesjax.results.convergence import convergence, ess_mean
-from benchmarks import accuracy
-from benchmarks.engines import CHAINS, DRAWS
-from benchmarks.problems import Problem, suite_folder, suite_module
-from benchmarks.tables import (
-    TARGET_HEADER,
-    geometric_mean,
-    least,
-    number,
-    progress,
-    table,
-    target_row,
-)
-from benchmarks.worker import PATIENCE, Capped, Failed, Worker
+from benchmarks import accuracy, heavy_reference
+from benchmarks.engines import DRAWS
+from benchmarks.heavy_report import OURS, peer_rate, report
+from benchmarks.problems import Problem, heavy_cases, heavy_parser
+from benchmarks.tables import progress
+from benchmarks.worker import Capped, Failed, Worker
 
+STORED = Path(__file__).parent / "results" / "heavy.json"
+TWINNED = {"bym2", "drivers", "prophet", "slopes", "splines"}  # In `twins.heavy_pymc`.
+QUICK = 5.0  # CPU seconds of a chain.
+# The way in, the method and its options. Those that are often best come first, to stop the others.
 PEERS = {
-    "numpyro-diag": ("numpyro", False),
-    "numpyro-dense": ("numpyro", True),
-    "nutpie-diag": ("nutpie", "diag"),
-    "nutpie-lowrank": ("nutpie", "low_rank"),
-    "walnutpie": ("walnutpie",),
+    "nutpie-diag": ("callback", "nutpie", "diag"),
+    "nutpie-lowrank": ("callback", "nutpie", "low_rank"),
+    "numpyro-diag": ("diag", "nuts"),
+    "numpyro-dense": ("dense", "nuts"),
+    "walnutpie": ("callback", "walnutpie"),
+    "nutpie-diag-pymc": ("twin", "nutpie", "diag"),
+    "nutpie-lowrank-pymc": ("twin", "nutpie", "low_rank"),
+    "walnutpie-pymc": ("twin", "walnutpie"),
 }
-COMPARED = 12  # elements of each site
 
 
-def _columns(values: np.ndarray) -> np.ndarray:
-    return values.reshape(*values.shape[:2], -1)
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor()
 
 
-def _compared(draws: dict) -> dict:
-    """Evenly spaced elements, without those that are constant by construction."""
-    chosen = {}
-    for name, values in draws.items():
-        values = _columns(values)
-        values = values[..., values.std(axis=(0, 1)) > 1e-12]
-        chosen[name] = values[..., :: max(-(-values.shape[-1] // COMPARED), 1)]
-    return chosen
+class Case:
+    """Runs the engines on one problem, and keeps `stored[engine]["runs"]` up to date."""
 
+    def __init__(self, problem: Problem, stored: dict, arguments: argparse.Namespace):
+        self.problem, self.stored, self.arguments = problem, stored, arguments
+        self.worker, self.compiled = None, {}
 
-def _least_ess(draws: dict) -> float:
-    """Zero if a whole site never moved."""
-    found = [np.ravel(convergence(_columns(values))[1:]) for values in draws.values()]
-    return float(np.nan_to_num([np.fmin.reduce(sizes) for sizes in found]).min())
-
-
-def _summaries(draws: dict) -> dict:
-    """In the form of `accuracy.Reference`, with the error that the least ESS implies."""
-    summaries = {}
-    for name, values in _compared(draws).items():
-        sd, size = values.std(axis=(0, 1)), np.min([*convergence(values)[1:], ess_mean(values)], 0)
-        low, high = np.quantile(values, [0.05, 0.95], axis=(0, 1))
-        parts = {"mean": values.mean(axis=(0, 1)), "sd": sd, "q05": low, "q95": high}
-        summaries[name] = {
-            k: v.tolist() for k, v in (parts | {"mcse_mean": sd / size**0.5}).items()
+    def best(self) -> tuple[str | None, float]:
+        """Of the peers that finished."""
+        rates = {
+            name: peer_rate(entry)
+            for name, entry in self.stored.items()
+            if name != OURS and any("ess" in run for run in entry["runs"])
         }
-    return summaries
+        name = max(rates, key=rates.get, default=None)
+        return name, rates.get(name, 0.0)
 
+    def fill(self, name: str, seed: int) -> None:
+        """Run a peer, unless its result is stored or would be stopped no later than last time."""
+        best, rate = self.best()
+        cap = self.arguments.cap
+        if rate and name != best:
+            cap = min(cap, DRAWS / rate)
+        runs = self.stored.get(name, {}).get("runs", [])
+        if seed >= len(runs) or (runs[seed].get("capped") and runs[seed]["seconds"] < 0.99 * cap):
+            self.record(name, seed, lambda: self._peer(name, seed, cap))
 
-def _peer_run(problem: Problem, name: str, seed: int, arguments: argparse.Namespace) -> dict:
-    method, *options = PEERS[name]
-    with Worker("gradient", arguments.peer_python) as worker:
-        worker.load(problem)
+    def _peer(self, name: str, seed: int, cap: float) -> tuple[dict, dict | None]:
+        way, method, *options = PEERS[name]
+        if not (self.worker and self.worker.alive):
+            self.close()
+            self.worker, self.compiled = Worker("gradient", self.arguments.peer_python), {}
+            self.worker.load(self.problem)
+        if way not in self.compiled:
+            self.compiled[way] = self.worker.call("compile", way).core_seconds
+        run = {"versions": self.worker.call("versions").value, "compiling": self.compiled[way]}
         try:
-            reply = worker.call(method, seed, *options, limit=arguments.cap)
+            draws, counts = self.worker.call("chain", way, cap, method, seed, *options).value
         except Capped:
-            return {"rate": DRAWS / arguments.cap, "capped": True}
-        except Failed as failure:
-            return {"rate": 0.0, "error": failure.headline}
-    ess, shared = _least_ess(reply.value), reply.compile_seconds
-    seconds = shared + CHAINS * (reply.core_seconds - shared)
-    run = {"rate": CHAINS * ess / seconds, "ess": ess}
-    return run | {"summaries": _summaries(reply.value)} if ess > accuracy.ESS_FLOOR else run
+            return run | {"seconds": cap, "capped": True}, None
+        return run | counts, {site: values[None] for site, values in draws.items()}
 
+    def ours(self, seed: int) -> tuple[dict, dict]:
+        with Worker("bayesjax") as worker:
+            worker.load(self.problem)
+            reply = worker.call("counted_nuts", seed, limit=self.arguments.cap)
+        draws, counts = reply.value
+        run = {"seconds": reply.core_seconds, "wall": reply.seconds, "warnings": reply.warnings}
+        versions = {name: version(name) for name in ("bayesjax", "jax", "numpyro")}
+        return run | counts | {"versions": versions}, draws
 
-def _our_run(problem: Problem, seed: int, peers: dict, cap: float) -> dict:
-    with Worker("bayesjax") as worker:
-        worker.load(problem)
+    def record(self, name: str, seed: int, fit) -> None:
         try:
-            reply = worker.call("nuts", seed, limit=PATIENCE * cap)
+            run, draws = fit()
         except Failed as failure:
-            return {"rate": 0.0, "error": failure.headline}
-    ess = _least_ess(reply.value)
-    run = {"rate": ess / reply.core_seconds, "ess": ess, "warned": bool(reply.warnings)}
-    finished = [one for name in PEERS for one in peers.get(name, []) if "summaries" in one]
-    if finished:
-        reference = max(finished, key=lambda one: one["ess"])["summaries"]
-        run["agrees"] = accuracy.worst_error(_compared(reply.value), reference).passed
-    return run | {"seconds": reply.seconds}
+            run, draws = {"error": failure.headline}, None
+        entry = self.stored.setdefault(name, {"runs": []})
+        entry |= {"processor": _processor(), "versions": run.pop("versions", {})}
+        entry["runs"][seed : seed + 1] = [run]
+        if draws:
+            np.savez(self._file(name, seed), **draws)
+            run["ess"] = heavy_reference.least_ess(draws)
+            self.judge(name)
+        progress(f"{self.problem.name}, {name}, seed {seed}: {json.dumps(run)}")
+        self.arguments.save()
+
+    def _file(self, name: str, seed: int) -> Path:
+        return self.arguments.draws / f"{self.problem.name}.{name}.{seed}.npz"
+
+    def judge(self, name: str) -> None:
+        """Compare the draws that are at hand with the reference, and pool a peer's chains."""
+        entry, chains = self.stored[name], []
+        reference = heavy_reference.stored().get(self.problem.name)
+        # A peer's chain is allowed all the error that its own ESS implies.
+        floor = accuracy.ESS_FLOOR if name == OURS else 1.0
+        for seed, run in enumerate(entry["runs"]):
+            if "ess" in run and self._file(name, seed).exists():
+                chains.append(dict(np.load(self._file(name, seed))))
+                if reference:
+                    run |= heavy_reference.verdict(chains[-1], reference["sites"], floor)
+        if name != OURS and len(chains) == len(entry["runs"]) > 1:
+            entry["pooled_ess"] = heavy_reference.least_ess(heavy_reference.pooled(chains))
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
 
 
-def _median(runs: list[dict], key: str) -> float:
-    return statistics.median(run.get(key, math.nan) for run in runs)
-
-
-def report(results: dict) -> str:
-    rows, ratios = [], []
-    for case, engines in results.items():
-        if not (ours := engines.get("bayesjax")):
+def _measure(case: Case, engines: list[str], seeds: int) -> None:
+    for name in (name for name in engines if name in PEERS):
+        if PEERS[name][0] == "twin" and case.problem.name not in TWINNED:
             continue
-        rates = {name: _median(engines[name], "rate") for name in PEERS if name in engines}
-        best = max(rates, key=rates.get, default="none")
-        is_capped = any(run.get("capped") for run in engines.get(best, []))
-        agrees = [run["agrees"] for run in ours if "agrees" in run]
-        rate = _median(ours, "rate")
-        ratios.append(rate / rates[best] if rates.get(best) and all(agrees) else math.nan)
-        rows.append([
-            case, number(_median(ours, "seconds")), number(_median(ours, "ess")),
-            sum(run.get("warned", True) for run in ours),
-            "unchecked" if not agrees else "yes" if all(agrees) else "**no**", number(rate),
-            best + " (capped)" * is_capped, number(rates.get(best, math.nan)), number(ratios[-1]),
-        ])  # fmt: skip
-    header = [
-        "Case",
-        "Seconds",
-        "ESS",
-        "Warned",
-        "Agrees",
-        "Rate",
-        "Best peer",
-        "Its rate",
-        "Ratio",
-    ]
-    targets = [
-        target_row("Geometric mean", 10, geometric_mean(ratios)),
-        target_row("Worst case", 2, least(ratios)),
-    ]
-    return table("First fits", header, rows) + "\n" + table("Targets", TARGET_HEADER, targets)
+        case.fill(name, 0)
+        # A chain that sticks ends quickly, and another seed may well do better.
+        if case.stored[name]["runs"][0].get("seconds", math.inf) < QUICK:
+            for seed in range(1, min(seeds, 3)):
+                case.fill(name, seed)
+    # Further seeds may show that the best was only lucky.
+    while (best := case.best()[0]) in engines and len(case.stored[best]["runs"]) < seeds:
+        case.fill(best, len(case.stored[best]["runs"]))
+    if OURS in engines:
+        case.stored.pop(OURS, None)
+        for seed in range(seeds):
+            case.record(OURS, seed, lambda seed=seed: case.ours(seed))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.heavy",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    engines = [*PEERS, "bayesjax"]
-    parser.add_argument("folder", type=suite_folder, help="folder with the heavy models.py")
-    parser.add_argument("--cases", nargs="+")
-    parser.add_argument("--engines", nargs="*", choices=engines, default=engines)
+    parser, engines = heavy_parser("heavy", __doc__), [*PEERS, OURS]
+    parser.add_argument("--engines", nargs="*", choices=engines, default=[OURS])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--cap", type=float, default=600.0, metavar="SECONDS")
-    parser.add_argument("--out", type=Path, help="JSON file to save to, and to merge with")
+    parser.add_argument("--out", type=Path, default=STORED, help="JSON file to read and update")
+    parser.add_argument("--judge", action="store_true", help="recheck the draws in --draws")
     parser.add_argument("--peer-python", help="interpreter that has nutpie and walnutpie")
     arguments = parser.parse_args()
-    out, models, seeds = arguments.out, suite_module(arguments.folder), range(arguments.seeds)
-    results = json.loads(out.read_text()) if out and out.exists() else {}
-    for case in arguments.cases or models.CASES:
-        problem, own = Problem(case, models.load(case)[1], arguments.folder), results.get(case, {})
-        for name in (name for name in engines if name in arguments.engines):
-            own[name] = [
-                _peer_run(problem, name, seed, arguments)
-                if name in PEERS
-                else _our_run(problem, seed, own, arguments.cap)
-                for seed in seeds
-            ]
-            results[case] = own
-            progress(f"{case}, {name}: {number(_median(own[name], 'rate'))} ESS a second")
-            if out:
-                out.write_text(json.dumps(results))
+    results = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    arguments.save = lambda: arguments.out.write_text(json.dumps(results, indent=1))
+    arguments.draws.mkdir(parents=True, exist_ok=True)
+    for problem in heavy_cases(arguments):
+        case = Case(problem, results.setdefault(problem.name, {}), arguments)
+        try:
+            for name in list(case.stored) if arguments.judge else []:
+                case.judge(name)
+            _measure(case, arguments.engines, arguments.seeds)
+        finally:
+            case.close()
+        arguments.save()
     print(report(results))
 
 

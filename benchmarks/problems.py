@@ -9,11 +9,13 @@ import argparse
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+HELD_OUT = "benchmarks.heavy_held_out"
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,16 @@ CASES = {
 
 @dataclass(frozen=True)
 class Problem:
-    """A model's name and its keyword arguments. Without a suite, it is one of `models.py`."""
+    """A model's name and its keyword arguments. Without a suite, it is one of `module`."""
 
     name: str
     data: dict[str, Any]
     suite: Path | None = None
+    module: str = "benchmarks.models"
 
     def model(self) -> Callable[..., None]:
         if self.suite is None:
-            return getattr(importlib.import_module("benchmarks.models"), self.name)
+            return getattr(importlib.import_module(self.module), self.name)
         return suite_module(self.suite).load(self.name)[0]
 
 
@@ -91,3 +94,25 @@ def suite_folder(argument: str) -> Path:
     if not (folder / "models.py").is_file():
         raise argparse.ArgumentTypeError(f"{folder} has no models.py")
     return folder
+
+
+def heavy_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """A command line for `heavy_cases`, with a folder that keeps their draws."""
+    parser = argparse.ArgumentParser(
+        prog=f"python -m benchmarks.{command}",
+        description=description,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("folder", type=suite_folder, help="folder with the heavy models.py")
+    parser.add_argument("--cases", nargs="+", help="by default all, the held-out ones included")
+    parser.add_argument("--draws", type=Path, default=Path("build/heavy"), metavar="FOLDER")
+    return parser
+
+
+def heavy_cases(arguments: argparse.Namespace) -> Iterator[Problem]:
+    suite, held_out = suite_module(arguments.folder), importlib.import_module(HELD_OUT).CASES
+    for name in arguments.cases or [*suite.CASES, *held_out]:
+        if name in held_out:
+            yield Problem(name, held_out[name](), module=HELD_OUT)
+        else:
+            yield Problem(name, suite.load(name)[1], arguments.folder)

@@ -55,7 +55,6 @@ class Reply(NamedTuple):
     resident: float  # Bytes, now.
     peak: float  # Bytes, since the process began.
     core_seconds: float  # Of all threads.
-    compile_seconds: float  # That JAX reports for lowering and compiling.
 
     @property
     def counts_as_repeat(self) -> bool:
@@ -85,7 +84,7 @@ class Worker:
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,
+            process_group=0,
         )
 
     def load(self, problem: Any, **options: Any) -> Reply:
@@ -114,6 +113,8 @@ class Worker:
             answer = pickle.load(self._process.stdout)
         except (EOFError, BrokenPipeError):
             self._kill()
+            if self._process.returncode == -signal.SIGPROF:  # The engine set itself a timer.
+                raise Capped("Capped: out of CPU time") from None
             raise Failed(f"Crash: exit status {self._process.returncode}") from None
         if isinstance(answer, str):
             raise Failed(answer)
@@ -164,12 +165,18 @@ def _memory() -> list[float]:
     return [1024.0 * int(fields[key].split()[0]) for key in ("VmRSS", "VmHWM")]
 
 
+def _core_time() -> float:
+    """CPU seconds of all threads, and of the compilers that have run as child processes."""
+    children = os.times()
+    return time.process_time() + children.children_user + children.children_system
+
+
 class _Host:
     """The worker's side of the pipe."""
 
     def __init__(self) -> None:
         self.engine = None
-        self.compilations, self.compile_seconds = 0, 0.0
+        self.compilations = 0
 
     def load(self, module: str, problem: Any, **options: Any) -> None:
         first = self.engine is None
@@ -179,24 +186,23 @@ class _Host:
             sys.modules["jax"].monitoring.register_event_duration_secs_listener(self._count)
 
     def _count(self, event: str, seconds: float, **_: Any) -> None:
-        self.compile_seconds += seconds * ("jaxpr_to_mlir" in event or "backend_compile" in event)
         self.compilations += event.endswith("backend_compile_duration")
 
     def answer(self, method: str, args: tuple, kwargs: dict) -> tuple | str:
-        self.compilations, self.compile_seconds = 0, 0.0
+        self.compilations = 0
         try:
             function = self.load if method == "load" else getattr(self.engine, method)
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                start, core_start = time.perf_counter(), time.process_time()
+                start, core_start = time.perf_counter(), _core_time()
                 value = function(*args, **kwargs)
-                seconds, core = time.perf_counter() - start, time.process_time() - core_start
+                seconds, core = time.perf_counter() - start, _core_time() - core_start
         except Exception as error:  # Reported to the driver, which shows it in the tables.
             if os.environ.get("BENCHMARK_TRACEBACKS"):
                 traceback.print_exc()
             return f"{type(error).__name__}: {error}"
         categories = sorted({warning.category.__name__ for warning in caught})
-        return value, seconds, self.compilations, categories, *_memory(), core, self.compile_seconds
+        return value, seconds, self.compilations, categories, *_memory(), core
 
 
 def serve() -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import accuracy, heavy, nuts_report
+from benchmarks import accuracy, heavy_reference, heavy_report, nuts_report
 from benchmarks.race import Goal, race
 from benchmarks.synthetic import Regression, SmoothCounts
 from benchmarks.tables import geometric_mean
@@ -120,11 +120,38 @@ def test_a_worker_races_reports_errors_and_is_capped():
         assert not worker.alive
 
 
+def peer(*runs, **entry):
+    return {"runs": [{"compiling": 40.0, "seconds": 90.0} | run for run in runs]} | entry
+
+
 @pytest.mark.parametrize(("agrees", "ratio"), [(True, "| 4 |\n"), (False, "| - |\n")])
 def test_a_heavy_fit_counts_against_the_best_peer_and_only_if_it_agrees(agrees, ratio):
+    ours = {"ess": 2000, "seconds": 50, "gradients": 8000, "warnings": [], "agrees": agrees}
     engines = {
-        "bayesjax": [{"rate": 40.0, "ess": 2000, "seconds": 25, "warned": False, "agrees": agrees}],
-        "numpyro-diag": [{"rate": 2.0, "ess": 200}],
-        "nutpie-diag": [{"rate": 10.0, "capped": True}],
+        "bayesjax": {"runs": [ours]},
+        "numpyro-diag": peer({"ess": 200, "agrees": True}),
+        "numpyro-dense": peer({"ess": 5000, "agrees": False}),
+        "nutpie-diag": peer({"capped": True}),
     }
-    assert "nutpie-diag (capped) | 10 " + ratio in heavy.report({"case": engines})
+    assert "| 40 | nutpie-diag (capped) | 10 " + ratio in heavy_report.report({"case": engines})
+
+
+@pytest.mark.parametrize(("pooled", "rate"), [(900, 3), (30, 2)])
+def test_pooling_a_peers_chains_never_lowers_its_rate(pooled, rate):
+    entry = peer({"ess": 100}, {"ess": 200}, {"ess": 250}, pooled_ess=pooled)
+    assert heavy_report.peer_rate(entry) == rate
+
+
+def test_a_heavy_reference_tells_right_draws_from_wrong():
+    rng = np.random.default_rng(0)
+
+    def draws(shift=0.0, width=1.0):
+        field = shift + rng.normal(size=(4, 1000, 5, 8))
+        field[:, :, 0, 0] = 1.0  # As in a Cholesky factor.
+        return {"field": field, "scale": width * rng.standard_cauchy((4, 1000))}
+
+    sites = heavy_reference.summarise(draws())
+    assert [site["quantiles_only"] for site in sites.values()] == [False, True]
+    cases = draws(), draws(shift=0.2), draws(width=0.5)
+    verdicts = [heavy_reference.verdict(case, sites, accuracy.ESS_FLOOR) for case in cases]
+    assert [verdict["agrees"] for verdict in verdicts] == [True, False, False]

@@ -18,6 +18,16 @@ class Engine:
     def nuts(self, seed):
         return dict(bj.nuts(self._bind(), seed=seed, progress=False).draws)
 
+    def counted_nuts(self, seed):
+        """The draws, and the gradients and divergences after warm-up."""
+        self.fit = fit = bj.nuts(self._bind(), seed=seed, progress=False)
+        gradients = int(fit.sample_stats["n_steps"].sum()) * fit.diagnostics.thinning
+        return dict(fit.draws), {"gradients": gradients, "divergences": fit.diagnostics.divergences}
+
+    def more_draws(self, draws):
+        """Continue the chains of `counted_nuts`, and return the fit's length."""
+        return len(bj.nuts(self.fit, draws=draws, progress=False).sample_stats["n_steps"][0])
+
     def mode(self, seed, method="auto", standard_errors=False):
         mode = bj.find_map(self._bind(), method=method, seed=seed)
         if standard_errors:
