@@ -124,6 +124,16 @@ def seasons():
     bj.sample("y", dist.Normal(u, 0.5), obs=np.sin(np.arange(STEPS) * np.pi / 7) + 0.3 * SERIES)
 
 
+def constrained():
+    """Only the constraints on their sums tell the levels of two walks apart."""
+    walks = {name: bj.sample(name, flat(size)) for name, size in [("u", GROUPS), ("v", 25)]}
+    for name, u in walks.items():
+        bj.factor(f"{name}_steps", dist.Normal(0, scale(f"{name}_sd")).log_prob(jnp.diff(u)).sum())
+        bj.factor(f"{name}_sum", dist.Normal(0, 0.04).log_prob(u.sum()))
+    mean = bj.sample("a", dist.Normal()) + walks["u"][G] + walks["v"][H]
+    bj.sample("y", dist.Normal(mean, 1.0), obs=Y)
+
+
 def process():
     gaps = np.subtract.outer(*[np.arange(20.0)] * 2) / bj.sample("length", dist.Gamma(8, 2))
     kernel = scale() ** 2 * jnp.exp(-jnp.abs(gaps))
@@ -140,17 +150,18 @@ MODELS = {
     "slopes": (slopes, ["u"], 0),
     "standard_slopes": (standard_slopes, ["u"], 0),
     "nested": (nested, ["v", "u"], 0),
-    "crossed": (crossed, ["u", "v"], 25),
+    "crossed": (crossed, ["u", "v"], 30),
     "walk": (walk, ["u"], 0),
     "summed_steps": (summed_steps, ["u"], 0),
     "volatility": (volatility, ["u"], 0),
     "recursion": (recursion, ["u"], 20),
     "neighbours": (neighbours, ["u"], 0),
     "seasons": (seasons, ["u"], STEPS),
+    "constrained": (constrained, ["u", "v"], 65),
     "process": (process, ["u"], 20),
 }
 
 
 def bound(name):
-    factors = {"smooth": "prior"} if name in ("neighbours", "seasons") else {}
+    factors = {"smooth": "prior"} if name == "neighbours" else {}
     return bj.model(MODELS[name][0], factors=factors)()

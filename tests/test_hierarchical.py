@@ -105,7 +105,60 @@ def test_the_correction_removes_the_error_of_the_inner_gaussians():
     posterior, mean, sd = clustered(12, 4, 1.5)
     fit = bj.laplace(posterior, draws=40_000, seed=0)
     before, after = (abs(f.draws["tau"].mean() - mean) / sd for f in (fit, fit.corrected()))
-    assert after < 0.04 < before
+    assert after < 0.04 and after < before
+
+
+def test_laplace_undoes_a_small_displacement():
+    posterior, mean, sd = clustered(300, 10, 2.0)  # Laplace's method alone is 0.4 sd too low.
+    assert abs(bj.laplace(posterior, seed=0).draws["tau"].mean() - mean) < 0.15 * sd
+
+
+def test_a_walk_between_bounds_is_cut_off_by_them():
+    y = hierarchies.SERIES[:20]
+    low = y.mean() - 0.5
+
+    @bj.model
+    def walk():
+        level = bj.sample("level", dist.Uniform(low, 50).expand([20]))
+        tau = bj.sample("tau", dist.LogNormal(-2, 0.5))
+        bj.factor("steps", dist.Normal(0, tau).log_prob(jnp.diff(level)).sum())
+        bj.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    rng, steps = np.random.default_rng(0), np.diff(np.eye(20), axis=0)
+    levels, scales, logs = [], [], []
+    for tau in np.exp(np.linspace(-4.5, 0.5, 41)):
+        covariance = np.linalg.inv(steps.T @ steps / tau**2 + np.eye(20))
+        levels.append(rng.multivariate_normal(covariance @ y, covariance, 5000))
+        height = (y @ covariance @ y + np.linalg.slogdet(covariance)[1]) / 2 - 19 * np.log(tau)
+        logs.append(np.full(5000, height + stats.norm(-2, 0.5).logpdf(np.log(tau))))
+        scales.append(np.full(5000, tau))
+    values = np.column_stack([np.concatenate(scales), np.vstack(levels)])
+    weights = special.softmax(np.concatenate(logs)) * (values[:, 1:].min(axis=1) > low)
+    assert weights.sum() < 0.7
+    mean = np.average(values, 0, weights)
+    sd = np.sqrt(np.average((values - mean) ** 2, 0, weights))
+    fit = bj.laplace(walk(), seed=0)
+    found = np.column_stack([fit.draws["tau"][0], fit.draws["level"][0]])
+    assert fit.integrated == ("level",) and found[:, 1:].min() > low
+    np.testing.assert_array_less(np.abs(found.mean(axis=0) - mean), 0.15 * sd)
+    np.testing.assert_allclose(found.std(axis=0), sd, rtol=0.12)
+    restored = pickle.loads(pickle.dumps(fit))
+    assert restored.mode.source.get().unbounded == ["level"]
+    assert np.isfinite(restored.mode.standard_errors["level"]).all()
+
+
+def test_nodes_follow_the_levels_of_an_ordered_site():
+    errors = np.array([2.0, 0.05, 0.05])
+
+    @bj.model
+    def ordered():
+        cuts = bj.sample("cuts", dist.ImproperUniform(dist.constraints.ordered_vector, (), (3,)))
+        u = bj.sample("u", dist.Normal(cuts, errors))
+        bj.sample("y", dist.Normal(u, errors), obs=np.array([-12.0, 0, 1]))
+
+    cuts = bj.laplace(bj.marginalize(ordered(), ["u"]), seed=0).draws["cuts"][0]
+    np.testing.assert_allclose((cuts.mean(axis=0) - [-12, 0, 1]) / errors, 0, atol=0.1)
+    np.testing.assert_allclose(cuts.std(axis=0), 2**0.5 * errors, rtol=0.05)
 
 
 @bj.model

@@ -8,6 +8,7 @@ from scipy import stats
 import bayesjax as bj
 from bayesjax import dist, sample
 from bayesjax.graph.nodes import varying
+from tests.problems import flat
 
 Y = np.random.default_rng(0).normal(1, 2, 200)
 
@@ -92,3 +93,12 @@ def wave():
 @pytest.mark.parametrize("model", [lone, conjugate, wave])
 def test_other_scalars_are_no_random_effects(model):
     assert not bj.model(model)().target().effects
+
+
+def test_a_factor_without_a_label_is_a_prior_unless_it_holds_observations():
+    @bj.model
+    def smooth(observed):
+        u, tau = sample("u", flat(200)), sample("tau", dist.HalfNormal())
+        bj.factor("steps", dist.Normal(0, tau).log_prob(Y - u if observed else jnp.diff(u)).sum())
+
+    assert smooth(False).target().effects == ["u"] and not smooth(True).target().effects

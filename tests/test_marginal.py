@@ -59,7 +59,7 @@ def test_matches_dense_algebra_in_any_spelling(name):
     slope = marginal.gradient(mode.position + away[0]) @ away[1]
     assert slope == pytest.approx((ahead - behind) / 2e-4, rel=1e-5, abs=1e-7)
 
-    if name in ("centred", "slopes", "crossed", "summed_steps", "neighbours"):
+    if name in ("centred", "slopes", "crossed", "summed_steps", "neighbours", "constrained"):
         conditional = np.linalg.inv(hessian[np.ix_(inner, inner)])
         following = conditional @ hessian[np.ix_(inner, ~inner)] @ mode.factor
         found = np.concatenate([mode.standard_errors[site].ravel() for site in sites])

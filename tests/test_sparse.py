@@ -1,5 +1,7 @@
 """The sparse factorisation against dense algebra, on each kind of pattern."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -32,19 +34,20 @@ PATTERNS = {
     ),
     "crossed": lambda rng: crossed(rng, 900, 400, 9000),
     "fully crossed": lambda rng: crossed(rng, 100, 12, 1500),
+    "all border": lambda rng: (20, np.array(np.triu_indices(20, 1))),
     "lattice": lambda rng: lattice(15),
 }
 
 
-def everything(plan, slots, identity):
-    factor = sparse.cholesky(plan, slots)
+def everything(plan, slots, identity, factorise=sparse.cholesky):
+    factor = factorise(plan, slots)
     return (
         factor, sparse.solve(plan, factor, identity), sparse.correlate(plan, factor, identity),
         sparse.inverse(plan, factor),
     )  # fmt: skip
 
 
-@pytest.mark.parametrize(("name", "full"), [*zip(PATTERNS, [0, 2, 0, 3, 1, 2, 0])])
+@pytest.mark.parametrize(("name", "full"), [*zip(PATTERNS, [0, 2, 0, 3, 1, 2, 7, 0])])
 def test_agrees_with_dense_algebra(name, full):
     rng = np.random.default_rng(0)
     size, pairs = PATTERNS[name](rng)
@@ -88,3 +91,27 @@ def test_a_band_costs_linear_work(band):
 def test_the_larger_of_two_crossed_factors_is_eliminated():
     plan = Ordering(*crossed(np.random.default_rng(0), 3000, 500, 40_000), np.zeros(0, int)).plan
     assert plan.tail.size + plan.border.size <= 510
+
+
+@pytest.mark.parametrize("singular", [False, True])
+def test_ties_agree_with_dense_algebra(singular):
+    size, steps = 60, np.diff(np.eye(60), 2, axis=0)
+    matrix = steps.T @ steps + (not singular) * np.eye(size)
+    ties, (rows, columns) = np.array([np.ones(size), np.arange(size) / 9]), np.nonzero(matrix)
+    ordering = Ordering(size, np.array([rows, columns]), np.array([7]))
+    slots, places = np.zeros(ordering.plan.slots), ordering.locate(rows, columns)
+    slots[places] = matrix[rows, columns]
+
+    def factorise(plan, slots):
+        return sparse.with_ties(plan, slots, ties, sparse.pins_of(ties))
+
+    with jax.enable_x64():
+        found = jax.jit(partial(everything, factorise=factorise))(
+            ordering.plan, slots, np.eye(size)
+        )
+    factor, solved, root, entries = jax.tree.map(np.asarray, found)
+    inverse = np.linalg.inv(matrix + ties.T @ ties)
+    assert factor.definite and factor.log_det == pytest.approx(-np.linalg.slogdet(inverse)[1])
+    for own in solved, root @ root.T:
+        np.testing.assert_allclose(own, inverse, atol=1e-8 * inverse.max())
+    np.testing.assert_allclose(entries[places], inverse[rows, columns], atol=1e-8 * inverse.max())

@@ -1,78 +1,160 @@
-"""Evaluate a marginal density from Python, reusing what earlier evaluations found."""
+"""Evaluate a marginal density from Python, reusing what earlier evaluations found.
+
+The inner search, the derivatives and the draws are separate programs that hand their results on,
+so each is compiled once, whether it serves a search for the mode or a thousand nodes.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from bayesjax.approximate.integration import (
-    Conditional,
-    Joint,
-    Status,
-    condition,
-    differentiate,
-    relocate,
-    unstarted,
-)
+from bayesjax.approximate import integration
+from bayesjax.approximate.integration import Conditional, Joint, Slopes, Status
 from bayesjax.runtime.execution import Compiled, in_parallel
 
 
+@functools.cache
+def _by_row(function: Callable[..., Any]) -> Callable[..., Any]:
+    def mapped(joint: Joint, count: Any, *rows: Any) -> Any:
+        def row(index: Any) -> Any:
+            return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows)
+
+        if len(rows[0]) == 1:
+            return jax.tree.map(lambda a: jnp.asarray(a)[None], function(joint, *row(0)))
+        once = jax.jit(function)  # It is traced for its shapes, and not again.
+
+        def fill(index: Any, results: Any) -> Any:
+            index = index.astype(np.uint32)
+            new = once(joint, *row(index))
+            return jax.tree.map(
+                lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), results, new
+            )
+
+        shapes = once.eval_shape(joint, *row(0))
+        blank = jax.tree.map(lambda a: jnp.zeros((len(rows[0]), *a.shape), a.dtype), shapes)
+        return lax.fori_loop(0, count, fill, blank)
+
+    mapped.__name__ = function.__name__
+    return mapped
+
+
+class RowWise:
+    """`function(joint, *row)`, compiled in the background for up to `batch` rows in a call. The
+    results are JAX arrays with `batch` rows, of which only those that were asked for cost time."""
+
+    def __init__(self, function: Callable[..., Any], joint: Joint, batch: int, *row: Any) -> None:
+        self._joint, self._batch = joint, batch
+        rows = jax.tree.map(lambda a: np.broadcast_to(a, (batch, *np.shape(a))), row)
+        self._shapes = [None if isinstance(a, tuple) else a.shape for a in rows]
+        self._program = Compiled(
+            _by_row(function), joint, np.int32(0), *rows, large=joint.has_dense_algebra
+        )
+        self.wait = self._program.wait
+
+    def __call__(self, *rows: Any) -> Any:
+        """The first argument has the rows. Others may have one for all, or be earlier results."""
+        count, filled = len(rows[0]), list(rows)
+        for index, shape in enumerate(self._shapes):
+            if shape is not None and np.shape(rows[index]) != shape:
+                filled[index] = np.zeros(shape, np.result_type(rows[index]))
+                filled[index][:count] = rows[index]
+        return self._program.start(self._joint, np.int32(count), *filled)
+
+
 class _Evaluation(NamedTuple):
-    position: np.ndarray
-    value: np.ndarray
-    gradient: np.ndarray
+    positions: np.ndarray
+    values: np.ndarray
+    gradients: np.ndarray
     found: Any
 
 
 class Evaluator:
-    """`locations` marks outer coordinates on which the inner Hessian does not depend. The parts
-    compile at the same time, in the background."""
+    """`locations` marks outer coordinates on which the inner Hessian does not depend. A call takes
+    up to `batch` positions. The parts compile at the same time, in the background."""
 
-    def __init__(self, joint: Joint, locations: np.ndarray) -> None:
-        self.joint, self.locations, large = joint, locations, joint.has_dense_algebra
-        outer, found = np.zeros(locations.size), unstarted(joint)
+    def __init__(self, joint: Joint, locations: np.ndarray, batch: int = 1) -> None:
+        self.joint, self.locations, self.batch = joint, locations, batch
+        outer, found = np.zeros(locations.size), integration.unstarted(joint)
+        self._start = start = np.asarray(joint.start)
         self._programs = [
-            Compiled(condition, joint, outer, joint.start, large=large),
-            Compiled(differentiate, joint, outer, found, np.True_, large=large),
+            RowWise(integration.condition, joint, batch, outer, start, np.float64(0)),
+            RowWise(integration.differentiate, joint, batch, outer, found, np.True_, start),
         ]
         if locations.any():
-            self._programs.append(Compiled(relocate, joint, outer, found.factor, large=large))
+            self._programs.append(RowWise(integration.relocate, joint, 1, outer, found.factor))
+
+    def wait(self) -> None:
+        for program in self._programs:
+            program.wait()
+
+    def conditions(
+        self, positions: np.ndarray, starts: Any = None, tolerance: float = integration.TOLERANCE
+    ) -> Conditional:
+        """The inner searches for one batch, as `RowWise` returns them."""
+        return self._programs[0](positions, self._start if starts is None else starts, tolerance)
+
+    def derivatives(
+        self, positions: np.ndarray, found: Conditional, jacobian: bool = True, forces: Any = 0.0
+    ) -> Slopes:
+        """For one batch, given its `conditions`."""
+        slopes = self._programs[1](positions, found, jacobian, forces)
+        return Slopes(*(np.asarray(array)[: len(positions)] for array in slopes))
 
     def search(self, position: np.ndarray, start: np.ndarray | None = None) -> Conditional:
-        return self._programs[0](self.joint, position, self.joint.start if start is None else start)
+        return jax.tree.map(lambda a: np.asarray(a)[0], self.conditions(position[None], start))
 
-    def _evaluate(self, position: np.ndarray, jacobian: bool, near: Any) -> _Evaluation:
-        search, differentiate, *relocate = self._programs
-        if near and np.all((position == near.position) | self.locations):
-            if not relocate:
-                return near
-            old, new = (relocate[0](self.joint, x, near.found.factor) for x in (near[0], position))
-            change = map(np.subtract, new, old)
-            return _Evaluation(position, *map(np.add, near[1:3], change), near.found)  # type: ignore
-        found = search.start(self.joint, position, near.found.inner if near else self.joint.start)
-        value, gradient = differentiate(self.joint, position, found, np.bool_(jacobian))
-        if near and np.asarray(found.status) != Status.CONVERGED:
-            return self._evaluate(position, jacobian, None)
-        return _Evaluation(position, value, np.where(np.isnan(value), np.nan, gradient), found)
+    def _relocated(self, position: np.ndarray, near: _Evaluation) -> _Evaluation:
+        if not self.locations.any():
+            return near
+        factor = near.found.factor
+        if self.batch > 1:
+            factor = jax.tree.map(lambda array: np.asarray(array)[:1], factor)
+        old, new = (self._programs[2](x, factor) for x in (near.positions, position[None]))
+        changes = (np.asarray(after) - np.asarray(before) for after, before in zip(new, old))
+        return _Evaluation(position[None], *map(np.add, near[1:3], changes), near.found)  # type: ignore
+
+    def _evaluate(self, positions: np.ndarray, jacobian: bool, start: Any) -> _Evaluation:
+        found = self.conditions(positions, start)
+        values, gradients = self.derivatives(positions, found, jacobian)[:2]
+        failed = np.asarray(found.status)[: len(positions)] != Status.CONVERGED
+        if start is not None and failed.any():
+            starts = np.where(failed[:, None], self._start, np.asarray(found.inner)[: failed.size])
+            found = self.conditions(positions, starts)
+            values, gradients = self.derivatives(positions, found, jacobian)[:2]
+        gradients = np.where(np.isnan(values)[:, None], np.nan, gradients)
+        return _Evaluation(positions, values, gradients, found)
 
     def slopes(self, jacobian: bool) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Values and gradients by row. Inner searches start where the best so far ended."""
         best: _Evaluation | None = None
-        for program in self._programs:
-            program.wait()
+        self.wait()
 
         def slopes(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             nonlocal best
+            known = np.zeros(len(positions), bool)
+            if best:
+                known = np.all((positions == best.positions) | self.locations, axis=1)
+            start, new = best and np.asarray(best.found.inner)[0], np.flatnonzero(~known)
+            groups = [*np.flatnonzero(known)[:, None]]
+            groups += [new[at : at + self.batch] for at in range(0, new.size, self.batch)]
 
-            def evaluate(position: np.ndarray) -> _Evaluation:
-                result = self._evaluate(position, jacobian, best)
+            def evaluate(rows: np.ndarray) -> _Evaluation:
+                if best and known[rows[0]]:
+                    return self._relocated(positions[rows[0]], best)
+                result = self._evaluate(positions[rows], jacobian, start)
                 return result if len(positions) == 1 else result._replace(found=None)
 
-            results = in_parallel(evaluate, positions)
-            if len(results) == 1 and results[0].value > (best.value - 1e-6 if best else -np.inf):
+            results, order = in_parallel(evaluate, groups), np.argsort(np.concatenate(groups))
+            values, gradients = (np.concatenate([r[i] for r in results])[order] for i in (1, 2))
+            if len(positions) == 1 and values[0] > (best.values[0] - 1e-6 if best else -np.inf):
                 best = results[0]
-            return np.array([r.value for r in results]), np.array([r.gradient for r in results])
+            return values, gradients
 
         return slopes

@@ -70,6 +70,16 @@ def weigh(ratios: np.ndarray) -> Weights:
     return Weights(np.exp(log_weights), pareto_k)
 
 
+def flattened(ratios: np.ndarray, share: float) -> np.ndarray:
+    """Log ratios, halved until this share of the finite ones is effective. They then lead part of
+    the way, from more than a few points."""
+    for _ in range(20):
+        if weigh(ratios).effective_size >= share * np.isfinite(ratios).sum():
+            break
+        ratios = ratios / 2
+    return ratios
+
+
 def resample(rng: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
     """Indices of `count` draws, by systematic resampling, in random order."""
     chosen = np.searchsorted(np.cumsum(weights), (rng.random() + np.arange(count)) / count)

@@ -23,15 +23,15 @@ from jax import Array, lax
 from bayesjax.core.density import split
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Plan
-from bayesjax.optimize import ascent
 
 # Of the Newton decrement. The determinant is wrong by about its root, and differences of the
 # gradient magnify that ten thousandfold.
-_TOLERANCE = 1e-19
+TOLERANCE = 1e-19
 _STEPS = 200
 _MOST_DAMPING = 1e12
-_PROBED = 8  # coordinates
-STEPS = 2 * np.sinh(np.linspace(-2.5, 2.5, 25))  # along them, in standard deviations
+_SHORTEST = 1e-120  # share of a step
+_NEAR = 1e-6  # below this, a decrement that has stopped falling is rounding error
+_PATIENCE = 5  # steps without gain
 
 VALUE, LOG_DET, POSITION, ATOMS = range(4)  # the outputs of a `Joint`'s function
 
@@ -63,7 +63,7 @@ class Joint:
 
     For each atom, `seeds` has the colours of `compiler.sparsity`, and `targets` the slot of each
     pair's second derivative of each element, or one past the last. The `ties` of `linalg.sparse`
-    stand for constant parts of the Hessian that are no atom's.
+    stand for constant parts of the Hessian that are no atom's, and `pins` are theirs.
     """
 
     function: Any
@@ -73,15 +73,16 @@ class Joint:
     start: Any  # of the inner search
     structure: Structure = field(metadata={"static": True})
     ties: Any = None
+    pins: Any = None
 
     def factor(self, matrix: Array) -> sparse.Cholesky:
-        factor = sparse.cholesky(self.plan, matrix)
-        return factor if self.ties is None else sparse.tied(self.plan, factor, self.ties)
+        if self.ties is None:
+            return sparse.cholesky(self.plan, matrix)
+        return sparse.with_ties(self.plan, matrix, self.ties, self.pins)
 
     @property
     def blank(self) -> sparse.Cholesky:
-        downdates = None if self.ties is None else np.zeros(self.ties.shape)
-        return sparse.blank(self.plan)._replace(downdates=downdates)
+        return sparse.blank(self.plan, 0 if self.ties is None else len(self.ties))
 
     def pieces(self, outer: Array, inner: Array) -> list[Array]:
         return [*split(outer, self.structure.outer), *split(inner, self.structure.inner)]
@@ -130,12 +131,14 @@ class Joint:
 
     def precision(self, outer: Array, inner: Array) -> Array:
         """Minus the inner Hessian, in the slots of the plan."""
-        rows = self._rows(outer, inner).ravel()
+        rows = self._rows(outer, inner)
+        if self.ties is not None and rows.size:  # Products with the Hessian have counted them.
+            rows += self.ties[:, self._dense].T @ self.ties
         slots = jnp.zeros(self.plan.slots - rows.size)
         for atom, targets in enumerate(self.targets):
             shares = self._shares(atom, outer, inner)
             slots = slots.at[targets].add(-shares, mode="drop", wrap_negative_indices=False)
-        return jnp.concatenate([slots, -rows])
+        return jnp.concatenate([slots, -rows.ravel()])
 
     def trace(self, covariance: Array, outer: Array, inner: Array) -> Array:
         """The trace of the inner Hessian times a symmetric matrix, given in the same slots."""
@@ -175,24 +178,82 @@ def unstarted(joint: Joint) -> Conditional:
     return Conditional(joint.start, np.float64(-np.inf), joint.blank, np.int32(0), np.int32(-1))
 
 
-class _Damped(NamedTuple):
-    """A factor of minus the Hessian, with its diagonal enlarged by the share `damping`."""
-
-    factor: sparse.Cholesky
-    damping: Any
-    blame: Any
-
-
 def _solve(joint: Joint, factor: sparse.Cholesky, vector: Array) -> Array:
     return sparse.solve(joint.plan, factor, vector[:, None])[:, 0]
 
 
-def _first_of(*cases: tuple[Any, Status]) -> Array:
-    return jnp.select([c for c, _ in cases], [np.int32(s) for _, s in cases], np.int32(0))
+def _first_of(*cases: tuple[Any, Any]) -> Array:
+    """The value of the first case that holds, or of the last."""
+    found = cases[-1][1]
+    for holds, value in reversed(cases[:-1]):
+        found = jnp.where(holds, value, found)
+    return jnp.asarray(found)
 
 
-def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
-    """Find the inner mode by Newton's method, damped wherever the Hessian is not definite."""
+class _Search(NamedTuple):
+    """The numbers of an inner search. The first three are of the last accepted point."""
+
+    value: Any
+    decrement: Any
+    log_det: Any
+    idle: Any  # steps since the last gain
+    steps: Any
+    length: Any  # of the next trial along the step from there
+    damping: Any  # the share by which the next trial's diagonal is enlarged
+    rounds: Any
+    status: Any
+
+
+def _judged(last: _Search, value: Any, decrement: Any, log_det: Any, tolerance: Any) -> Array:
+    """The search after a trial, as one vector with a last element that says whether it is accepted.
+    XLA compiles that as one operation."""
+    is_first, gain = last.steps == 0, value - last.value
+    noise = 16 * np.finfo(float).eps * jnp.abs(value)
+    # Near a mode the gain is below the rounding error of a long sum, but the step is sound.
+    slack = noise + jnp.where(last.decrement < 1e-3, 1e-4, 0.0)
+    gained = jnp.isfinite(value) & (
+        is_first | (gain >= 1e-4 * last.length * last.decrement - slack)
+    )
+    definite = ~jnp.isnan(log_det)
+    accepted = gained & definite & jnp.isfinite(decrement)
+    redamped = gained & ~definite & (last.damping < _MOST_DAMPING)
+    # A decrement also fades where an effect runs away, but the determinant then keeps falling.
+    steady = (jnp.abs(log_det - last.log_det) < 1e-3 + 30 * tolerance**0.5) & (last.length >= 1)
+    small = (decrement < tolerance) | ((decrement < _NEAR) & (4 * decrement > last.decrement))
+    done = (
+        accepted & (last.damping == 0) & jnp.where(is_first, decrement < TOLERANCE, steady & small)
+    )
+    idle = jnp.where((gain > noise + 1e-12) & (decrement > 1e-12), 0, last.idle + 1)
+    # A step that gained more than a quadratic would, as on the steep side of an exponential, is
+    # followed by a longer one. One that failed is shortened ever faster.
+    steep = ~is_first & (last.length >= 1) & (gain > 0.6 * last.decrement) & (last.decrement > 1)
+    longer = jnp.where(steep & (decrement > 10), jnp.minimum(2 * last.length, 8), 1.0)
+    shorter = jnp.where(last.length > 1, 1.0, 0.5 * last.length**1.5)
+    moved = _Search(
+        value, decrement, log_det, idle, last.steps + 1, longer,
+        jnp.where(last.damping > 2e-3, last.damping / 5, 0.0), 0, 0,
+    )  # fmt: skip
+    stayed = last._replace(
+        length=jnp.where(redamped, last.length, shorter),
+        damping=jnp.where(redamped, jnp.maximum(10 * last.damping, 0.03), last.damping),
+    )
+    new = _Search(*(jnp.where(accepted, *pair) for pair in zip(moved, stayed)))
+    stuck = (new.idle >= _PATIENCE) | (new.steps > _STEPS) | (new.length < _SHORTEST)
+    stuck |= (~accepted & ~redamped & (is_first | gained)) | (last.rounds > 5 * _STEPS)
+    status = _first_of(
+        (done, Status.CONVERGED), (~stuck, Status.RUNNING),
+        (is_first & ~jnp.isfinite(value), Status.BAD_VALUE),
+        (last.damping > 0, Status.INDEFINITE), (True, Status.UNFINISHED),
+    )  # fmt: skip
+    return jnp.array([*new._replace(rounds=last.rounds + 1, status=status), accepted], float)
+
+
+def condition(joint: Joint, outer: Array, start: Array, tolerance: Any = TOLERANCE) -> Conditional:
+    """Find the inner mode by Newton's method, damped wherever the Hessian is not definite.
+
+    Every trial is a whole evaluation, since few fail. So the code holds the density and the
+    factorisation once, in one loop, which halves the time to compile it.
+    """
     plan, slope = joint.plan, jax.value_and_grad(joint.value, 1)
     if joint.structure.quadratic:
         factor = joint.factor(joint.precision(outer, start))
@@ -202,65 +263,58 @@ def condition(joint: Joint, outer: Array, start: Array) -> Conditional:
             (~factor.definite, Status.INDEFINITE), (~jnp.isfinite(value), Status.BAD_VALUE),
             (True, Status.CONVERGED),
         )  # fmt: skip
-        return Conditional(inner, value, factor, status, np.int32(-1))
+        return Conditional(inner, value, factor, status.astype(np.int32), np.int32(-1))
 
-    def propose(search: ascent.Search) -> ascent.Proposal:
-        last, (value, gradient) = search.memory, slope(outer, search.position)
-        matrix = joint.precision(outer, search.position)
+    def iterate(state: Any) -> Any:
+        numbers, position, step, _ = state
+        last = _Search(*numbers[:-1])
+        trial = position + last.length * step
+        (value, gradient), matrix = slope(outer, trial), joint.precision(outer, trial)
+        factor = joint.factor(sparse.enlarged(plan, matrix, last.damping))
+        new = _solve(joint, factor, gradient)
+        numbers = _judged(last, value, gradient @ new, factor.log_det, tolerance)
+        return (
+            numbers,
+            *(jnp.where(numbers[-1], *pair) for pair in [(trial, position), (new, step)]),
+            factor,
+        )
 
-        def attempt(state: Any) -> Any:
-            *_, damping = state
-            damped = matrix.at[plan.diagonal].add(damping * jnp.abs(matrix[plan.diagonal]))
-            return joint.factor(damped), damping, jnp.maximum(10 * damping, 0.03)
-
-        lighter = jnp.where(last.damping > 2e-3, last.damping / 5, 0.0)
-        factor, damping, _ = lax.while_loop(
-            lambda state: ~state[0].definite & (state[1] < _MOST_DAMPING) & jnp.isfinite(value),
-            attempt, (last.factor._replace(definite=np.False_), lighter, lighter),
-        )  # fmt: skip
-        step = _solve(joint, factor, gradient)
-        # A decrement also fades where an effect runs away, but the determinant then keeps falling.
-        steady = (damping == 0) & (jnp.abs(factor.log_det - last.factor.log_det) < 1e-3)
-        steady |= (damping == 0) & (search.steps == 0) & (gradient @ step < _TOLERANCE)
-        blame = jnp.argmax(jnp.abs(gradient * step)).astype(np.int32)
-        memory = _Damped(factor, damping, jnp.where(factor.definite, blame, last.blame))
-        return ascent.Proposal(
-            value, gradient, step, gradient @ step, np.False_, steady, ~factor.definite,
-            search.spread, memory,
-        )  # fmt: skip
-
-    first = ascent.unstarted(start, _Damped(joint.blank, np.float64(0), np.int32(-1)))
-    end = ascent.climb(
-        lambda inner: joint.value(outer, inner), first._replace(length=np.float64(1)), propose,
-        ascent.Limits(_STEPS, np.inf, _TOLERANCE), spares_trials=True,
+    first = np.array([*_Search(-np.inf, np.inf, np.nan, 0, 0, 1, 0, 0, Status.RUNNING), 0])
+    numbers, position, step, factor = lax.while_loop(
+        lambda state: state[0][-2] == Status.RUNNING, iterate,
+        (first, start, jnp.zeros_like(start), joint.blank),
     )  # fmt: skip
-    status = _first_of(
-        (end.status == ascent.Status.CONVERGED, Status.CONVERGED),
-        (end.status == ascent.Status.BAD_VALUE, Status.BAD_VALUE),
-        (end.memory.damping > 0, Status.INDEFINITE), (True, Status.UNFINISHED),
+    end = _Search(*numbers[:-1])
+    converged = end.status == Status.CONVERGED
+    blame = jnp.argmax(jnp.abs(step**2 * factor.diagonal)).astype(np.int32)
+    return Conditional(
+        position + jnp.where(converged, step, 0.0),
+        end.value + jnp.where(converged, end.decrement / 2, 0.0), factor,
+        end.status.astype(np.int32), jnp.where(end.steps > 0, blame, -1),
     )  # fmt: skip
-    return Conditional(end.position, end.log_density, end.memory.factor, status, end.memory.blame)
 
 
-class _Slopes(NamedTuple):
-    gradient: Array  # of the marginal
-    shift: Array  # from the inner mode to the inner mean, to the first order in the skewness
-    drop: Array  # of the Gaussian's log density over that shift
-    spread: Array  # the inner standard deviations
+class Slopes(NamedTuple):
+    value: Any  # of the marginal
+    gradient: Any
+    shift: Any  # from the inner mode to the inner mean, to the first order in the skewness
+    drop: Any  # of the Gaussian's log density over that shift
+    spread: Any  # the inner standard deviations
+    response: Any  # the inner covariance times a force
 
 
-def _slopes(joint: Joint, outer: Array, found: Conditional) -> _Slopes:
+def _slopes(joint: Joint, outer: Array, found: Conditional, force: Array | None = None) -> Slopes:
     covariance = sparse.inverse(joint.plan, found.factor)
 
     def tilted(outer: Array, inner: Array) -> Array:
         return joint.value(outer, inner) + 0.5 * joint.trace(covariance, outer, inner)
 
     direct, pull = jax.grad(tilted, (0, 1))(outer, found.inner)
-    shift = _solve(joint, found.factor, pull)
+    forces = pull[:, None] if force is None else jnp.stack([pull, force], 1)
+    solved = sparse.solve(joint.plan, found.factor, forces)
+    shift, spread = solved[:, 0], jnp.sqrt(sparse.diagonal_of(joint.plan, covariance))
     indirect = jax.jvp(lambda at: jax.grad(joint.value)(outer, at), (found.inner,), (shift,))[1]
-    return _Slopes(
-        direct + indirect, shift, pull @ shift / 2, jnp.sqrt(covariance[joint.plan.diagonal])
-    )
+    return Slopes(found.marginal, direct + indirect, shift, pull @ shift / 2, spread, solved[:, -1])
 
 
 @jax.custom_jvp
@@ -275,11 +329,18 @@ def _marginal_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return found.marginal, _slopes(joint, outer, found).gradient @ tangents[1]
 
 
-def differentiate(joint: Joint, outer: Array, found: Conditional, jacobian: Array) -> Any:
-    """The marginal and its gradient, given the inner search."""
+def differentiate(
+    joint: Joint, outer: Array, found: Conditional, jacobian: Array, force: Array
+) -> Slopes:
+    """The marginal and its derivatives, given the inner search."""
     log_det, slope = jax.value_and_grad(lambda x: joint.output(LOG_DET, x, found.inner))(outer)
-    value = found.marginal + jnp.where(jacobian, log_det, 0.0)
-    return value, _slopes(joint, outer, found).gradient + jnp.where(jacobian, slope, 0.0)
+    own = _slopes(joint, outer, found, None if joint.structure.quadratic else force)
+    if joint.structure.quadratic:  # Nothing is skewed.
+        own = Slopes(*own[:2], *np.zeros((4, 0)))
+    return own._replace(
+        value=own.value + jnp.where(jacobian, log_det, 0.0),
+        gradient=own.gradient + jnp.where(jacobian, slope, 0.0),
+    )
 
 
 def relocate(joint: Joint, outer: Array, factor: sparse.Cholesky) -> tuple[Array, Array]:
@@ -289,59 +350,25 @@ def relocate(joint: Joint, outer: Array, factor: sparse.Cholesky) -> tuple[Array
     return jax.value_and_grad(joint.value)(outer, inner)
 
 
-class Drawn(NamedTuple):
-    marginal: Any  # with the Jacobian; NaN if the inner search failed
-    positions: Any  # in the model's own coordinates
-    log_ratios: Any  # of the true inner density to the Gaussian
+def draw(
+    joint: Joint, outer: Array, found: Conditional, noise: Array, steps: Array, line: Array
+) -> tuple[Array, Array, Array]:
+    """Draw from the inner Gaussian for each row of standard normal `noise`, and move that so many
+    `steps` along a line. Gives the marginal with its Jacobian, the model's own positions, and the
+    log ratios of the true inner density to the Gaussian's before the move."""
+    inner = found.inner + sparse.correlate(joint.plan, found.factor, noise.T).T
+    ratios = jnp.zeros(len(noise))
+    if not joint.structure.quadratic:
+        inner += steps[:, None] * line
+        ratios = lax.map(lambda at: joint.value(outer, at), inner)
+        ratios += 0.5 * jnp.sum(noise**2, axis=1) - found.joint
+    positions = jax.vmap(lambda at: joint.output(POSITION, outer, at))(inner)
+    return found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios
 
 
-def draw(rows: tuple[Array, Array], joint: Joint) -> Drawn:
-    """For each outer position, inner draws from several rows of standard normal noise."""
-
-    def one(row: tuple[Array, Array]) -> Drawn:
-        outer, noise = row
-        found = condition(joint, outer, joint.start)
-        inner = found.inner + sparse.correlate(joint.plan, found.factor, noise.T).T
-        ratios = jnp.zeros(len(noise))
-        if not joint.structure.quadratic:
-            _, shift, drop, spread = _slopes(joint, outer, found)
-            # Where the density is nothing like its expansion, as under separation, nor is the
-            # shift.
-            sound = jnp.abs(found.joint - joint.value(outer, found.inner + shift) - drop) < drop / 2
-            inner += shift / jnp.where(sound, 1.0, jnp.maximum(jnp.max(jnp.abs(shift) / spread), 1))
-            values = lax.map(
-                lambda at: joint.value(outer, at), inner,
-                batch_size=min(len(noise), joint.structure.batch),
-            )  # fmt: skip
-            ratios = values - found.joint + 0.5 * jnp.sum(noise**2, axis=1)
-        positions = jax.vmap(lambda at: joint.output(POSITION, outer, at))(inner)
-        return Drawn(found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios)
-
-    return lax.map(one, rows)
-
-
-def most_skewed(joint: Joint, outer: Array) -> tuple[Array, Array, Array]:
-    """The inner coordinates that the skewness shifts most; the density at `STEPS` along the line of
-    each; and how one step moves the model's position."""
-    found = condition(joint, outer, joint.start)
-    _, shift, _, spread = _slopes(joint, outer, found)
-    chosen = lax.top_k(jnp.abs(shift) / spread, min(_PROBED, shift.size))[1]
-    units = jax.nn.one_hot(chosen, shift.size, dtype=float) / spread
-    lines = sparse.solve(joint.plan, found.factor, units.T).T
-
-    def along(line: Array) -> tuple[Array, Array]:
-        logs = lax.map(lambda step: joint.value(outer, found.inner + step * line), STEPS)
-        move = jax.jvp(lambda at: joint.output(POSITION, outer, at), (found.inner,), (line,))[1]
-        return logs - found.joint, move
-
-    logs, moves = lax.map(along, lines)
-    return chosen, logs, moves
-
-
-def uncertainty(joint: Joint, outer: Array) -> tuple[Array, Array, sparse.Cholesky, Array]:
-    """The inner mode; its derivative, with a column for each outer coordinate; the factor of its
-    precision; and its covariance given the border, in slots."""
-    found = condition(joint, outer, joint.start)
+def uncertainty(joint: Joint, outer: Array, found: Conditional) -> tuple[Array, Array]:
+    """The derivative of the inner mode, with a column for each outer coordinate, and the inner
+    covariance given the border and without the ties, in slots."""
     mixed = jax.jacfwd(lambda at: jax.grad(joint.value, 1)(at, found.inner))(outer)
     following = sparse.solve(joint.plan, found.factor, mixed)
-    return found.inner, following, found.factor, sparse.inverse_inside(joint.plan, found.factor)
+    return following, sparse.inverse_inside(joint.plan, found.factor)

@@ -18,6 +18,7 @@ from bayesjax.core.factors import Dense
 from bayesjax.core.gaussian import Gaussian
 
 _PILOTS = 4
+_BRANCHES = 4  # components that one mode may have, enough for a bend or two long tails
 _FITS = 0.6  # the share of effective draws that is not worth another pilot
 
 
@@ -31,6 +32,11 @@ def _even(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
     for _ in range(40):
         root = (1 + root) ** (1 / (size + 1))
     return (rng.random(size) + np.outer(np.arange(count), root ** -np.arange(1.0, size + 1))) % 1
+
+
+def _prior_points(size: int) -> float:
+    """About how many points it takes to learn a component."""
+    return size**2 / 4 + 3 * size
 
 
 class Proposal(NamedTuple):
@@ -75,7 +81,7 @@ class Proposal(NamedTuple):
         for index in np.flatnonzero(owned.sum(axis=1) > 1e-6):
             own, old = owned[index] / owned[index].sum(), components[index]
             # The present component counts as some points too, which steadies a small sample.
-            trust, mean = 1 / (1 + (size**2 / 4 + 3 * size) * own @ own), own @ points
+            trust, mean = 1 / (1 + _prior_points(size) * own @ own), own @ points
             rows = [
                 (points - mean) * np.sqrt(trust * own)[:, None],
                 (1 - trust) ** 0.5 * old.matrix.T,
@@ -83,6 +89,20 @@ class Proposal(NamedTuple):
             root = np.linalg.qr(np.vstack(rows), "r").T
             components[index] = Gaussian(old.mean + trust * (mean - old.mean), Dense(root))
         return mixture(components, owned.sum(axis=1))
+
+    def branched(
+        self, rng: np.random.Generator, points: np.ndarray, weights: np.ndarray, effective: float
+    ) -> Proposal:
+        """Adapted, with as many components as so many `effective` points can support."""
+        count = int(min(effective / (2 * _prior_points(points.shape[1])), _BRANCHES))
+        if count <= len(self.components):
+            return self.adapted(points, weights)
+        whole = Proposal(self.components[:1], np.ones(1)).adapted(points, weights).components[0]
+        centres = points[importance.resample(rng, weights, count)]
+        proposal = mixture([Gaussian(mean, whole.factor) for mean in centres], np.ones(count))
+        for _ in range(8):
+            proposal = proposal.adapted(points, weights)
+        return proposal
 
 
 def mixture(components: Sequence[Gaussian], masses: np.ndarray) -> Proposal:
@@ -96,12 +116,8 @@ def fitted(
     """The proposal after as many pilots of `count` draws as help, and a last sample from it."""
     for _ in range(_PILOTS):
         sample = proposal.sample(rng, target, count, even)
-        ratios, weights = sample.log_ratios, importance.weigh(sample.log_ratios)
-        if not 0 < weights.effective_size < _FITS * count:
+        if not 0 < importance.weigh(sample.log_ratios).effective_size < _FITS * count:
             return proposal, sample
-        for _ in range(20):  # Flatter weights lead part of the way, from more than a few points.
-            if weights.effective_size >= 0.05 * np.isfinite(ratios).sum():
-                break
-            weights = importance.weigh(ratios := ratios / 2)
+        weights = importance.weigh(importance.flattened(sample.log_ratios, 0.05))
         proposal = proposal.adapted(sample.points, weights.weights)
     return proposal, proposal.sample(rng, target, count, even)

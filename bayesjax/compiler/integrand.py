@@ -4,6 +4,9 @@ Laplace's method gives the same answer after any affine change of the integrated
 made. Centred effects are standardised, which keeps the arithmetic exact as their scale goes to
 zero. The steps of a random walk give way to their running sum, which turns a full Hessian into a
 band. Sites that a loop declares one by one become a vector.
+
+A site that is flat between bounds may also be *unbounded*: integrated on its declared scale, where
+a factor makes it Gaussian, as if the bounds were not there. Its positions beyond them are infinite.
 """
 
 from __future__ import annotations
@@ -18,16 +21,18 @@ import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.kinks import one_sided
-from bayesjax.compiler.latent import centred_effects
+from bayesjax.compiler.latent import centred_effects, is_flat
 from bayesjax.compiler.lowering import total
 from bayesjax.compiler.rewrites import rewrite_term
-from bayesjax.frontend.sites import Trace
+from bayesjax.compiler.sparsity import labels_of
+from bayesjax.frontend.layout import Layout
+from bayesjax.frontend.sites import Latent, Term, Trace
 from bayesjax.graph.algebra import without_guards
 from bayesjax.graph.capture import apply, broadcast
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.lookups import shorten_lookups
 from bayesjax.graph.mapping import Static, downstream, without_scans
-from bayesjax.graph.nodes import Node, ancestors, rewrite, substitute, variable, varying
+from bayesjax.graph.nodes import Node, ancestors, constant, rewrite, substitute, variable, varying
 from bayesjax.graph.rolling import Rolling
 
 _ARITHMETIC: dict[str, Any] = {
@@ -167,6 +172,40 @@ def unrolled(nodes: Sequence[Node], sources: Collection[Node]) -> list[Node]:
     return without_guards(flat if flat == list(nodes) else shorten_lookups(flat, set()))
 
 
+def _placed(value: Any, position: Any, first: Any, last: Any) -> Any:
+    """The position of a value, where the least and the greatest give `first` and `last`."""
+    before, after = (jnp.sign(last - first) * gap <= 0 for gap in (value - first, last - value))
+    return jnp.where(before, -np.inf, jnp.where(after, np.inf, position))
+
+
+def can_unbound(site: Latent, term: Term) -> bool:
+    """Whether each element of a site is flat between fixed bounds of its own."""
+    if not (is_flat(term) and site.kinds.all() and site.value.shape == site.position.shape):
+        return False
+    parents = {node for node in varying([site.value, term.elements]) if node.op == "variable"}
+    labels = labels_of([site.value], site.position)
+    return parents == {site.position} and labels is not None and labels[0].shape[1] == 1
+
+
+def _unbounded(trace: Trace, names: Collection[str]) -> tuple[list[Latent], dict[Node, Node]]:
+    """The latent sites, with a variable for the value of each of these, and what to replace."""
+    latents, replaced = list(trace.latents), dict[Node, Node]()
+    terms = {term.name: term for term in trace.terms}
+    for index, site in enumerate(latents):
+        if site.name in names:
+            positions, values = Layout(replace(trace, latents=[site])).inverse()
+            value, prior = values[site.name], terms[site.name].elements
+            (first, _), (_, height), (last, _) = (
+                evaluate([site.value, prior], {site.position: np.full(value.shape, at)})
+                for at in (-700.0, 0.0, 700.0)
+            )
+            ends = constant(first), constant(last)
+            replaced[site.position] = apply(_placed, value, positions[site.name], *ends)
+            replaced |= {site.value: value, prior: constant(height)}
+            latents[index] = replace(site, position=value, value=value, log_det=constant(0.0))
+    return latents, replaced
+
+
 class Integrand:
     """The joint density as nodes of the `outer` and `inner` variables.
 
@@ -174,14 +213,27 @@ class Integrand:
     `position` is the model's own flat vector.
     """
 
-    def __init__(self, compilation: Compilation, names: Collection[str]) -> None:
-        summed, latents = compilation.summed, compilation.summed.trace.latents
+    def __init__(
+        self, compilation: Compilation, names: Collection[str], unbounded: Collection[str] = ()
+    ) -> None:
+        summed = compilation.summed
+        latents, self._unbounded = _unbounded(summed.trace, unbounded)
         self._sources = {latent.position for latent in latents if latent.name in names}
         leaves, treedef = jax.tree.flatten((summed.terms, [site.log_det for site in latents]))
-        terms, log_dets = jax.tree.unflatten(treedef, unrolled(leaves, self._sources))
-        self._change = change = Change(replace(summed.trace, terms=terms), names)
+        terms, log_dets = jax.tree.unflatten(treedef, self._unrolled(leaves))
+        self._change = change = Change(replace(summed.trace, terms=terms, latents=latents), names)
+        self._declared = {
+            new.position: old.value
+            for old, new in zip(summed.trace.latents, latents)
+            if old.name in unbounded
+        }
+        own = [*summed.parts, *(site.position for site in summed.trace.latents)]
+        own = substitute(own, self._unbounded) if unbounded else own
+        others, positions = own[: len(summed.parts)], own[len(summed.parts) :]
         parts = [
-            rewrite_term(term, None)[0] if compilation.optimize else term.elements
+            rewrite_term(term, None)[0]
+            if compilation.optimize and term.name not in unbounded
+            else term.elements
             for term in terms
             if term.name not in change.priors
         ]
@@ -191,16 +243,25 @@ class Integrand:
         looped = any(s.position.size == 1 for s in latents if s.name in compilation.structure.field)
         scalars = {node for node in change.inner if looped and node.size == 1}
         self._rolling = rolling = Rolling(change.inner, scalars)
-        self.inner, self.standardised = rolling.variables, change.inverse
+        self.inner = rolling.variables
         self.standardises_only = change.standardises_only
-        parts = [*change([*parts, *summed.parts]), *change.priors.values()]
+        parts = [*change([*parts, *others]), *change.priors.values()]
         outputs = [
             total([node for _, node in rolling.grouped(parts)]),
             total([node for site, node in pairs if site.name not in names]),
-            rolling.joined(change([latent.position for latent in latents])),
+            rolling.joined(change(positions)),
         ]
         self.value, self.log_det, self.position = one_sided(rolling(outputs))
 
+    def _unrolled(self, nodes: Sequence[Node]) -> list[Node]:
+        nodes = substitute(nodes, self._unbounded) if self._unbounded else nodes
+        return unrolled(nodes, self._sources)
+
+    def standardised(self, point: Mapping[Node, Any]) -> np.ndarray:
+        """The inner coordinates at a point of the model's own variables."""
+        values = zip(self._declared, evaluate(list(self._declared.values()), point))
+        return self._change.inverse({**point, **dict(values)})
+
     def changed(self, nodes: Sequence[Node]) -> list[Node]:
         """Other nodes of the model, in the same variables."""
-        return self._rolling(self._change(unrolled(nodes, self._sources)))
+        return self._rolling(self._change(self._unrolled(nodes)))

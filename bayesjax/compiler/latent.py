@@ -68,6 +68,24 @@ def _is_standard_normal(term: Term) -> bool:
     return not loc.any() and bool(np.all(scale == 1))
 
 
+def is_flat(term: Term) -> bool:
+    """Whether a site's own density is the same all over its support."""
+    return term.role is Role.IMPROPER or term.family == "Uniform"
+
+
+def _is_prior(term: Term, site: Latent) -> bool:
+    """Whether a term is a factor that gives a flat site its prior. One without a label does if it
+    is Gaussian in the site, and holds no observations from which to form residuals."""
+    if not term.is_factor or term.role is Role.LIKELIHOOD:
+        return False
+    (elements,), own = without_guards([term.elements]), {site.value}
+    if term.role is Role.PRIOR or degree([elements], own).power != 2:
+        return term.role is Role.PRIOR and site.position in varying([elements])
+    sums = [node for node in varying([elements]) if node.op in ("add", "sub") and node.size]
+    with_data = [n for n in sums if any(not c.varies and np.ptp(value_of(c)) for c in n.inputs)]
+    return all(degree([node], own).power == 2 for node in with_data)
+
+
 def centred_effects(trace: Trace) -> list[Effect]:
     """In the model's order. Each depends only on sites before it."""
     terms, effects = {term.name: term for term in trace.terms}, []
@@ -152,12 +170,13 @@ class _Reader:
         term, own = self._terms[site.name], {site.position}
         if term.family == "LogNormal":
             return term.parameters["scale"].varies
-        if site.kinds.any():
-            return False
         priors = [term.elements]
-        if term.role is Role.IMPROPER:
-            factors = [t for t in self._trace.terms if t.is_factor and t.role is Role.PRIOR]
-            priors = [t.elements for t in factors] or priors
+        if is_flat(term):
+            priors = [t.elements for t in self._trace.terms if _is_prior(t, site)] or priors
+        if site.kinds.any():
+            if priors == [term.elements]:
+                return False
+            return degree(without_guards(priors), {site.value}) == Degree(2, True)
         found = degree(without_guards(without_scans(priors, own) if site.scanned else priors), own)
         if found != Degree(2, False) or not (
             site.scanned or term.family != "Normal" or _is_standard_normal(term)

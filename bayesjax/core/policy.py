@@ -60,6 +60,13 @@ def marginal_start(density: Density) -> bool:
     return _affords_hessian(density, 100, 1e6)
 
 
+def marginal_batch(marginal: Density, entries: int) -> int:
+    """How many positions one call should take, for a factor of so many entries. A few would not
+    repay the compiling of a loop over them."""
+    count = int(min(20 * _HOST_STEP / gradient_cost(marginal), 2**17 / entries, 64))
+    return count if count >= 4 else 1
+
+
 def transports_first(density: Density, has_field: bool, rescales: bool) -> bool:
     """Whether to try a transport before the model's own coordinates. In those a small model needs
     no more compiling, and a Hessian suits one that has no funnel. If it `rescales` the whole field,

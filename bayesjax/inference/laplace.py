@@ -7,9 +7,11 @@ from functools import partial
 from typing import cast
 
 import numpy as np
+from numpyro.distributions.transforms import OrderedTransform
 
 from bayesjax.approximate import accuracy, hyperparameters, importance
 from bayesjax.approximate.importance import Estimator, Sample, Weights
+from bayesjax.approximate.levels import Levels
 from bayesjax.core import policy
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, decision, listed, warning
@@ -34,6 +36,7 @@ from bayesjax.runtime.options import Stream, stream
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
+_SECONDS = 0.25  # for the nodes beyond the fewest
 _ROUND = 2000  # nodes at a time, at most
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _FEW = 100  # effective draws, below which they cannot estimate their own noise
@@ -158,35 +161,61 @@ def _gaussian(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     )  # fmt: skip
 
 
+def _ordered_runs(layout: Layout) -> list[np.ndarray]:
+    """The coordinates of each ordered vector."""
+    runs: list[np.ndarray] = []
+    for site in layout.trace.latents:
+        transform = getattr(site.transform, "base_transform", site.transform)
+        if isinstance(getattr(transform, "parts", [transform])[0], OrderedTransform):
+            own = np.flatnonzero(layout.coordinates_of([site.name]))
+            runs += [*own.reshape(-1, site.position.shape[-1])] if own.size else []
+    return runs
+
+
 def _integrated(
     target: SiteTarget, marginal: MarginalTarget, seed: int, draws: int, init: Init
 ) -> Fit:
     marginal, init = marginal.started(init)
-    affordable = policy.evaluations(marginal.density, 1, *_NODES)
+    seconds = _SECONDS / (10 if marginal.unbounded else 1)  # Most draws may be rejected.
+    affordable = policy.evaluations(marginal.density, seconds, *_NODES)
     each = max(1, round(draws / min(affordable, _ROUND)))
     nodes = max(-(-draws // each), _NODES[0])
-    counts = nodes, nodes * max(round(min(affordable, draws) / nodes), 1), draws
-    marginal.start_compiling(each)
+    counts = nodes, nodes * max(round(min(affordable, draws) / nodes), 1)
+    marginal.drawer(each)  # compiles during the search
     mode, gaussian = expansion(marginal, seed, init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    drawer, centres = marginal.drawer(each, mode.position), marginal.layout.centres(mode.position)
+    drawer, centres = marginal.drawer(each, gaussian), marginal.layout.centres(mode.position)
+    if marginal.unbounded:
+        if (bounded := drawer.bounded(rng, mode.position)) is None:
+            raise ConvergenceError(
+                f"Laplace's method does not apply: {listed(marginal.unbounded)} would lie almost "
+                f"wholly beyond the bounds of the prior. Widen them, or use `bj.nuts`.",
+                mode.params,
+            )
+        drawer = bounded
     estimator = within_a_turn(partial(drawer.draw, rng), centres)
     quantities = Quantities(marginal.layout)
-    found = hyperparameters.integrate(rng, estimator, gaussian, quantities, counts)
+    levels = Levels(gaussian, _ordered_runs(marginal.layout))
+    found = hyperparameters.integrate(rng, estimator, levels, quantities, counts)
     undefined = _undefined_among(marginal, found.nodes, found.failed)
     findings = mode.findings + (undefined or _inner_failures(marginal, found))
     typical = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
+    doubts, tilt = check_weights(marginal.layout, found.weights, found.nodes), None
+    if not doubts:
+        doubts, tilt = marginal.examined(typical, rng, drawer)
+    if tilt:
+        found = found.tilted(tilt(found.nodes))
+    positions, ratios = found.resampled(rng, draws)
     findings += (
-        check_weights(marginal.layout, found.weights, found.nodes)
-        or marginal.check_draws(typical, rng, drawer)
+        doubts
         or _check_nodes(quantities, found)
-        or _check_effects(target.model.layout, found)
+        or _check_effects(target.model.layout, positions, ratios)
     )
-    positions = found.positions[None]
+    positions = positions[None]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), "marginal laplace", seed,
         findings, positions, mode.labels, Source(target), mode,
-        pareto_k=found.weights.pareto_k, log_ratios=found.log_ratios,
+        pareto_k=found.weights.pareto_k, log_ratios=ratios,
         integrated=marginal.integrated,
     )  # fmt: skip
 
@@ -197,12 +226,12 @@ def _check_nodes(quantities: Quantities, found: hyperparameters.Integrated) -> l
     return _few_decide(quantities, int(found.noise.max(axis=0).argmax()), found.weights, "Laplace")
 
 
-def _check_effects(layout: Layout, found: hyperparameters.Integrated) -> list[Finding]:
+def _check_effects(layout: Layout, positions: np.ndarray, ratios: np.ndarray) -> list[Finding]:
     """Where the effects are few enough, their ratios show what their Gaussians do to every site."""
-    ratios, quantities = found.log_ratios, Quantities(layout)
+    quantities = Quantities(layout)
     if not ratios.any() or (weights := importance.weigh(ratios)).effective_size < _FEW:
         return []
-    reference = accuracy.Reference(quantities(found.positions), weights.weights)
+    reference = accuracy.Reference(quantities(positions), weights.weights)
     errors = reference.errors(own := np.full(len(ratios), 1 / len(ratios)))
     # A stray draw is an error of this fit and no noise, so that of the true estimate is a bound.
     noise = np.fmin(reference.noise(own), reference.noise())
@@ -230,7 +259,8 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     reasons: list[Error] = []
     for sites in dict.fromkeys([tuple(latent_field(target)), tuple(target.effects)]):
         try:
-            fits.append(_integrated(target, MarginalTarget(target.model, sites), seed, draws, init))
+            marginal = MarginalTarget(target.model, sites, rejects=True)
+            fits.append(_integrated(target, marginal, seed, draws, init))
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
         # A long tail is the hyperparameters' own, whatever else is integrated out.

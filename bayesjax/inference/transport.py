@@ -83,7 +83,7 @@ class Transporting:
 
     def __init__(self, own: Target, sites: list[str], budget: float) -> None:
         try:
-            self._marginal = marginal = MarginalTarget(own.model, sites, ties=True)
+            self._marginal = marginal = MarginalTarget(own.model, sites)
             if not policy.affords_transport(marginal.density, budget):
                 raise Declined("its Hessian would cost more than it saves")
             marginal.evaluator  # noqa: B018

@@ -21,6 +21,7 @@ from bayesjax.runtime.memory import require_memory
 _SPARSE = 8
 _FEW = 16  # neighbours, which are never worth a dense treatment
 _CHEAP_TAIL = 2000  # rows, up to which it is not worth finding levels of 2% of them
+_SMALL = 4096  # entries of a border, which then costs less than a call
 _WIDEST = 4096  # updates in one step, which then stay in the cache
 
 
@@ -123,6 +124,12 @@ class Ordering:
         border = np.concatenate([busy, dense])
         rest = np.setdiff1d(np.arange(size), border, assume_unique=True)
         levels, tail = _levels(graph[rest][:, rest], rest)
+        late = np.concatenate([*(level.pivots for level in levels[1:]), tail])
+        is_small = border.size and (len(late) + len(border)) * size <= _SMALL
+        if late.size and (is_small or len(late) <= len(border)):
+            # The border has room for these too, which leaves a diagonal and no loop to compile.
+            border, rest = np.concatenate([late, border]), np.setdiff1d(rest, late)
+            levels, tail = _levels(graph[rest][:, rest], rest)
         require_memory(
             8 * (len(tail) ** 2 + len(border) * size),
             f"The Hessian of {len(tail) + len(border):,} densely coupled effects",

@@ -6,7 +6,8 @@ routine is one loop over the plan's steps, so the code is as small for any patte
 columns of a matrix.
 
 A few *ties* `g` may each add `g g'`, which would fill the matrix. They take `V'V` off its inverse
-(Woodbury's identity).
+(Woodbury's identity). The matrix may be singular without them, so one coordinate is *pinned* for
+each by a little more on its diagonal. To release the pins again adds `U'U` to the inverse.
 """
 
 from __future__ import annotations
@@ -19,10 +20,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve, solve_triangular
+from scipy.linalg import qr
 
 from bayesjax.linalg.ordering import Plan
 
 _ROUNDING = 1e-13  # a smaller share of its diagonal entry leaves a pivot with no digits
+_PIN = 1e-6  # of a diagonal entry: about half way to that
 _BLOCK = 300  # rows, past which inverting by halves saves more than it adds to compiling
 
 
@@ -36,19 +39,17 @@ class Cholesky(NamedTuple):
     log_det: Array
     definite: Array
     downdates: Any = None  # V
+    releases: Any = None  # U
+    readers: Any = None  # rows that turn a draw without ties into its share of each of V, then U
 
 
-def blank(plan: Plan) -> Cholesky:
+def blank(plan: Plan, ties: int = 0) -> Cholesky:
     """A factor of the right shapes."""
-    tail, border = plan.tail.size, plan.border.size
-    shapes = [
-        plan.tail_start - plan.size,
-        plan.size,
-        (tail,) * 2,
-        (border,) * 2,
-        (border, plan.size),
-    ]
-    return Cholesky(*(np.broadcast_to(0.0, shape) for shape in [*shapes, plan.size, ()]), np.False_)  # type: ignore
+    size, tail, border = plan.size, plan.tail.size, plan.border.size
+    shapes = [plan.tail_start - size, size, (tail,) * 2, (border,) * 2, (border, size), size, ()]
+    low_rank = [(ties, size), (ties, size), (2 * ties, size)] if ties else []
+    own, rest = ([np.broadcast_to(0.0, shape) for shape in part] for part in (shapes, low_rank))
+    return Cholesky(*own, np.False_, *rest)  # type: ignore
 
 
 def _take(array: Array, index: Array) -> Array:
@@ -59,6 +60,10 @@ def _add(array: Array, index: Array, values: Array) -> Array:
     # The barrier ends all reading of the array before any writing, which lets XLA work in place.
     array, values = lax.optimization_barrier((array, values))
     return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _set(array: Array, index: Array, values: Any) -> Array:
+    return array.at[index].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _sweep(step: Callable[..., Array], array: Array, tables: Any, reverse: bool = False) -> Array:
@@ -131,64 +136,138 @@ _eliminated.defvjp(_eliminate_forward, _eliminate_backward)
 
 
 def _off_border(plan: Plan, vectors: Array) -> Array:
-    return vectors.at[plan.border].set(0.0) if plan.border.size else vectors
+    return _set(vectors, plan.border, 0.0) if plan.border.size else vectors
 
 
 def _solve_inside(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
     vectors = _substitute(plan, factor, _off_border(plan, vectors), False) / factor.pivots[:, None]
     if plan.tail.size:
-        vectors = vectors.at[plan.tail].set(cho_solve((factor.tail.T, True), vectors[plan.tail]))
+        tail = cho_solve((factor.tail.T, True), _take(vectors, plan.tail))
+        vectors = _set(vectors, plan.tail, tail)
     return _substitute(plan, factor, vectors, True)
+
+
+def _is_dense(plan: Plan) -> bool:
+    """Whether the matrix is all border, which takes far less code."""
+    return plan.border.size == plan.size
+
+
+def _judged(factor: Cholesky, pivots: Array) -> Cholesky:
+    sound = pivots > _ROUNDING * jnp.abs(factor.diagonal)
+    log_det = jnp.sum(jnp.log(jnp.where(sound, pivots, np.nan)))
+    return factor._replace(log_det=log_det, definite=~jnp.isnan(log_det))
+
+
+def _dense_cholesky(plan: Plan, rows: Array) -> Cholesky:
+    root = lax.linalg.cholesky(_take(rows.T, plan.border).T, symmetrize_input=False)
+    spanning = (plan.border[:, None] == jnp.arange(plan.size)).astype(float)
+    factor = blank(plan)._replace(
+        pivots=np.ones(plan.size), border=root, diagonal=jnp.sum(rows * spanning, axis=0),
+        loadings=solve_triangular(root, spanning, lower=True),
+    )  # fmt: skip
+    return _judged(jax.tree.map(jnp.asarray, factor), jnp.diag(root) ** 2 @ spanning)
 
 
 def cholesky(plan: Plan, matrix: Array) -> Cholesky:
     slots, rows = matrix[: plan.border_start], matrix[plan.border_start :].reshape(-1, plan.size)
-    slots = _eliminated(plan.updates, slots.at[plan.border].set(1.0))
+    if _is_dense(plan):
+        return _dense_cholesky(plan, rows)
+    slots = _eliminated(plan.updates, _set(slots, plan.border, 1.0))
     pivots = every_pivot = slots[: plan.size]
     tail = slots[plan.tail_start :].reshape(plan.tail.size, plan.tail.size)
     if plan.tail.size:
         # LAPACK stores by column, so these transposes spare copies rather than make them.
-        tail = lax.linalg.cholesky((tail + jnp.diag(pivots[plan.tail])).T, symmetrize_input=False).T
-        every_pivot = pivots.at[plan.tail].set(jnp.diag(tail) ** 2)
-        pivots = pivots.at[plan.tail].set(1.0)
+        tail = (tail + jnp.diag(_take(pivots, plan.tail))).T
+        tail = lax.linalg.cholesky(tail, symmetrize_input=False).T
+        every_pivot = _set(pivots, plan.tail, jnp.diag(tail) ** 2)
+        pivots = _set(pivots, plan.tail, 1.0)
     unknown: Any = None
     multipliers = slots[plan.size : plan.tail_start - 1] / _take(pivots, plan.edges[:, 0].ravel())
     multipliers = jnp.append(multipliers, 0.0)
     factor = Cholesky(
-        multipliers, pivots, tail, rows[:, :0], rows, _take(matrix, plan.diagonal), unknown, unknown
+        multipliers, pivots, tail, rows[:, :0], rows, diagonal_of(plan, matrix), unknown, unknown
     )
     if plan.border.size:
         solved = _solve_inside(plan, factor, rows.T)
-        root = lax.linalg.cholesky(rows[:, plan.border] - rows @ solved, symmetrize_input=False)
-        spanning = (-solved).at[plan.border].set(jnp.eye(plan.border.size))
+        root = _take(rows.T, plan.border).T - rows @ solved
+        root = lax.linalg.cholesky(root, symmetrize_input=False)
+        spanning = _set(-solved, plan.border, jnp.eye(plan.border.size))
         loadings = solve_triangular(root, spanning.T, lower=True)
         factor = factor._replace(border=root, loadings=loadings)
-        every_pivot = every_pivot.at[plan.border].set(jnp.diag(root) ** 2)
-    definite = jnp.all(every_pivot > _ROUNDING * jnp.abs(factor.diagonal))
-    return factor._replace(log_det=jnp.sum(jnp.log(every_pivot)), definite=definite)
+        every_pivot = _set(every_pivot, plan.border, jnp.diag(root) ** 2)
+    return _judged(factor, every_pivot)
 
 
 def solve(plan: Plan, factor: Cholesky, vectors: Array) -> Array:
-    found = _solve_inside(plan, factor, vectors) + factor.loadings.T @ (factor.loadings @ vectors)
-    downdates = factor.downdates
-    return found if downdates is None else found - downdates.T @ (downdates @ vectors)
+    found = jnp.zeros_like(vectors) if _is_dense(plan) else _solve_inside(plan, factor, vectors)
+    for sign, rows in _low_rank(factor):
+        found += sign * rows.T @ (rows @ vectors)
+    return found
 
 
-def tied(plan: Plan, factor: Cholesky, ties: Array) -> Cholesky:
-    """With a tie added for each row. Only `solve` and `inverse` heed them."""
-    solved = solve(plan, factor, ties.T)
-    root = lax.linalg.cholesky(jnp.eye(len(ties)) + ties @ solved)
-    log_det = factor.log_det + 2 * jnp.sum(jnp.log(jnp.diag(root)))
-    return factor._replace(downdates=solve_triangular(root, solved.T, lower=True), log_det=log_det)
+def _low_rank(factor: Cholesky) -> list[tuple[int, Array]]:
+    """The rows whose products with themselves the inverse has beside `A^-1`, with their signs."""
+    parts = [(1, factor.loadings), (-1, factor.downdates), (1, factor.releases)]
+    return [(sign, rows) for sign, rows in parts if rows is not None and rows.size]
+
+
+def diagonal_of(plan: Plan, matrix: Array) -> Array:
+    return _take(matrix, plan.diagonal)
+
+
+def enlarged(plan: Plan, matrix: Array, share: Array) -> Array:
+    """With this share of the size of its diagonal added to that."""
+    return _add(matrix, plan.diagonal, share * jnp.abs(diagonal_of(plan, matrix)))
+
+
+def pins_of(ties: np.ndarray) -> np.ndarray:
+    """A coordinate for each tie, such that together they hold what the ties do."""
+    return qr(ties, mode="r", pivoting=True)[1][: len(ties)].astype(np.int32)
+
+
+def with_ties(plan: Plan, matrix: Array, ties: Array, pins: Array) -> Cholesky:
+    """The factor of the matrix plus `g g'` for each row of `ties`.
+
+    The ties and then the releases are changes of rank one, each to what those before it left. The
+    `readers` give the same changes to a square root of the inverse (Potter's).
+    """
+    count, slots = len(ties), _take(plan.diagonal, pins)
+    weights = _PIN * jnp.abs(_take(matrix, slots))
+    factor = cholesky(plan, _add(matrix, slots, weights))
+    rows = jnp.vstack([ties, (pins[:, None] == jnp.arange(plan.size)) * jnp.sqrt(weights)[:, None]])
+    signs = np.repeat([1.0, -1.0], count)
+
+    def change(solved: Array, own: Any) -> tuple[Array, Any]:
+        index, row, sign = own
+        growth = 1 + sign * row @ solved[index]
+        root = jnp.sqrt(jnp.where(growth > _ROUNDING / _PIN, growth, np.nan))
+        vector = solved[index] / root
+        return solved - sign * jnp.outer(rows @ vector, vector), (vector, row / (root + 1), root)
+
+    given = np.arange(2 * count, dtype=np.uint32), rows, signs
+    vectors, readers, roots = lax.scan(change, solve(plan, factor, rows.T).T, given)[1]
+    log_det = factor.log_det + 2 * jnp.sum(jnp.log(roots))
+    return factor._replace(
+        log_det=log_det, definite=~jnp.isnan(log_det), downdates=vectors[:count],
+        releases=vectors[count:], readers=readers,
+    )  # fmt: skip
 
 
 def correlate(plan: Plan, factor: Cholesky, noise: Array) -> Array:
     """Turn standard normal vectors into ones whose precision is the matrix."""
+    if _is_dense(plan) and factor.readers is None:
+        return factor.loadings.T @ _take(noise, plan.border)
     vectors = _off_border(plan, noise) * lax.rsqrt(factor.pivots)[:, None]
     if plan.tail.size:
-        tail = solve_triangular(factor.tail.T, noise[plan.tail], lower=True, trans="T")
-        vectors = vectors.at[plan.tail].set(tail)
-    return _substitute(plan, factor, vectors, True) + factor.loadings.T @ noise[plan.border]
+        tail = solve_triangular(factor.tail.T, _take(noise, plan.tail), lower=True, trans="T")
+        vectors = _set(vectors, plan.tail, tail)
+    vectors = _substitute(plan, factor, vectors, True)
+    if plan.border.size:
+        vectors += factor.loadings.T @ _take(noise, plan.border)
+    if factor.readers is None:
+        return vectors
+    changes = jnp.vstack([-factor.downdates, factor.releases]), factor.readers
+    return lax.scan(lambda x, own: (x + jnp.outer(own[0], own[1] @ x), None), vectors, changes)[0]
 
 
 def _dense_inverse(root: Array) -> Array:
@@ -215,24 +294,30 @@ def inverse_inside(plan: Plan, factor: Cholesky) -> Array:
     diagonal, tail = 1 / factor.pivots, factor.tail
     if plan.tail.size:
         tail = _dense_inverse(tail.T)
-        diagonal = diagonal.at[plan.tail].set(jnp.diag(tail))
+        diagonal = _set(diagonal, plan.tail, jnp.diag(tail))
     found = jnp.concatenate([diagonal, jnp.zeros(plan.tail_start - plan.size), tail.ravel()])
     return _sweep(update, found, (plan.updates,), reverse=True)
 
 
-def _gram(plan: Plan, rows: Array) -> Array:
-    """The entries of `rows.T @ rows` that have slots."""
-    ends, on_tail = rows.T[plan.edges], rows[:, plan.tail]
+def _gram(plan: Plan, left: Array, right: Array) -> Array:
+    """The entries of `left @ right.T`, which is symmetric, that have slots."""
     parts = [
-        jnp.sum(rows**2, axis=0), jnp.sum(ends[:, 0] * ends[:, 1], axis=-1), jnp.zeros(1),
-        on_tail.T @ on_tail, rows[:, plan.border].T @ rows,
+        jnp.sum(left * right, axis=1),
+        jnp.sum(_take(left, plan.edges[:, 0]) * _take(right, plan.edges[:, 1]), axis=-1),
+        jnp.zeros(1), _take(left, plan.tail) @ _take(right, plan.tail).T,
+        _take(left, plan.border) @ right.T,
     ]  # fmt: skip
     return jnp.concatenate([part.ravel() for part in parts])
 
 
 def inverse(plan: Plan, factor: Cholesky) -> Array:
     """The entries of the whole inverse that have slots."""
+    if _is_dense(plan) and factor.readers is None:
+        rows = _take(factor.loadings.T, plan.border) @ factor.loadings
+        return jnp.pad(rows.ravel(), (plan.border_start, 0))
     found = inverse_inside(plan, factor)
-    if plan.border.size:
-        found = jnp.pad(found, (0, factor.loadings.size)) + _gram(plan, factor.loadings)
-    return found if factor.downdates is None else found - _gram(plan, factor.downdates)
+    if not (parts := _low_rank(factor)):
+        return found
+    left = jnp.vstack([sign * rows for sign, rows in parts])
+    right = jnp.vstack([rows for _, rows in parts])
+    return jnp.pad(found, (0, factor.loadings.size)) + _gram(plan, left.T, right.T)

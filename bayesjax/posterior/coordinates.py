@@ -20,7 +20,7 @@ def with_coordinates(target: Target, state: Any) -> Target | None:
         return target
     if isinstance(state, dict):
         sites, arrays = state["sites"], state["transport"]
-        marginal = MarginalTarget(target.model, sites, ties=True)
+        marginal = MarginalTarget(target.model, sites)
         inner, exact = marginal.joint.plan.size, len(arrays) == 1
         if exact and arrays[0].size == inner:
             return TransportedTarget(target, marginal, ExactTransport(arrays[0], marginal.joint))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
-from bayesjax.approximate import accuracy, integration
+from bayesjax.approximate import accuracy
+from bayesjax.approximate.drawing import STEPS, Drawer
 from bayesjax.approximate.evaluator import Evaluator
-from bayesjax.approximate.hyperparameters import Drawer, bias
+from bayesjax.approximate.hyperparameters import biases
 from bayesjax.approximate.importance import Estimator
-from bayesjax.approximate.integration import Joint, Status, Structure
-from bayesjax.compiler.integrand import Integrand
+from bayesjax.approximate.integration import Conditional, Joint, Status, Structure
+from bayesjax.compiler.integrand import Integrand, can_unbound
 from bayesjax.compiler.lowering import cost
 from bayesjax.compiler.sparsity import atoms, colour, merged, tie_of
+from bayesjax.core import policy
 from bayesjax.core.density import Density, Kind, Settings, Traits, split
 from bayesjax.core.findings import Finding, listed, warning
+from bayesjax.core.gaussian import Gaussian
 from bayesjax.core.hints import Hints
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Role
@@ -28,32 +31,41 @@ from bayesjax.graph.closure import close
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import downstream
 from bayesjax.linalg.ordering import Ordering
+from bayesjax.linalg.sparse import pins_of
 from bayesjax.posterior.bound import BoundModel, restored
 from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.posterior.variances import effect_variances
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import ConvergenceError, Error, ModelError
-from bayesjax.runtime.execution import Compiled, call, in_batches
 from bayesjax.storage import records
 
 _DENSE_LIMIT = 3000  # effects that all touch; a gradient then takes seconds
 PROBED = 12  # coordinates, at most, along which a check looks
 _DISPLACED = 0.2  # standard deviations beyond the noise of the estimate, which is about 0.1
+# A displacement is the leading term of a series. Up to this size, it would keep the promise after
+# its correction even if the later terms came to half as much again.
+_CORRECTABLE = 0.6
+_SETTLED, _ROUNDS = 0.04, 6  # the standard error that a correction wants, and its rounds of draws
 _SKEWED = 0.6  # the most by which the mean of an effect's Gaussian can be corrected, in its units
 
 
 class MarginalTarget(SiteTarget):
     """The posterior of the sites that remain. `guesses`, a position of the model, is where the
-    search over the others starts. If it `ties`, a soft constraint on a sum leaves the Hessian
-    sparse, but only the density and its inner search may be used."""
+    search over the others starts.
+
+    If it `rejects`, sites that are flat between bounds are integrated as if they had none, and
+    only its `drawer` heeds them. Its density is then no more than a guide to the posterior."""
 
     def __init__(
-        self, model: BoundModel, sites: Sequence[str], guesses: Any = None, ties: bool = False
+        self, model: BoundModel, sites: Sequence[str], guesses: Any = None, rejects: bool = False
     ) -> None:
         model.require_all_rows("Integrating sites out")
         self.model, self._guesses, latents = model, guesses, model.trace.latents
-        self._ties = ties
+        self._last: tuple[np.ndarray, np.ndarray, Conditional] | None = None
         self.integrated = tuple(site.name for site in latents if site.name in sites)
+        terms = {term.name: term for term in model.trace.terms}
+        inner = [site for site in latents if rejects and site.name in sites]
+        self.unbounded = [site.name for site in inner if can_unbound(site, terms[site.name])]
         kept = [site for site in latents if site.name not in sites]
         self.layout = Layout(replace(model.trace, latents=kept))
         self._sources = {site.position for site in latents if site.name in sites}
@@ -68,11 +80,12 @@ class MarginalTarget(SiteTarget):
                 )
 
     def rebuilt(self, model: BoundModel) -> MarginalTarget:
-        return MarginalTarget(model, self.integrated, self._guesses)
+        return MarginalTarget(model, self.integrated, self._guesses, bool(self.unbounded))
 
     @property
     def state(self) -> dict[str, Any]:
-        return {"integrated": self.integrated, "guesses": self._guesses}
+        rejects = {"rejects": True} if self.unbounded else {}
+        return {"integrated": self.integrated, "guesses": self._guesses, **rejects}
 
     @property
     def placement(self) -> Placement:
@@ -102,17 +115,19 @@ class MarginalTarget(SiteTarget):
                     f"Site '{term.name}' has a kink in {self._names}, so their Hessian says "
                     "nothing of their spread, and they cannot be integrated out. Use `bj.nuts`."
                 )
-        return Integrand(self.model.compilation, self.integrated)
+        return Integrand(self.model.compilation, self.integrated, self.unbounded)
 
     @cached_property
     def _compiled(self) -> tuple[Joint, Ordering, int]:
         """The joint density, the ordering of its Hessian, and the work of one Newton step."""
         parts = self.integrand
         arrays = atoms(parts.value, parts.inner)
-        found = [tie_of(array, parts.inner) if self._ties else None for array in arrays]
+        found = [tie_of(array, parts.inner) for array in arrays]
         arrays = [array for array, tie in zip(arrays, found) if tie is None]
         ties = np.array([tie for tie in found if tie is not None])
         (colourings, full), size = colour(arrays, parts.inner), sum(n.size for n in parts.inner)
+        if size <= 1.25 * len(full) <= _DENSE_LIMIT:  # Colours for the rest would only add code.
+            arrays, full, ties = [], np.arange(size), ties[:0]
         coloured = merged(arrays, colourings)
         arrays, colourings = [array for array, _ in coloured], [own for _, own in coloured]
         if (dense := len(full)) > _DENSE_LIMIT:
@@ -121,8 +136,6 @@ class MarginalTarget(SiteTarget):
                 f"a dense Hessian is {_DENSE_LIMIT:,}. Write a time series centred, each value "
                 "around the one before; or use `bj.nuts`."
             )
-        if dense and ties.size:  # Products with the Hessian would count them again.
-            raise ModelError(f"A constraint on a sum joins {self._names}, some of which are dense.")
         tables = [own.entries for own in colourings]
         entries = np.hstack([np.zeros((2, 0), int), *(table.reshape(2, -1) for table in tables)])
         real = entries.min(axis=0) >= 0
@@ -140,13 +153,15 @@ class MarginalTarget(SiteTarget):
         outputs = [parts.value, parts.log_det, parts.position, *arrays]
         # Not zero, which is a saddle wherever effects are exchangeable or multiply each other.
         start = np.sin(1.0 + np.arange(size)) * (0.0 if structure.quadratic else 0.01)
-        if self._guesses is not None:
-            start = parts.standardised(self.model.layout.point(self._guesses))
+        if self._guesses is not None or self.unbounded:
+            guesses = ModelTarget(self.model).centre if self._guesses is None else self._guesses
+            start = parts.standardised(self.model.layout.point(guesses))
         function = close(outputs, [*parts.outer, *parts.inner], self.placement)
         seeds = [own.seeds for own in colourings]
         leaves = seeds, split(targets, tuple(shapes)), ordering.plan, start
         seeds, slots, plan, start = self.placement.put(leaves)
-        joint = Joint(function, seeds, slots, plan, start, structure, ties if ties.size else None)
+        tied = self.placement.put((ties, pins_of(ties))) if ties.size else ()
+        joint = Joint(function, seeds, slots, plan, start, structure, *tied)
         return joint, ordering, work * (2 + dense) + len(targets) + ordering.plan.work
 
     @property
@@ -176,7 +191,8 @@ class MarginalTarget(SiteTarget):
             if self.joint.structure.quadratic and not site.kinds.any()
             if degree([parts.value], [*parts.inner, site.position]).power <= 2
         ]
-        return Evaluator(self.joint, self.layout.coordinates_of(locations))
+        batch = policy.marginal_batch(self.density, self.joint.plan.slots)
+        return Evaluator(self.joint, self.layout.coordinates_of(locations), batch)
 
     @cached_property
     def hints(self) -> Hints:
@@ -189,7 +205,7 @@ class MarginalTarget(SiteTarget):
             return self, init
         guesses = whole.placed(init, whole.centre)[0]
         rest = {s.name: init[s.name] for s in self.layout.trace.latents if s.name in init}
-        return MarginalTarget(self.model, self.integrated, guesses), rest
+        return MarginalTarget(self.model, self.integrated, guesses, bool(self.unbounded)), rest
 
     @cached_property
     def _inner(self) -> Layout:
@@ -204,8 +220,8 @@ class MarginalTarget(SiteTarget):
         """Raises if the inner search cannot be repeated, and tries it from the opposite side."""
         if self.joint.structure.quadratic:
             return []
-        position, inner = self._near(position)
-        if error := self.inner_failure(position):
+        position, (inner, _, _, status, _) = self._near(position)
+        if status != Status.CONVERGED and (error := self.inner_failure(position)):
             raise error
         other = self.evaluator.search(position, -inner)
         apart = np.abs(other.inner - inner) * np.sqrt(np.abs(other.factor.diagonal))
@@ -219,18 +235,27 @@ class MarginalTarget(SiteTarget):
         )
         return [warning("multimodal_effects", text, self._inner.sites(apart.argmax()))]
 
-    def check_draws(
+    def check_draws(self, positions: np.ndarray, rng: np.random.Generator) -> list[Finding]:
+        return self.examined(positions, rng)[0]
+
+    def examined(
         self, positions: np.ndarray, rng: np.random.Generator, drawer: Drawer | None = None
-    ) -> list[Finding]:
+    ) -> tuple[list[Finding], Callable[[np.ndarray], np.ndarray] | None]:
         """Whether the Gaussians that stand in for the integrated sites misrepresent one, or
-        displace the remaining sites."""
+        displace the remaining sites. For one who has a `drawer`, a small displacement gives instead
+        a function of positions: the log weights that undo it."""
         if self.joint.structure.quadratic or len(positions) < 2:
-            return []
-        drawer, centre = drawer or self.drawer(1), np.median(positions, axis=0)
-        joint, remedy = self._joint_near(centre), "Run `bj.nuts` on the whole posterior instead."
-        lines = call(integration.most_skewed, joint, centre, large=joint.has_dense_algebra)
-        for coordinate, logs, move in zip(*lines):
-            shift, errors = self._along(int(coordinate), logs, move)
+            return [], None
+        centre, remedy = (
+            np.median(positions, axis=0),
+            "Run `bj.nuts` on the whole posterior instead.",
+        )
+        corrects, drawer = (
+            drawer is not None,
+            drawer or self.drawer(1).near(self._near(centre)[1].inner),
+        )
+        for coordinate, logs, move in drawer.most_skewed(centre):
+            shift, errors = self._along(coordinate, logs, move)
             if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
                 text = (
                     f"The Laplace approximation cannot be trusted: {self._inner_name(coordinate)} "
@@ -238,13 +263,24 @@ class MarginalTarget(SiteTarget):
                     f"heavy tails. {remedy}"
                 )
                 sites, spread = self._inner.sites(coordinate), np.exp(-errors[1, 0])
-                return [warning("skewed_effect", text, sites, shift=shift, spread=spread)]
+                return [warning("skewed_effect", text, sites, shift=shift, spread=spread)], None
         probed = np.argsort(self.layout.kinds == 0, kind="stable")[:PROBED]  # scales first
         deviations = positions - positions.mean(axis=0)
-        scores = deviations[:, probed] / np.fmax(deviations[:, probed].std(axis=0), 1e-300)
-        shifts = bias(rng, drawer, centre, scores.T @ deviations / len(positions))
-        if (shift := shifts.max()) < _DISPLACED:
-            return []
+        spreads = np.fmax(deviations[:, probed].std(axis=0), 1e-300)
+        directions = (deviations[:, probed] / spreads).T @ deviations / len(positions)
+        estimates = biases(rng, drawer, centre, directions)
+        for done, (slopes, noise) in zip(range(_ROUNDS if corrects else 1), estimates):
+            shifts, doubtful = np.abs(slopes) - 2 * noise, np.abs(slopes) + 2 * noise > _DISPLACED
+            if shifts.max() > _CORRECTABLE or not np.any(
+                doubtful & (noise > _SETTLED * bool(done))
+            ):
+                break
+        shift, correctable = shifts.max(), np.max(np.abs(slopes) + noise) < _CORRECTABLE
+        if corrects and correctable and shift > _SETTLED:
+            tilt = np.linalg.lstsq(directions[:, probed] / spreads, slopes, rcond=0.02)[0]
+            return [], lambda rows: np.clip((rows - centre)[:, probed] / spreads, -3, 3) @ tilt
+        if shift < _DISPLACED:
+            return [], None
         amount = f" by at least {shift:.1f} standard deviations" if shift < 10 else ""
         worst = int(probed[shifts.argmax()])
         text = (
@@ -252,25 +288,19 @@ class MarginalTarget(SiteTarget):
             f"{self._names} are far from Gaussian given it, as with few counts in each group or "
             f"with effects that multiply each other. {remedy}"
         )
-        return [warning("displaced_by_effects", text, self.layout.sites(worst), shift=shift)]
+        return [warning("displaced_by_effects", text, self.layout.sites(worst), shift=shift)], None
 
     @np.errstate(all="ignore")
     def _along(self, coordinate: int, logs: np.ndarray, move: np.ndarray) -> tuple[Any, np.ndarray]:
         """The true mean along a line of `most_skewed`, and the errors of a Gaussian there."""
-        steps, fine = integration.STEPS, np.linspace(-12, 12, 1001)
-        excess = np.interp(fine, steps, np.fmax(logs, -1e3) + steps**2 / 2)
+        fine = np.linspace(-12, 12, 1001)
+        excess = np.interp(fine, STEPS, np.fmax(logs, -1e3) + STEPS**2 / 2)
         true = softmax(excess - fine**2 / 2)
         index = np.flatnonzero(self.model.layout.coordinates_of(self.integrated))[coordinate]
         is_positive, shift = self.model.layout.kinds[index] == Kind.LOG, true @ fine
+        is_positive &= not self._inner.coordinates_of(self.unbounded)[coordinate]
         values = np.column_stack([fine, np.exp(move[index] * fine) if is_positive else fine])
         return shift, accuracy.Reference(values, true).errors(softmax(-((fine - shift) ** 2) / 2))
-
-    def start_compiling(self, each: int) -> None:
-        """All that a search, a `drawer` and `check_draws` need, so that it compiles at one time."""
-        joint, example = self.evaluator.joint, np.zeros(self.layout.size)
-        self.drawer(each)
-        if not joint.structure.quadratic:
-            Compiled(integration.most_skewed, joint, example, large=joint.has_dense_algebra)
 
     def inner_failure(self, position: np.ndarray) -> Error | None:
         """Why the inner search fails at this position, unless it is for a density of zero."""
@@ -304,45 +334,42 @@ class MarginalTarget(SiteTarget):
         own = [node for node in priors if not downstream([node], self._sources)]
         return float(sum(map(np.sum, evaluate(own, self.layout.point(position)))))
 
-    def _near(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The position, moved off any boundary until the inner search works, and the inner mode."""
+    def _near(self, position: np.ndarray) -> tuple[np.ndarray, Conditional]:
+        """The position, moved off any boundary until the inner search works, and that search. The
+        last is remembered, since a mode is asked for several times."""
+        if (last := self._last) is not None and np.array_equal(last[0], position):
+            return last[1:]
         for limit in (np.inf, 30, 15, 7):
             near = np.where(np.abs(position) > 600, np.clip(position, -limit, limit), position)
             near = np.where(self.layout.kinds, near, position)
             found = self.evaluator.search(near)
             if found.status == Status.CONVERGED:
                 break
-        return near, found.inner
-
-    def _joint_near(self, position: np.ndarray) -> Joint:
-        """With inner searches that start at the mode for this position."""
-        return replace(self.joint, start=self._near(position)[1])
+        self._last = position.copy(), near, found
+        return near, found
 
     def lift_mode(self, position: np.ndarray) -> np.ndarray:
-        inner = self._near(position)[1]
+        inner = self._near(position)[1].inner
         inner = inner if np.isfinite(inner).all() else np.asarray(self.joint.start)
         pieces = dict(zip(self.integrand.inner, split(inner, self.joint.structure.inner)))
-        return evaluate([self.integrand.position], self.layout.point(position) | pieces)[0]
+        (whole,) = evaluate([self.integrand.position], self.layout.point(position) | pieces)
+        return np.where(
+            self.model.layout.coordinates_of(self.unbounded), whole.clip(-30, 30), whole
+        )
 
     def variances(self, position: np.ndarray, columns: np.ndarray) -> dict[str, np.ndarray]:
-        sites, (near, start) = self.model.real_sites, self._near(position)
-        nodes = self.integrand.changed(list(sites.values()))
-        variables = self.integrand.outer, self.integrand.inner
-        joint, ordering = replace(self.joint, start=start), self._compiled[1]
-        return dict(zip(sites, effect_variances(joint, ordering, nodes, variables, near, columns)))
+        sites, parts = self.model.real_sites, self.integrand
+        nodes, variables = parts.changed(list(sites.values())), (parts.outer, parts.inner)
+        found = effect_variances(
+            self._compiled[:2], nodes, variables, self._near(position), columns
+        )
+        return dict(zip(sites, found))
 
-    def drawer(self, each: int, near: np.ndarray | None = None) -> Drawer:
-        """Conditional draws, from inner searches that start at the mode for `near`. Compiling
-        starts at once."""
-        joint, size = self.joint if near is None else self._joint_near(near), self.joint.plan.size
-        batch = int(np.clip(min(2**19 // (each * size), 2e7 // self.density.traits.work), 1, 250))
-        example = np.zeros((batch, self.layout.size)), np.zeros((batch, each, size))
-        Compiled(integration.draw, example, joint, large=joint.has_dense_algebra)
-
-        def draw(*rows: np.ndarray) -> integration.Drawn:
-            return in_batches(integration.draw, rows, batch, joint, large=joint.has_dense_algebra)
-
-        return Drawer(draw, each, size)
+    def drawer(self, each: int, around: Gaussian | None = None) -> Drawer:
+        """Conditional draws, which are quickest `around` a Gaussian of the remaining sites.
+        Compiling starts at once."""
+        drawer = Drawer(self.evaluator, each)
+        return drawer if around is None else drawer.near(self._near(around.mean)[1].inner, around)
 
     def estimator(self, rng: np.random.Generator) -> Estimator:
         """One draw of the effects at each position makes the estimate unbiased."""
@@ -362,5 +389,6 @@ class MarginalTarget(SiteTarget):
 def reopened(record: records.Record, model: Any = None) -> SiteTarget:
     """A stored target, with its own code or that of `model`."""
     bound = restored(records.contents(record), model, record["fingerprint"])
-    sites = record["integrated"]
-    return MarginalTarget(bound, sites, record["guesses"]) if sites else ModelTarget(bound)
+    if not (sites := record["integrated"]):
+        return ModelTarget(bound)
+    return MarginalTarget(bound, sites, record["guesses"], "rejects" in record)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesjax.approximate.integration import Joint, uncertainty
+from bayesjax.approximate.integration import Conditional, Joint, uncertainty
 from bayesjax.compiler.sparsity import colour, labels_of
 from bayesjax.core.density import split, tangents
 from bayesjax.graph.closure import Closure, close
@@ -47,20 +47,20 @@ def _along_seeds(function: Closure, pieces: list[Any], seeds: dict[int, Any]) ->
 
 
 def effect_variances(
-    joint: Joint,
-    ordering: Ordering,
+    compiled: tuple[Joint, Ordering],
     nodes: Sequence[Node],
     variables: tuple[Sequence[Node], Sequence[Node]],
-    outer: np.ndarray,
+    mode: tuple[np.ndarray, Conditional],
     columns: np.ndarray,
 ) -> list[np.ndarray]:
     """The variances of nodes of the outer and inner variables, where `columns` factor the outer
     covariance and the inner coordinates are Gaussian given those.
 
-    The outer coordinates and the border contribute a column each. The rest is read off the sparse
-    inverse, except for a node that mixes effects which the model never does.
+    The outer coordinates, the border and the ties contribute columns. The rest is read off the
+    sparse inverse, except for a node that mixes effects which the model never does.
     """
-    inner, following, factor, inside = call(uncertainty, joint, outer)
+    (joint, ordering), (outer, (inner, _, factor, *_)) = compiled, mode
+    following, inside = call(uncertainty, joint, *mode)
     function = close(nodes, [*variables[0], *variables[1]])
     pieces, plan = joint.pieces(outer, inner), ordering.plan
 
@@ -69,6 +69,10 @@ def effect_variances(
 
     shared = np.vstack([np.hstack([columns, columns @ following.T]), widened(factor.loadings)])
     found = [np.array(total) for total in variances(function, pieces, shared)]
+    if factor.downdates is not None:
+        for sign, rows in (1, factor.releases), (-1, factor.downdates):
+            for total, change in zip(found, variances(function, pieces, widened(rows))):
+                total += sign * change
     diagonals = split(plan.diagonal, tuple(site.shape for site in variables[1]))
     sparse_sites = [s for s, own in zip(variables[1], diagonals) if np.any(own < plan.border_start)]
     plain = [all(labels_of([node], site) for site in sparse_sites) for node in nodes]
@@ -91,9 +95,9 @@ def effect_variances(
             total += (1 + (a != b)) * entries * slopes[a] * slopes[b]
             plain[index] &= bool(np.all(slots >= 0))
         found[index] += total.reshape(node.shape) * plain[index]
-    unbordered = factor._replace(loadings=np.zeros_like(factor.loadings))
+    unbordered = factor._replace(loadings=np.zeros_like(factor.loadings), readers=None)
     for start in range(0, 0 if all(plain) else plan.size, _COLUMNS):
         rows = call(sparse.correlate, joint.plan, unbordered, np.eye(plan.size, _COLUMNS, -start)).T
         for index, total in enumerate(variances(function, pieces, widened(rows))):
             found[index] += 0.0 if plain[index] else total
-    return found
+    return [np.maximum(total, 0) for total in found]
