@@ -120,12 +120,12 @@ def normal_mixture(components: tuple[Array, ...], values: Array) -> tuple[Array,
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fused(kernel: Callable[..., Any], parameters: Any, *data: Any) -> Array:
+def fused(kernel: Callable[..., Any], parameters: Any, *data: Any) -> Array:
     """The kernel's value, which JAX differentiates by the kernel's gradient in the parameters."""
     return kernel(parameters, *data)[0]
 
 
-@_fused.defjvp
+@fused.defjvp
 def _fused_jvp(kernel: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, gradient = kernel(*primals)
     changes = jax.tree.map(lambda slope, step: jnp.sum(slope * step), gradient, tangents[0])
@@ -141,7 +141,7 @@ class Mixture:
         return 8 * self.terms, self.terms
 
     def __call__(self, log_weights: Array, loc: Array, scale: Array, values: Array) -> Array:
-        return _fused(normal_mixture, (log_weights, loc, scale), values)
+        return fused(normal_mixture, (log_weights, loc, scale), values)
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Fused:
         return 8 * self.rows, self.rows
 
     def __call__(self, predictor: Array, first: Array, second: Array) -> Array:
-        return _fused(self.kernel, predictor, first, second)
+        return fused(self.kernel, predictor, first, second)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -197,7 +197,7 @@ class Blocked:
         return self.rows * (self.width + 8), self.width**2
 
     def __call__(self, coefficients: Array, *data: Array) -> Array:
-        return _fused(partial(_blocked_gradient, self), coefficients, data)
+        return fused(partial(_blocked_gradient, self), coefficients, data)
 
     def over_blocks(
         self, size: int, stride: Array, data: Any, zero: Any, term: Callable[..., Any]

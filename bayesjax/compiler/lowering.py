@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,12 +14,15 @@ from bayesjax.compiler.kinks import one_sided
 from bayesjax.compiler.simplify.pipeline import simplified
 from bayesjax.core.density import Density, Rows, Settings, Traits
 from bayesjax.frontend.sites import Term
+from bayesjax.graph.building import reshaped, sliced
 from bayesjax.graph.capture import apply, body_of
 from bayesjax.graph.closure import close
-from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.graph.nodes import Node, substitute, variable, varying
 from bayesjax.graph.operations import is_opaque
 from bayesjax.graph.program import operations
 from bayesjax.runtime.devices import Placement
+
+_MANY_SITES = 32
 
 
 class Knobs(NamedTuple):
@@ -59,6 +63,16 @@ def cost(outputs: Sequence[Node]) -> tuple[int, int]:
     return work, footprint
 
 
+def _of_one_vector(outputs: list[Node], variables: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    """The sites of a loop can then be read by one lookup."""
+    ends = list(accumulate(node.size for node in variables))
+    vector = variable(ends[-1:])
+    pieces = {
+        x: reshaped(sliced(vector, end - x.size, end), x.shape) for x, end in zip(variables, ends)
+    }
+    return substitute(outputs, pieces), [vector]
+
+
 def lower(
     variables: Sequence[Node],
     log_density: Node,
@@ -71,12 +85,16 @@ def lower(
     supplies = supplies or {}
     outputs = one_sided([log_density, log_det])
     work, footprint = cost(outputs)
+    shapes, flat = tuple(node.shape for node in variables), False
     if knobs.notes is not None:
+        if flat := len(variables) >= _MANY_SITES:
+            outputs, variables = _of_one_vector(outputs, variables)
         outputs = simplified(outputs, knobs.placement, knobs.notes)
         work = min(work, cost(outputs)[0])  # Cheaper operations may be more of them.
     function = close(outputs, [*variables, *knobs[:2], *supplies], knobs.placement)
     traits = Traits(
-        tuple(node.shape for node in variables),
+        shapes,
+        flat=flat,
         work=work,
         footprint=footprint,
         thins=knobs.thinning in varying(outputs),

@@ -273,10 +273,13 @@ def rewrite_term(term: Term, thinning: Node | None) -> tuple[Node, list[str]]:
 
     Without the `thinning` knob, the result keeps group effects apart and has third derivatives.
     """
-    has_rows = term.elements.size and (term.elements.shape or not term.is_factor)
-    if term.role in (Role.PRIOR, Role.IMPROPER) or not (has_rows and term.elements.varies):
+    if term.role in (Role.PRIOR, Role.IMPROPER) or not (
+        term.elements.size and term.elements.varies
+    ):
         return term.elements, []
     rewrite = _Rewrite(term, thinning)
+    if term.is_factor and not term.elements.shape:
+        return rewrite.with_layouts(term.elements), rewrite.notes
 
     def by_family() -> Node:
         if term.family not in FAMILIES or not (method := FAMILIES[term.family].rewrite):

@@ -94,6 +94,7 @@ class Traits:
     bounded: tuple[bool, ...] = ()  # which pieces are logarithms or logits, if that is known
     single: bool = False  # whether some of it is rounded to float32
     accelerated: bool = False  # whether it lives on a GPU or the like
+    flat: bool = False  # whether its function takes the whole vector, and cuts the pieces itself
 
     @property
     def large(self) -> bool:
@@ -206,7 +207,7 @@ def split(position: Any, shapes: tuple[tuple[int, ...], ...]) -> list[Any]:
 
 def _value(density: Density, position: Array) -> Array:
     jacobian, smoothing, rows = density.settings
-    pieces = split(position, density.traits.shapes)
+    pieces = [position] if density.traits.flat else split(position, density.traits.shapes)
     value, log_det = density.function(*pieces, smoothing, jnp.stack(rows), *density.supplies)
     if density.centres is not None:
         log_det = log_det + log_window(position, density.centres, jnp)

@@ -79,6 +79,11 @@ def reshaped(node: Node, shape: tuple[int, ...]) -> Node:
     return _moved(template, node, shape, new_sizes=shape)
 
 
+def sliced(vector: Node, start: int, end: int) -> Node:
+    template = _template(lax.slice, (Type((2,)),), start_indices=(0,), limit_indices=(1,))
+    return _moved(template, vector, (end - start,), start_indices=(start,), limit_indices=(end,))
+
+
 def summed(node: Node) -> Node:
     if node.size == 1:
         return reshaped(node, ())

@@ -67,6 +67,11 @@ class Rows:
                 operands = zip(operation(node).inputs, axes)
                 stack += [((child, own), None) for child, own in operands if own is not None]
 
+    @property
+    def nodes(self) -> list[Node]:
+        """Those that vary and differ by row."""
+        return [node for node, _ in self._steps]
+
     def columns(self) -> list[np.ndarray]:
         """The data of the leaves, each with the rows first."""
         return [np.moveaxis(value_of(node), axis, 0) for node, axis in self.leaves]

@@ -27,6 +27,7 @@ from jax.scipy import special
 SPECIAL: dict[str, Callable[..., Array]] = {"logit": special.logit, "ndtr": special.ndtr}
 
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+FEWEST_STORED = 1000  # elements, from which computing them twice costs more than a kernel
 NARROW = 1e-6  # A window with this share of either tail is taken to have a flat density.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _STIRLING_SLOPES = tuple((2 * k + 1) * c for k, c in enumerate(_STIRLING))
@@ -49,6 +50,11 @@ def whole(function: Callable[..., Array]) -> Callable[..., Array]:
         return jitted(*(lax.broadcast_to_rank(a, rank) if a.ndim else a for a in arrays))
 
     return call
+
+
+def _stored(x: Array) -> Array:
+    """XLA would repeat a log or an error function in each kernel that reads it."""
+    return lax.optimization_barrier(x) if x.size >= FEWEST_STORED else x
 
 
 def _with_slopes(function: Callable[..., tuple[Array, ...]]) -> Callable[..., Array]:
@@ -152,7 +158,7 @@ def log_ndtr(z: Array) -> tuple[Array, Array]:
     """JAX's own switches to a short series at -20, and its second derivative suffers."""
     far = z < (-15 if z.dtype == np.float64 else -8)
     low, middle = jnp.where(far, z, -15.0), jnp.where(far | (z > 40), 40.0, z)
-    tail = 0.5 * lax.erfc(side(middle) * middle * math.sqrt(0.5))
+    tail = _stored(0.5 * lax.erfc(side(middle) * middle * math.sqrt(0.5)))
     chance = jnp.where(z < 0, tail, 1 - tail)
     factor = jnp.where(far, polynomial(_MILLS, low**-2) / -low, chance)
     log = jnp.log(factor) - jnp.where(far, 0.5 * low**2 + LOG_ROOT_2PI, 0.0)
@@ -177,7 +183,7 @@ def _stirling(x: Array) -> tuple[Array, ...]:
     and `gammaln(x) - z log(z) + z` with its slope. XLA's own functions take ten times as long."""
     small = x < 10
     z, near = jnp.where(small, x + 10, x), jnp.where(small, x, 1.0)
-    inverse, log, pairs = 1 / z, jnp.log(z), near * (near + 9)
+    inverse, log, pairs = 1 / z, _stored(jnp.log(z)), near * (near + 9)
     steps = pairs * polynomial(_RISING, pairs)  # x (x + 1) ... (x + 9)
     rise = (2 * near + 9) * polynomial(_RISING_SLOPES, pairs) / steps
     series = LOG_ROOT_2PI - 0.5 * log + inverse * polynomial(_STIRLING, inverse**2)
@@ -200,7 +206,7 @@ def scaled_gammaln(x: Array) -> tuple[Array, Array]:
     """`gammaln(x) - x log(x) + x`: what is left once the terms that cancel elsewhere are gone."""
     _, log, rest, slope = _stirling(x)
     small, near = x < 10, jnp.where(x < 10, x, 1.0)
-    gap = jnp.where(small, log - jnp.log(near), 0.0)
+    gap = _stored(jnp.where(small, log - jnp.log(near), 0.0))
     return rest + jnp.where(small, near * gap + 10 * (log - 1), 0.0), slope + gap
 
 

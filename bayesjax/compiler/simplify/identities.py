@@ -150,6 +150,9 @@ class Identities(Pass):
             return self._noted("powers taken as exponentials", power)
         if name == "select_n" and len(node.inputs) == 3 and first.varies:
             return self._unguarded(node)
+        if name == "select_n" and first.size >= _FEWEST and not first.varies:
+            chosen = np.unique(compact(value_of(first)))
+            return _unspread(node.inputs[1 + int(chosen[0])]) if len(chosen) == 1 else None
         if node.size < _FEWEST:
             return None
         if name == "lgamma" and self.facts.bounds(first)[0] >= 0:
@@ -227,6 +230,8 @@ class Identities(Pass):
         tested, kept = _if_positive(select)
         if kept is not None and self._guarded.get(kept) is tested:
             return kept
+        if tested and kept is then and is_number(otherwise, -np.inf) and tested.op == "exp":
+            return _unspread(then)
         test = _unspread(test)
         if test.op == "eq" and not test.inputs[1].varies and test.inputs[1].size == 1:
             code = abs(value_of(test.inputs[1]).item())

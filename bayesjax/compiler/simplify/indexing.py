@@ -86,7 +86,7 @@ class Grids(Pass):
 
 
 def _take(table: Any, index: Any, members: Any, owners: Any) -> Any:
-    return flat_take(lax.optimization_barrier(table), index)
+    return flat_take(table, index)
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class _SegmentSums:
         return totals.reshape(self.shape)
 
 
-def _lookup(table: Any, *plan: Any) -> Any:
+def segmented_lookup(table: Any, *plan: Any) -> Any:
     return linear(_take, _SegmentSums(table.shape), table, *plan)
 
 
@@ -144,7 +144,7 @@ class Segments(Pass):
                 return None
             self.note("gradients of lookups taken as segment sums")
             arrays = map(owned, (found[1].astype(np.int32), *plan))
-            return call(_lookup, found[0], *arrays, shape=node.shape)
+            return call(segmented_lookup, found[0], *arrays, shape=node.shape)
 
         return rewrite(outputs, rule)
 

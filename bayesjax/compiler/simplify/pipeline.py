@@ -8,14 +8,18 @@ from functools import partial
 import numpy as np
 
 from bayesjax.compiler.passes import attempt
+from bayesjax.compiler.simplify.columns import Columns
 from bayesjax.compiler.simplify.identities import Identities
 from bayesjax.compiler.simplify.indexing import Grids, Segments, UnreadRows
+from bayesjax.compiler.simplify.loops import Loops
 from bayesjax.compiler.simplify.products import Products
 from bayesjax.compiler.simplify.stores import Stores
 from bayesjax.compiler.simplify.sums import Sums
 from bayesjax.compiler.simplify.tables import Tables
 from bayesjax.graph.nodes import Node
 from bayesjax.runtime.devices import Placement
+
+_FOR_CPUS = Columns, Segments, Stores
 
 
 @np.errstate(all="ignore")
@@ -25,8 +29,11 @@ def simplified(outputs: Sequence[Node], placement: Placement, notes: list[str]) 
     if placement.rows or placement.spans_hosts:  # Only compiled code may read sharded data.
         return outputs
     on_cpu = not placement.accelerated
-    passes = [Identities(), UnreadRows(), Tables(), Products(), Sums(on_cpu), Grids()]
-    for step in [*passes, Segments(), Stores()] if on_cpu else passes:
+    steps = [
+        Loops(), Identities(), UnreadRows(), Tables(), Columns(), Products(), Sums(on_cpu), Grids(),
+        Segments(), Stores(),
+    ]  # fmt: skip
+    for step in (step for step in steps if on_cpu or not isinstance(step, _FOR_CPUS)):
         if found := attempt(step.name, partial(step, outputs), notes):
             outputs = found
             notes += step.notes

@@ -13,12 +13,15 @@ import numpy as np
 from jax import lax
 
 from bayesjax.compiler.passes import Pass
+from bayesjax.compiler.simplify.indexing import segmented_lookup
 from bayesjax.graph.building import readers
 from bayesjax.graph.nodes import Node, call, rewrite, varying
+from bayesjax.graph.special import FEWEST_STORED
 
-_FEWEST = 1000  # elements
-_ARITHMETIC = {"add", "broadcast_in_dim", "mul", "neg", "reshape", "sub"}
-_MOST_READS = 2  # arrays that a kernel may read in place of the stored one
+_ARITHMETIC = {"add", "broadcast_in_dim", "integer_pow", "mul", "neg", "reshape", "square", "sub"}
+_COSTLY = {"erf", "erfc", "expm1", "log", "log1p", "reduce_max"}  # which XLA takes for cheap
+# In units of reading one array, which is about what storing one costs.
+_OPERATION, _LOOKUP, _WORTH_STORING = 0.25, 2.0, 2.5
 
 
 def _stored(node: Node) -> Node:
@@ -29,23 +32,30 @@ class Stores(Pass):
     name = "storing of predictors"
 
     def __call__(self, outputs: Sequence[Node]) -> list[Node]:
-        counts, reads = readers(outputs), dict[Node, int]()
+        counts, costs = readers(outputs), dict[Node, float]()
         curved = (node for node in varying(outputs) if node.op not in (*_ARITHMETIC, "reduce_sum"))
         repeated = {child for node in curved for child in node.inputs}
         summed = {node.inputs[0] for node in counts if node.op == "reduce_sum"}
+        along_axes = {node.inputs[0] for node in counts if node.op == "reduce_sum" and node.ndim}
 
         def rule(original: Node, node: Node) -> Node | None:
-            if not node.varies or node.size < _FEWEST or node.dtype != np.float64:
+            if not node.varies or node.size < FEWEST_STORED or node.dtype != np.float64:
                 return None
             if node.op == "reshape" and node.ndim == 1 and original in summed:
                 return _stored(node)  # or XLA would sum the matrix, which is slower
-            if node.op == "gather" and node.inputs[0].varies and node.inputs[0].size < node.size:
-                return node.with_inputs([_stored(node.inputs[0]), node.inputs[1]])
+            if node.op == "gather" or node.function is segmented_lookup:
+                costs[original] = _LOOKUP
+                table, *rest = node.inputs
+                is_short = table.varies and table.size < node.size
+                return node.with_inputs([_stored(table), *rest]) if is_short else None
+            is_repeated = counts[original] > 1 or original in repeated
             if node.op in _ARITHMETIC:
-                count = sum(reads.get(x, 1) for x in original.inputs if x.size == node.size)
-                if count > _MOST_READS and (counts[original] > 1 or original in repeated):
+                own = (costs.get(x, 1) for x in set(original.inputs) if x.size == node.size)
+                if (cost := _OPERATION + sum(own)) > _WORTH_STORING and is_repeated:
                     return _stored(node)
-                reads[original] = count
-            return None
+                costs[original] = cost
+            if node.op == "exp" and original in along_axes:
+                return _stored(node)  # Its derivative reads it too.
+            return _stored(node) if node.op in _COSTLY and is_repeated else None
 
         return rewrite(outputs, rule)

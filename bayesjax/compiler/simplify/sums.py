@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -19,7 +19,8 @@ import numpy as np
 from jax import lax
 
 from bayesjax.compiler import kernels
-from bayesjax.compiler.passes import Pass
+from bayesjax.compiler.passes import Pass, attempt
+from bayesjax.compiler.simplify.streaming import FEWEST_STREAMED, streamed
 from bayesjax.graph.building import is_number, literal, op, summed, where
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
@@ -148,13 +149,13 @@ def _inside(total: Any, walls: list[Any]) -> Any:
 
 
 class Sums(Pass):
-    """For scalar outputs. Logs of products suit a CPU."""
+    """For scalar outputs. Logs of products and streaming suit a CPU."""
 
     name = "summing ahead"
 
-    def __init__(self, multiplies_logs: bool) -> None:
+    def __init__(self, on_cpu: bool) -> None:
         super().__init__()
-        self._facts, self._multiplies = Facts(), multiplies_logs
+        self._facts, self._on_cpu = Facts(), on_cpu
         self._weights = defaultdict[Node, dict[_Use, _Weight]](dict)
         self._needed: set[Node] = set()
         self._constants = defaultdict[_Use, Any](float)
@@ -173,7 +174,7 @@ class Sums(Pass):
                     self._keep(kept, use, weight.values)
             if node in self._needed:
                 self._needed.update(node.inputs)
-        return [self._total(index) for index in range(len(outputs))]
+        return self._totals(len(outputs))
 
     def _add(self, node: Node, use: _Use, weight: _Weight) -> None:
         if not (node.size and weight.live.any()):
@@ -224,7 +225,7 @@ class Sums(Pass):
     def _as_product(self, node: Node, uses: dict[_Use, _Weight]) -> bool:
         """Logs with equal weights add up to the log of a product."""
         is_log = node.op in ("log", "log1p", "log_expit") and node.size >= _FEWEST_LOGS
-        if not (self._multiplies and is_log) or len(uses) > 1 or node in self._needed:
+        if not (self._on_cpu and is_log) or len(uses) > 1 or node in self._needed:
             return False
         ((use, weight),), (x,), shifted = uses.items(), node.inputs, node.op == "log1p"
         values, live = (np.broadcast_to(part, node.shape) for part in weight)
@@ -243,25 +244,47 @@ class Sums(Pass):
         self.note("logs of rows taken as logs of their products")
         return True
 
-    def _parts(self, output: int) -> Iterator[Node]:
+    def _totals(self, count: int) -> list[Node]:
+        parts: list[list[Node]] = [[] for _ in range(count)]
+        long = {}  # multiples of the first output's sums over many rows
         for use in {**self._terms, **self._constants}:
-            if use.output == output:
-                parts = [*map(_weighted_sum, self._terms[use].values())]
-                parts += [owned(self._constants[use])] if use in self._constants else []
-                yield reduce(partial(op, lax.mul), use.factors, reduce(partial(op, lax.add), parts))
+            times = partial(reduce, partial(op, lax.mul), use.factors)
+            short = [owned(self._constants[use])] if use in self._constants else []
+            for total, values in _sums(self._terms[use]):
+                if self._on_cpu and not use.output and _is_long(total):
+                    own = total.with_inputs(total.inputs)  # apart from any use as a factor
+                    long[times(_scaled(own, values))] = own
+                else:
+                    short.append(_scaled(total, values))
+            parts[use.output] += [times(_added(short))] if short else []
+        others = [node for nodes in (*parts, *self._walls.values()) for node in nodes]
+        declined = list[str]()
+        found = attempt("streaming", partial(streamed, long, others), declined)
+        for text in ["rows streamed through the cache in blocks"] if found else declined:
+            self.note(text)
+        parts[0] += found or long
+        totals = [_added(own or [owned(np.zeros(()))]) for own in parts]
+        walls = [self._walls[index] for index in range(count)]
+        return [apply(_inside, total, own) if own else total for total, own in zip(totals, walls)]
 
-    def _total(self, output: int) -> Node:
-        total = reduce(partial(op, lax.add), [*self._parts(output)] or [owned(np.zeros(()))])
-        return apply(_inside, total, walls) if (walls := self._walls[output]) else total
+
+def _scaled(node: Node, values: Any) -> Node:
+    return node if type(values) is float and values == 1 else op(lax.mul, _node(values), node)
 
 
-def _weighted_sum(terms: list[tuple[Node, Any]]) -> Node:
-    """Of nodes of one shape. A weight that all their elements share multiplies the sum."""
+def _added(nodes: Iterable[Node]) -> Node:
+    return reduce(partial(op, lax.add), nodes)
 
-    def scaled(node: Node, values: Any) -> Node:
-        return node if type(values) is float and values == 1 else op(lax.mul, _node(values), node)
 
-    (node, values), *others = terms
-    if not others and np.size(values) == 1:
-        return scaled(summed(node), values)
-    return summed(reduce(partial(op, lax.add), (scaled(*term) for term in reversed(terms))))
+def _sums(terms: dict[tuple[int, ...], list[tuple[Node, Any]]]) -> Iterator[tuple[Node, Any]]:
+    """A sum for each shape, and its weight. Numbers stay apart."""
+    for shape, own in terms.items():
+        if not shape or (len(own) == 1 and np.size(own[0][1]) == 1):
+            yield from ((summed(node), values) for node, values in own)
+        else:
+            yield summed(_added(_scaled(*term) for term in reversed(own))), 1.0
+
+
+def _is_long(node: Node) -> bool:
+    is_sum = node.op == "reduce_sum" or getattr(node.function, "takes_any_shape", False)
+    return is_sum and node.inputs[0].ndim == 1 and node.inputs[0].size >= FEWEST_STREAMED
