@@ -198,7 +198,7 @@ def test_sums_that_are_tied_leave_the_field_white():
     with jax.enable_x64():
         hessian = jax.jit(jax.hessian(found.target.density))(found.mode.position)
     inner = found.target.rescaled
-    np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(144), atol=1e-6)
+    np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(145), atol=1e-6)
 
 
 @pytest.mark.parametrize(("model", "exact"), [(crossed, False), (grid, False), (crossed, True)])
