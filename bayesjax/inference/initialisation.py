@@ -28,7 +28,7 @@ from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.mcmc.warmup import Settings, Warmup
 from bayesjax.optimize.outcome import Outcome, Verdict
-from bayesjax.optimize.quick import QuickSolver, Unsearched
+from bayesjax.optimize.quick import QuickSolver, RoughSolver
 from bayesjax.optimize.search import Survey, make_solver, survey
 from bayesjax.optimize.solver import Solver
 from bayesjax.posterior.coordinates import with_coordinates
@@ -109,9 +109,7 @@ def _why_dispersed(target: Target, outcome: Outcome) -> str:
 
 
 def _solver(density: Density, hints: Hints) -> Solver:
-    solver = make_solver(density, hints, "auto", _SEARCH_STEPS)
-    solver.newton_steps = policy.newton_steps(density)
-    return solver
+    return make_solver(density, hints, "auto", _SEARCH_STEPS, True, policy.newton_steps(density))
 
 
 def _search(
@@ -122,20 +120,25 @@ def _search(
     rng: np.random.Generator,
 ) -> Searched:
     """Fit the coordinates and look for the mode, with the least compiling that will do: none for
-    a small model, and for a large hierarchical one only its marginal, which needs no solver.
-    Without that, such a model is worth a search only if a flat prior may leave it improper."""
+    a small model, and for a large hierarchical one only its marginal, which needs no solver. Where
+    there can be no dense Hessian, a solver is worth compiling only if the density is concave, or
+    if a flat prior may leave it improper."""
     target = rescaled or target
     small = policy.by_differences(chains.density) or bool(rescaled and rescaled.is_coupled)
     if rescaled and not small and (marginal := _at_marginal_mode(by_marginal_mode(rescaled))):
         return marginal
     solver: Solver | QuickSolver = QuickSolver(chains.slopes, target.hints.kinds)
-    if rescaled and not (small or chains.density.traits.single or _flat_sites(target)):
-        plain, solver = rescaled.switched_off(), Unsearched(chains.slopes, target.hints.kinds)
+    is_plain = not (small or chains.density.traits.single or _flat_sites(target))
+    if rescaled and is_plain:
+        plain, solver = rescaled.switched_off(), RoughSolver(chains.slopes, target.hints.kinds)
         chains.density = unconfined(plain)
         end = solver.inspect(plain.placed(init, plain.hints.centre)[0], 0, chains.density)
         if end.verdict is Verdict.UNFINISHED:
             return Searched(plain, Survey(end, [], 1), solver)
-    if not small or target.hints.nested:
+    is_rough = is_plain and not (rescaled or policy.dense_hessian(chains.density))
+    if is_rough and not (target.hints.concave or target.hints.nested):
+        solver = RoughSolver(chains.slopes, target.hints.kinds)
+    elif not small or target.hints.nested:
         solver = _solver(unconfined(target), target.hints)
     position = target.hints.centre
     if rescaled and (fitted := by_search(rescaled, solver.inspect)):
@@ -237,7 +240,7 @@ def _begun(
     where, started = _described(searched, start, init)
     # With `init`, every group starts from the same values.
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
-    has_mode = start.at_mode and not target.sites
+    has_mode = start.at_mode and not (target.sites or isinstance(searched.solver, RoughSolver))
     setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
     warmup = replace(Warmup.of(settings, start.metric, chains.density), apart=apart)
     best = searched.found.best

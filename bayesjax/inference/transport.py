@@ -75,6 +75,9 @@ def comes_first(target: Target) -> bool:
         return False
     field, *_, effects = target.model.compilation.structure
     rescales = bool(field) and set(field) <= {effect.name for effect in effects}
+    # To rescale the steps of a walk leaves them as correlated as they were.
+    moving = downstream([term.elements for term in terms], {effect.position for effect in effects})
+    rescales &= not any(node.op == "cumsum" for node in moving)
     return policy.transports_first(target.density, by_factor or bool(field), rescales)
 
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import minimize
 
 from bayesjax.mcmc.metric import fisher
 
@@ -128,6 +127,8 @@ class _Fit:
         return np.log(value) + weight * np.sum(excess**2), slopes.ravel()
 
     def best(self, start: np.ndarray) -> np.ndarray:
+        from scipy.optimize import minimize  # slow to import, and seldom needed
+
         bounds, options = np.repeat(_BOUNDS, start.shape[1], axis=0), {"maxiter": _ITERATIONS}
         found = minimize(self._loss, start.ravel(), jac=True, bounds=bounds, options=options)
         return found.x.reshape(start.shape)

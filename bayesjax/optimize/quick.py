@@ -17,9 +17,10 @@ import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.core.density import Density, Kind, has_edges, within_half_turn
+from bayesjax.core.factors import LowRank
 from bayesjax.optimize import host
 from bayesjax.optimize.ascent import Limits, Search, Status
-from bayesjax.optimize.differences import Differences, as_curvature
+from bayesjax.optimize.differences import Differences, Lbfgs, as_curvature
 from bayesjax.optimize.multistart import has_arrived
 from bayesjax.optimize.outcome import FAR, Outcome, Verdict, unjudged
 from bayesjax.optimize.solver import reach
@@ -98,12 +99,13 @@ class QuickSolver:
         return is_clean or end.verdict is Verdict.COLLAPSE
 
 
-class Unsearched(QuickSolver):
-    """For a density whose Hessian is too large for differences. It only finds the units of each
-    coordinate, as `optimize.matrix_free.equilibrate` does."""
+class RoughSolver(QuickSolver):
+    """For a density whose Hessian is too large for differences: L-BFGS, in the units that a few
+    products with it give. Its mode is near enough for chains to start at, but not to report."""
 
     @np.errstate(all="ignore")
-    def inspect(self, position: np.ndarray, steps: int, density: Density) -> Outcome:
+    def _units(self, density: Density, position: np.ndarray) -> Outcome:
+        """As `optimize.matrix_free.equilibrate` finds them."""
         (value,), (gradient,) = self._slopes(density, position[None])
         noise, spread = np.random.default_rng(0).normal(size=(4, position.size)), 1 + 0 * position
         for _ in range(8):
@@ -113,3 +115,21 @@ class Unsearched(QuickSolver):
         verdict = Verdict.UNFINISHED if np.isfinite(value) else Verdict.BAD_VALUE
         circular, zeros = self.kinds == Kind.CIRCULAR, np.zeros_like(position)
         return Outcome(verdict, position, float(value), spread, zeros, gradient, circular=circular)
+
+    def _climb(self, density: Density, starts: np.ndarray, steps: int) -> list[Outcome]:
+        """From the first start alone. The units are found again on the way."""
+        slopes, end = partial(self._slopes, density), self._units(density, starts[0])
+        lost = partial(self._is_lost, starts[0])
+        for count in (steps, 4 * steps) if steps and end.verdict is Verdict.UNFINISHED else ():
+            metric = LowRank(end.spread, np.zeros((0, density.size)), np.zeros(0))
+            strategy = Lbfgs(metric, np.ones((1, density.size)), end.spread)
+            limits = Limits(count, reach(density, self.kinds), _TOLERANCE)
+            search = host.ascend(slopes, end.position[None], strategy, limits, lost)[0]
+            end = replace(self._units(density, search.position), start=starts[0])
+            if search.status == Status.CONVERGED:
+                return [replace(end, verdict=Verdict.MODE)]
+        return [end]
+
+    @staticmethod
+    def vouches(end: Outcome) -> bool:
+        return end.verdict is not Verdict.BAD_VALUE

@@ -13,7 +13,7 @@ from bayesjax.core import policy
 from bayesjax.core.density import Density, Kind
 from bayesjax.core.hints import Hints
 from bayesjax.optimize.outcome import UNUSABLE, Outcome, Verdict
-from bayesjax.optimize.solver import NestedSolver, Solver
+from bayesjax.optimize.solver import ENDLESS, NestedSolver, Solver
 from bayesjax.runtime.execution import in_parallel
 
 _RETREATS = 6  # halvings of the way to where a gradient is NaN
@@ -29,13 +29,18 @@ class Survey:
 
 
 def make_solver(
-    density: Density, hints: Hints, method: str, max_steps: int, exact: bool = True
+    density: Density,
+    hints: Hints,
+    method: str,
+    max_steps: int,
+    exact: bool = True,
+    newton_steps: int = ENDLESS,
 ) -> Solver:
     if hints.nested and method in ("auto", "dense") and policy.dense_hessian(density):
         return NestedSolver(density, hints.kinds, max_steps, hints.nested)
     if method == "auto":
         method = "newton" if policy.newton_throughout(density) or hints.concave else "lbfgs"
-    return Solver(density, hints.kinds, method, max_steps, exact)
+    return Solver(density, hints.kinds, method, max_steps, exact, newton_steps)
 
 
 def _is_costly(solver: Solver, hints: Hints) -> bool:

@@ -28,6 +28,7 @@ _REACH = np.array([np.inf, 10.0, 3.0, 2.0])
 _WARY_REACH = np.array([np.inf, 1.0, 1.0, 1.0])
 # Each lets a fading curvature fall by e**5, which reaches priors 1e9 times wider.
 _SECOND_LOOKS = 8
+ENDLESS = 2**31 - 1  # steps, as many as compiled code can count
 _PARTS = 8  # of the rows, whatever the number of cores, so that the rounding is the same
 # By `Kind`. A scale of effects that is far too small has no gradient to bring it back.
 _NESTED_REACH = np.array([np.inf, 3.0, 2.0, 2.0])
@@ -50,10 +51,16 @@ def slopes_of(density: Density) -> Compiled:
 
 class Solver:
     """A compiled search: `method`, then Newton's method to confirm its answer. Compiling starts
-    at once, in the background."""
+    at once, in the background. `newton_steps` is a budget that leaves L-BFGS its own steps."""
 
     def __init__(
-        self, density: Density, kinds: np.ndarray, method: str, max_steps: int, exact: bool = True
+        self,
+        density: Density,
+        kinds: np.ndarray,
+        method: str,
+        max_steps: int,
+        exact: bool = True,
+        newton_steps: int = ENDLESS,
     ) -> None:
         stages = {method: _APPROACHES[method]} if method in _APPROACHES else {}
         if method == "bfgs":
@@ -61,8 +68,7 @@ class Solver:
         dense = method == "dense" or policy.dense_hessian(density)
         stages.update({"newton": newton} if dense else {"newton-cg": newton_cg})
         self.density, self.kinds, self.max_steps = density, kinds, max_steps
-        self.method = method
-        self.newton_steps = max_steps  # which a budget may lower, leaving L-BFGS its own
+        self.method, self._newton_steps = method, newton_steps
         self.exact = exact  # whether a mode must come with its exact Hessian
         example = (density, np.zeros(density.size), Limits(np.int32(0), reach(density, kinds)))
         self._stages: dict[str, Any] = {
@@ -93,9 +99,7 @@ class Solver:
     ) -> Search:
         # A step of these costs one gradient, where a Newton step costs one for each dimension.
         most = np.int32(
-            min(10 * steps, 2**31 - 1)
-            if name in _APPROACHES
-            else min(steps, self.newton_steps, 2**31 - 1)
+            min(10 * steps, ENDLESS) if name in _APPROACHES else min(steps, self._newton_steps)
         )
         return self._stages[name](
             density, position, Limits(most, reach(density, self.kinds), np.float64(tolerance))
