@@ -8,7 +8,7 @@ from bayesjax import dist
 from bayesjax.core.factors import Dense
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Stats
-from bayesjax.mcmc.restarts import negligible
+from bayesjax.mcmc.restarts import negligible, stranded
 from benchmarks import multimodal
 from tests.problems import assert_moments
 from tests.test_checkpoints import cut, stored
@@ -86,3 +86,19 @@ def test_a_chain_is_restarted_by_the_mass_of_its_mode_and_not_by_its_height(size
         stats = Stats(values + np.array([0, 0, 0, log_mass])[:, None], *[None] * 6)
         window = Window(noise * widths, gradients, stats, None)
         assert negligible(window, Dense(np.eye(size))).tolist() == [False] * 3 + [expected]
+
+
+@pytest.mark.parametrize("size", [3, 30, 1000])
+@pytest.mark.parametrize("width", [0.2, 1.0, 5.0])
+def test_a_chain_that_cannot_move_is_restarted_only_where_there_is_no_mass(size, width):
+    noise = np.random.default_rng(0).normal(size=(4, 25, size))
+    noise[3] = noise[3, 0]
+    widths = np.array([1, 1, 1, width])[:, None, None]
+    values, steps = -np.sum(noise**2 / 2 + np.log(widths), axis=2), np.ones((4, 25))
+    steps[3] = 0.01
+    far = -100 - 2 * size
+    for log_mass, gain, expected in [(np.log(0.01), 0, False), (far, 0, True), (far, -far, False)]:
+        heights = values + np.outer([0, 0, 0, 1], log_mass + np.linspace(-gain, 0, 25))
+        stats = Stats(heights, None, None, steps, None, None, None)
+        window = Window(noise * widths, -noise / widths, stats, None)
+        assert stranded(window).tolist() == [False] * 3 + [expected]

@@ -16,6 +16,8 @@ from bayesjax.mcmc.chains import Window
 _NEGLIGIBLE = 10.0  # in log mass: a share of 5e-5, where one of 0.01 would matter
 _ERRORS = 4.0  # times each measure of the estimate's error, that the gap must exceed besides
 _PARTS, _SHORTEST = 3, 16  # of a window, of which the first is spent arriving
+_STIFFER = 10.0  # the factor by which the steps of a stranded chain are shorter than most
+_PATIENCE = 15  # parts of a window, in which at its present rate it would not catch up
 
 
 def _log_masses(positions: np.ndarray, forces: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -28,6 +30,21 @@ def _log_masses(positions: np.ndarray, forces: np.ndarray, values: np.ndarray) -
     mass = values.mean(axis=-1) + np.sum(virial + pull**2 * variance + np.log(variance), -1) / 2
     fit = np.clip(virial / np.sqrt(spread * steepness), 0.05, 1)
     return np.stack([mass, -np.log(fit).sum(axis=-1) / 2])
+
+
+@np.errstate(all="ignore")
+def stranded(window: Window) -> np.ndarray:
+    """Which chains can hardly move, in a place that is both lower and of less mass than that of
+    the others. Their gradients would spoil the metric for all. The volume is judged from the size
+    of the gradients alone, which needs no movement."""
+    (_, length, size), stats = window.positions.shape, window.stats
+    early, late = np.s_[:, length // 3 : 2 * length // 3], np.s_[:, 2 * length // 3 :]
+    heights, steps = stats.log_density[late].mean(axis=1), np.log(stats.step_size[late]).mean(1)
+    masses = heights - np.log(np.abs(window.gradients[late])).mean(axis=1).sum(axis=1)
+    gaps = np.minimum(np.median(heights) - heights, np.median(masses) - masses)
+    is_slow = _PATIENCE * (heights - stats.log_density[early].mean(axis=1)) < gaps
+    is_stiff = steps < np.median(steps) - np.log(_STIFFER)
+    return (gaps > _NEGLIGIBLE + 2 * _ERRORS * size**0.5) & is_slow & is_stiff
 
 
 @np.errstate(all="ignore")

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesjax.mcmc.chains import Chains, Chunk, Window
 from bayesjax.mcmc.kernel import Stats
-from bayesjax.mcmc.restarts import negligible
+from bayesjax.mcmc.restarts import negligible, stranded
 from bayesjax.mcmc.tuning import Tuning
 from bayesjax.mcmc.warmup import Settings, Stage, Warmup, gradients_per_draw
 
@@ -170,7 +170,7 @@ class Sampler:
         warmup, chains = self.warmup, self.chains
         if warmup.stage is not Stage.METRIC:
             return None
-        stuck = negligible(window, warmup.tuning.metric)
+        stuck = negligible(window, warmup.tuning.metric) | stranded(window)
         if not 0 < (count := int(stuck.sum())) <= chains.count // 2 - warmup.restarted:
             return None
         others = jax.tree.map(lambda array: array[~stuck], window)
