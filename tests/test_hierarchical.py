@@ -264,3 +264,28 @@ def test_a_few_levels_beside_an_intercept_are_no_funnel(standard):
     mean, fit = weights @ logs, bj.nuts(few(y), seed=0)
     assert fit.diagnostics.thinning == 1 and fit.diagnostics.min_ess > 1000
     assert_moments(np.log(fit.draws["tau"]), mean, np.sqrt(weights @ (logs - mean) ** 2))
+
+
+def test_of_effects_that_multiply_one_block_is_integrated_out():
+    """Given the loadings, the scores are Gaussian and integrate in closed form."""
+    rng = np.random.default_rng(0)
+    y = np.outer(rng.normal(size=200), [0.7, 1.0, 1.5]) + rng.normal(size=(200, 3))
+
+    @bj.model
+    def factor_model():
+        loadings = bj.sample("loadings", dist.LogNormal(0, hierarchies.scale()).expand([3]))
+        scores = bj.sample("scores", dist.Normal().expand([200, 1]))
+        bj.sample("y", dist.Normal(loadings * scores), obs=y)
+
+    logs = rng.normal(np.log([0.7, 1.0, 1.5]), 0.3, (100_000, 3))
+    loadings, taus = np.exp(logs), np.linspace(0.01, 4, 100)[:, None]
+    sizes = 1 + np.sum(loadings**2, axis=1)
+    heights = np.sum(loadings @ (y.T @ y) * loadings, axis=1) / sizes / 2 - 100 * np.log(sizes)
+    priors = -np.sum(logs**2, axis=1) / taus**2 / 2 - 3 * np.log(taus) - taus**2 / 2
+    proposal = stats.norm(np.log([0.7, 1.0, 1.5]), 0.3).logpdf(logs).sum(axis=1)
+    weights = special.softmax(heights + special.logsumexp(priors, axis=0) - proposal)
+    mean, fit = weights @ loadings, bj.laplace(factor_model(), seed=0)
+    sd = np.sqrt(weights @ (loadings - mean) ** 2)
+    assert fit.integrated == ("scores",) and fit.covariance.shape == (204, 204)
+    np.testing.assert_array_less(np.abs(fit.draws["loadings"].mean((0, 1)) - mean), 0.1 * sd)
+    np.testing.assert_allclose(fit.corrected().standard_errors["loadings"], sd, rtol=0.1)

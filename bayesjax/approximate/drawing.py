@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesjax.approximate import integration
-from bayesjax.approximate.evaluator import Evaluator, RowWise
+from bayesjax.approximate.evaluator import Evaluator
 from bayesjax.approximate.integration import Conditional, Slopes, Status
 from bayesjax.core.gaussian import Gaussian
 from bayesjax.runtime.execution import in_parallel
@@ -40,8 +40,8 @@ class Drawer:
         self._start = np.asarray(joint.start)
         self._tries = 0  # for each draw, if any may be out of bounds
         self._trend: tuple[Gaussian, np.ndarray] | None = None
-        self._program = RowWise(
-            integration.draw, joint, evaluator.batch, np.zeros(evaluator.locations.size),
+        self._program = evaluator.compiled(
+            integration.draw, np.zeros(evaluator.locations.size),
             integration.unstarted(joint), np.zeros((each, self.size)), np.ones(each), self._start,
         )  # fmt: skip
 

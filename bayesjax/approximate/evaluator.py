@@ -6,66 +6,16 @@ so each is compiled once, whether it serves a search for the mode or a thousand 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from bayesjax.approximate import integration
 from bayesjax.approximate.integration import Conditional, Joint, Slopes, Status
-from bayesjax.runtime.execution import Compiled, in_parallel
-
-
-@functools.cache
-def _by_row(function: Callable[..., Any]) -> Callable[..., Any]:
-    def mapped(joint: Joint, count: Any, *rows: Any) -> Any:
-        def row(index: Any) -> Any:
-            return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False), rows)
-
-        if len(rows[0]) == 1:
-            return jax.tree.map(lambda a: jnp.asarray(a)[None], function(joint, *row(0)))
-        once = jax.jit(function)  # It is traced for its shapes, and not again.
-
-        def fill(index: Any, results: Any) -> Any:
-            index = index.astype(np.uint32)
-            new = once(joint, *row(index))
-            return jax.tree.map(
-                lambda a, b: lax.dynamic_update_index_in_dim(a, b, index, 0), results, new
-            )
-
-        shapes = once.eval_shape(joint, *row(0))
-        blank = jax.tree.map(lambda a: jnp.zeros((len(rows[0]), *a.shape), a.dtype), shapes)
-        return lax.fori_loop(0, count, fill, blank)
-
-    mapped.__name__ = function.__name__
-    return mapped
-
-
-class RowWise:
-    """`function(joint, *row)`, compiled in the background for up to `batch` rows in a call. The
-    results are JAX arrays with `batch` rows, of which only those that were asked for cost time."""
-
-    def __init__(self, function: Callable[..., Any], joint: Joint, batch: int, *row: Any) -> None:
-        self._joint, self._batch = joint, batch
-        rows = jax.tree.map(lambda a: np.broadcast_to(a, (batch, *np.shape(a))), row)
-        self._shapes = [None if isinstance(a, tuple) else a.shape for a in rows]
-        self._program = Compiled(
-            _by_row(function), joint, np.int32(0), *rows, large=joint.has_dense_algebra
-        )
-        self.wait = self._program.wait
-
-    def __call__(self, *rows: Any) -> Any:
-        """The first argument has the rows. Others may have one for all, or be earlier results."""
-        count, filled = len(rows[0]), list(rows)
-        for index, shape in enumerate(self._shapes):
-            if shape is not None and np.shape(rows[index]) != shape:
-                filled[index] = np.zeros(shape, np.result_type(rows[index]))
-                filled[index][:count] = rows[index]
-        return self._program.start(self._joint, np.int32(count), *filled)
+from bayesjax.runtime.execution import in_parallel
+from bayesjax.runtime.rows import RowWise
 
 
 class _Evaluation(NamedTuple):
@@ -84,11 +34,15 @@ class Evaluator:
         outer, found = np.zeros(locations.size), integration.unstarted(joint)
         self._start = start = np.asarray(joint.start)
         self._programs = [
-            RowWise(integration.condition, joint, batch, outer, start, np.float64(0)),
-            RowWise(integration.differentiate, joint, batch, outer, found, np.True_, start),
+            self.compiled(integration.condition, outer, start, np.float64(0)),
+            self.compiled(integration.differentiate, outer, found, np.True_, start),
         ]
         if locations.any():
-            self._programs.append(RowWise(integration.relocate, joint, 1, outer, found.factor))
+            self._programs.append(self.compiled(integration.relocate, outer, found.factor, batch=1))
+
+    def compiled(self, function: Callable[..., Any], *row: Any, batch: int = 0) -> RowWise:
+        """A function of the joint density and of arguments like these."""
+        return RowWise(function, self.joint, batch or self.batch, row, self.joint.has_dense_algebra)
 
     def wait(self) -> None:
         for program in self._programs:

@@ -24,6 +24,7 @@ _CHECK_DRAWS = 200
 _WIDER = 3.0
 _DOUBTFUL = 4  # how many times the usual nodes a doubt may take
 _HOPEFUL = 0.1  # the share of effective nodes from which unreliable weights earn another round
+_STEADY = 0.3  # the share that is kept effective if they stay unreliable
 _EASY = 0.5  # of the tolerable noise, under which fewer nodes than usual will do
 _MILDER = 1 / 3  # which leaves a ninth of the later terms of a series
 _SURE = 2.5  # standard errors
@@ -49,7 +50,7 @@ class Integrated(NamedTuple):
         """Draws, and the log ratios of the true posterior to what they are drawn from."""
         shares, inner, each = self.weights.weights, self.inner, self.inner.shape[1]
         if not self.weights.reliable:  # A few nodes would take all the draws.
-            flatter = importance.flattened(self.log_ratios, _HOPEFUL)
+            flatter = importance.flattened(self.log_ratios, _STEADY)
             shares = np.exp(logs := flatter - logsumexp(flatter))
             inner = np.fmax(inner, -np.inf) + (self.log_ratios - logs)[:, None]
         chosen = importance.resample(rng, np.repeat(shares, each) / each, count)

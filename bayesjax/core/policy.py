@@ -67,6 +67,12 @@ def marginal_batch(marginal: Density, entries: int) -> int:
     return count if count >= 4 else 1
 
 
+def host_batch(density: Density) -> int:
+    """How many gradients one call should take, where the host drives a search. Threads share the
+    calls, so each is long enough to hide its own cost, and no longer."""
+    return int(np.clip(min(10 * _HOST_STEP / gradient_cost(density), 2**14 / density.size), 2, 256))
+
+
 def transports_first(density: Density, has_field: bool, rescales: bool) -> bool:
     """Whether to try a transport before the model's own coordinates. In those a small model needs
     no more compiling, and a Hessian suits one that has no funnel. If it `rescales` the whole field,

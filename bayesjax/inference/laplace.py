@@ -12,21 +12,23 @@ from numpyro.distributions.transforms import OrderedTransform
 from bayesjax.approximate import accuracy, hyperparameters, importance
 from bayesjax.approximate.importance import Estimator, Sample, Weights
 from bayesjax.approximate.levels import Levels
+from bayesjax.approximate.matching import matched
 from bayesjax.core import policy
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, decision, listed, warning
 from bayesjax.core.gaussian import Gaussian
 from bayesjax.frontend.layout import Layout
 from bayesjax.inference.failures import names_of
-from bayesjax.inference.hierarchies import latent_field
+from bayesjax.inference.hierarchies import gaussian_block, latent_field
 from bayesjax.inference.modes import within_a_turn
 from bayesjax.inference.optimisation import MAX_STEPS, make_mode, search, with_factor
+from bayesjax.inference.quick_mode import quick_survey
 from bayesjax.inference.undefined import check_origin, first_origin
 from bayesjax.optimize.outcome import Verdict
 from bayesjax.optimize.search import make_solver
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.quantities import Quantities
-from bayesjax.posterior.target import Init, SiteTarget
+from bayesjax.posterior.target import Init, ModelTarget, SiteTarget
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode, require_dense
 from bayesjax.results.storage import Source
@@ -36,7 +38,7 @@ from bayesjax.runtime.options import Stream, stream
 DRAWS = 4000
 _CHECK_DRAWS = (400, 4000)  # the fewest that can estimate Pareto k, and the most that are useful
 _NODES = (250, 4000)  # the fewest and the most at which to integrate over hyperparameters
-_SECONDS = 0.25  # for the nodes beyond the fewest
+_SECONDS = 0.15  # for the nodes beyond the fewest
 _ROUND = 2000  # nodes at a time, at most
 _FAR_TAILS = 0.02  # the share of the points around a mode that may have no density
 _FEW = 100  # effective draws, below which they cannot estimate their own noise
@@ -130,7 +132,9 @@ def expansion(target: SiteTarget, seed: int, init: Init) -> tuple[Mode, Gaussian
     """The mode of the unconstrained density, and the Gaussian there."""
     layout = target.layout
     require_dense(layout.size)
-    found = search(target, make_solver(target.density, target.hints, "auto", MAX_STEPS), init, seed)
+    if (found := quick_survey(target, init, seed)) is None:
+        solver = make_solver(target.density, target.hints, "auto", MAX_STEPS)
+        found = search(target, solver, init, seed)
     best = found.best
     if best.verdict is Verdict.WALL or (best.verdict is Verdict.KINK and not best.definite):
         raise ConvergenceError(
@@ -172,6 +176,20 @@ def _ordered_runs(layout: Layout) -> list[np.ndarray]:
     return runs
 
 
+def _around(
+    marginal: MarginalTarget, seed: int, init: Init
+) -> tuple[Mode | None, Gaussian, list[Finding]]:
+    """The Gaussian from which the nodes start, and its mode. Where effects that multiply the
+    integrated ones remain, a mode would lie in or near their funnel, so it has none."""
+    if marginal.effects and gaussian_block(ModelTarget(marginal.model)):
+        rng, slopes = np.random.default_rng(stream(seed, Stream.SEARCH)), marginal.evaluator.slopes
+        start = marginal.placed(init, marginal.hints.centre)[0]
+        if gaussian := matched(rng, slopes(True), start):
+            return None, gaussian, [*marginal.model.findings, *marginal.check_mode(gaussian.mean)]
+    mode, gaussian = expansion(marginal, seed, init)
+    return mode, gaussian, mode.findings
+
+
 def _integrated(
     target: SiteTarget, marginal: MarginalTarget, seed: int, draws: int, init: Init
 ) -> Fit:
@@ -182,15 +200,15 @@ def _integrated(
     nodes = max(-(-draws // each), _NODES[0])
     counts = nodes, nodes * max(round(min(affordable, draws) / nodes), 1)
     marginal.drawer(each)  # compiles during the search
-    mode, gaussian = expansion(marginal, seed, init)
+    mode, gaussian, findings = _around(marginal, seed, init)
     rng = np.random.default_rng(stream(seed, Stream.DRAWS))
-    drawer, centres = marginal.drawer(each, gaussian), marginal.layout.centres(mode.position)
+    drawer, centres = marginal.drawer(each, gaussian), marginal.layout.centres(gaussian.mean)
     if marginal.unbounded:
-        if (bounded := drawer.bounded(rng, mode.position)) is None:
+        if (bounded := drawer.bounded(rng, gaussian.mean)) is None:
             raise ConvergenceError(
                 f"Laplace's method does not apply: {listed(marginal.unbounded)} would lie almost "
                 f"wholly beyond the bounds of the prior. Widen them, or use `bj.nuts`.",
-                mode.params,
+                marginal.layout.constrain(gaussian.mean),
             )
         drawer = bounded
     estimator = within_a_turn(partial(drawer.draw, rng), centres)
@@ -198,7 +216,7 @@ def _integrated(
     levels = Levels(gaussian, _ordered_runs(marginal.layout))
     found = hyperparameters.integrate(rng, estimator, levels, quantities, counts)
     undefined = _undefined_among(marginal, found.nodes, found.failed)
-    findings = mode.findings + (undefined or _inner_failures(marginal, found))
+    findings = findings + (undefined or _inner_failures(marginal, found))
     typical = found.nodes[importance.resample(rng, found.weights.weights, nodes)]
     doubts, tilt = check_weights(marginal.layout, found.weights, found.nodes), None
     if not doubts:
@@ -214,7 +232,7 @@ def _integrated(
     positions = positions[None]
     return Fit(
         target.model.draws_at(positions, stream(seed, Stream.DISCRETE)), "marginal laplace", seed,
-        findings, positions, mode.labels, Source(target), mode,
+        findings, positions, target.model.labels, Source(target), mode,
         pareto_k=found.weights.pareto_k, log_ratios=ratios,
         integrated=marginal.integrated,
     )  # fmt: skip
@@ -254,17 +272,22 @@ def _inner_failures(marginal: MarginalTarget, found: hyperparameters.Integrated)
 
 def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     """With the fixed effects among the integrated sites, or else without them, or else with
-    none."""
+    none. Where effects multiply, a block of them comes before all those."""
     fits: list[Fit] = []
     reasons: list[Error] = []
-    for sites in dict.fromkeys([tuple(latent_field(target)), tuple(target.effects)]):
+    block = gaussian_block(target)
+    for sites in dict.fromkeys(
+        map(tuple, filter(None, [block, latent_field(target), target.effects]))
+    ):
         try:
             marginal = MarginalTarget(target.model, sites, rejects=True)
             fits.append(_integrated(target, marginal, seed, draws, init))
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
         # A long tail is the hyperparameters' own, whatever else is integrated out.
-        if fits and all(f.code == "long_tail" for f in fits[-1].findings if f.is_warning):
+        if fits and (
+            block or all(f.code == "long_tail" for f in fits[-1].findings if f.is_warning)
+        ):
             break
     if fits:
         fit = fits[0] if fits[-1].warnings else fits[-1]

@@ -199,6 +199,12 @@ def dispersed(
     return starts
 
 
+def is_settled(heights: list[float], density: Density) -> bool:
+    """Whether modes of these heights give no reason for another round of starts. Without forward
+    mode the model may be an ODE, whose best mode often has a small basin."""
+    return not heights or bool(np.ptp(heights) < 1e-3 and density.traits.second == "forward")
+
+
 def survey(
     rng: np.random.Generator,
     hints: Hints,
@@ -238,9 +244,7 @@ def survey(
             if np.isfinite(outcome.log_density) and not known:
                 ends.append(outcome)
         tried += len(starts)
-        heights = [end.log_density for end in ends if end.found]
-        # Without forward mode the model may be an ODE, whose best mode often has a small basin.
-        if not heights or (np.ptp(heights) < 1e-3 and solver.density.traits.second == "forward"):
+        if is_settled([end.log_density for end in ends if end.found], solver.density):
             break
     return ranked(ends, fixed, tried)
 

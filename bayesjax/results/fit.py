@@ -154,8 +154,9 @@ class Fit(WithModel, Displayed):
         """The draws of `sites`, with those of an angle kept together across its seam."""
         return unwrapped(select(self.draws, sites), self.source.periods)
 
-    def _laplace_mode(self, what: str) -> Mode:
-        if self.pareto_k is None or self.mode is None:
+    def _laplace_mode(self, what: str) -> Any:
+        """None for a fit whose effects multiply, which is not built around a mode."""
+        if self.pareto_k is None:
             raise Error(
                 f"{what} belongs to a Laplace or variational fit, and this is a fit by "
                 f"{self.method}."
@@ -166,14 +167,13 @@ class Fit(WithModel, Displayed):
     def covariance(self) -> np.ndarray:
         """For Laplace, the inverse of minus the Hessian, ordered as `posterior.coordinates`. For
         the other approximations, the covariance of the draws."""
-        factor = self._laplace_mode("`covariance`").factor
+        mode = self._laplace_mode("`covariance`")
         if self.method != "laplace":
             target = self.source.get()
             require_dense(target.layout.size)
             kept = ~target.model.layout.coordinates_of(target.integrated)
             return np.atleast_2d(np.cov(self.positions[0][:, kept], rowvar=False))
-        assert factor is not None
-        return factor @ factor.T
+        return mode.factor @ mode.factor.T
 
     @property
     def standard_errors(self) -> Draws:
@@ -203,7 +203,7 @@ class Fit(WithModel, Displayed):
         weights = importance.weigh(ratios)
         rng = np.random.default_rng(stream(self.seed, Stream.RESAMPLE))
         chosen = importance.resample(rng, weights.weights, len(ratios))
-        findings = list(mode.findings)
+        findings = list(mode.findings if mode else self.source.get().model.findings)
         if not weights.reliable or any(f.code == "long_tail" for f in self.findings):
             k, size = weights.pareto_k, weights.effective_size
             text = (
