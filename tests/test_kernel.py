@@ -41,7 +41,7 @@ def strict():
 
 def edge_at(geometry, state, target=target):
     position, momentum = jnp.split(state, 2)
-    position = geometry.warp.unwarped(position) if geometry.warp else position
+    position = geometry.warp.unwarped(position)[0] if geometry.warp else position
     return geometry.edge(Point(position, *target(position)), momentum)
 
 

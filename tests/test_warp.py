@@ -20,11 +20,14 @@ def test_it_inverts_and_carries_densities_and_gradients_along():
     numbers = rng.uniform([-2, 0.1, -2.5, 0.2, -2, 0.1], [2, 3, 2.5, 1, 2, 3], (3, 6)).T
     warp, positions = Warp(np.array([3, 0, 1]), numbers), 5 * rng.standard_cauchy((50, 4))
     warped, values, gradients = warp.warped(positions, np.sin(positions).sum(1), np.cos(positions))
-    np.testing.assert_allclose(warp.unwarped(warped), positions, rtol=1e-11)
+    back, volume, pulled = warp.unwarped(warped)
+    np.testing.assert_allclose(back, positions, rtol=1e-11)
+    np.testing.assert_allclose(volume + np.sin(positions).sum(1), values, atol=1e-11)
+    np.testing.assert_allclose(pulled(np.cos(positions)), gradients, rtol=1e-9)
 
     def density(at):
-        volume = jax.numpy.linalg.slogdet(jax.jacfwd(warp.unwarped)(at))[1]
-        return jax.numpy.sin(warp.unwarped(at)).sum() + volume
+        jacobian, back = jax.jacfwd(lambda at: warp.unwarped(at)[:1] * 2, has_aux=True)(at)
+        return jax.numpy.sin(back).sum() + jax.numpy.linalg.slogdet(jacobian)[1]
 
     with jax.enable_x64():
         expected = jax.jit(jax.vmap(jax.value_and_grad(density)))(warped)

@@ -6,11 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_FUSED = 32  # rows, up to which XLA compiles and runs a product faster as a sum
+FUSED = 32  # rows, up to which XLA compiles and runs a product faster as a sum
 
 
 def _is_fused(vector: Any) -> bool:
-    return not isinstance(vector, np.ndarray) and vector.ndim == 1 and vector.size <= _FUSED
+    return not isinstance(vector, np.ndarray) and vector.ndim == 1 and vector.size <= FUSED
+
+
+def _times(matrix: Any, vector: Any) -> Any:
+    """With a single vector on the left, XLA would transpose the matrix at every step."""
+    return matrix @ vector if vector.ndim == 1 else vector @ matrix.mT
 
 
 class Dense(NamedTuple):
@@ -19,7 +24,11 @@ class Dense(NamedTuple):
     matrix: Any
 
     def apply(self, vector: Any) -> Any:
-        return (self.matrix * vector[None]).sum(1) if _is_fused(vector) else vector @ self.matrix.mT
+        return (
+            (self.matrix * vector[None]).sum(1)
+            if _is_fused(vector)
+            else _times(self.matrix, vector)
+        )
 
     def apply_transposed(self, vector: Any) -> Any:
         return (self.matrix * vector[:, None]).sum(0) if _is_fused(vector) else vector @ self.matrix
@@ -46,7 +55,7 @@ class LowRank(NamedTuple):
     stretch: Any
 
     def _stretched(self, vector: Any, stretch: Any) -> Any:
-        return vector + ((stretch - 1) * (vector @ self.directions.T)) @ self.directions
+        return vector + ((stretch - 1) * _times(self.directions, vector)) @ self.directions
 
     def apply(self, vector: Any) -> Any:
         return self.scale * self._stretched(vector, self.stretch)

@@ -81,11 +81,17 @@ class Geometry(NamedTuple):
         """For leapfrog steps alone."""
         return cls(metric, None, np.float64(0), np.float64(0))
 
-    def warped(self, point: Point) -> Point:
-        return point if self.warp is None else Point(*self.warp.warped(*point))
+    def evaluated(self, target: Slope, position: Array) -> tuple[Point, Array, Array]:
+        """At a warped position: the state, and the warped log density and gradient."""
+        if self.warp is None:
+            return (point := Point(position, *target(position))), *point[1:]
+        own, volume, pulled = self.warp.unwarped(position)
+        point = Point(own, *target(own))
+        return point, point.log_density + volume, pulled(point.gradient)
 
     def edge(self, point: Point, momentum: Array) -> Edge:
-        point, offset = self.warped(point), jnp.zeros_like(momentum)
+        point = point if self.warp is None else Point(*self.warp.warped(*point))
+        offset = jnp.zeros_like(momentum)
         if self.precision is not None:
             whitened = self.precision.apply_transposed(point.position - self.centre)
             offset = jnp.where(self.rotated > 0, whitened, offset)
@@ -100,9 +106,7 @@ def step(target: Slope, geometry: Geometry, size: Array, edge: Edge) -> tuple[Ed
     move = (size + rotated * (sine - size)) * momentum - versine * edge.offset
     momentum = (1 - rotated * versine) * momentum - sine * edge.offset
     position, offset = edge.position + metric.apply(move), edge.offset + rotated * move
-    own = position if geometry.warp is None else geometry.warp.unwarped(position)
-    point = Point(own, *target(own))
-    _, log_density, gradient = geometry.warped(point)
+    point, log_density, gradient = geometry.evaluated(target, position)
     force = metric.apply_transposed(gradient) + offset
     momentum += 0.5 * size * force
     return Edge(position, momentum, force, offset, _energy(log_density, momentum)), point

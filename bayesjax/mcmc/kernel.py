@@ -12,7 +12,7 @@ size and the number of transitions are all arguments.
 
 from __future__ import annotations
 
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from bayesjax.core.density import Density
+from bayesjax.core.factors import FUSED
 from bayesjax.linalg.random import random_bits, uniform
 from bayesjax.mcmc.integrator import DIVERGENCE, Edge, Geometry, Point, Slope, Stride, select, step
 
@@ -116,7 +117,11 @@ def turns(left: tuple[Array, Array, Array], right: tuple[Array, Array, Array]) -
         *(through_left * first, through_left * inner_right),
         *(through_right * inner_left, through_right * last),
     )
-    return jnp.any(jnp.sum(jnp.stack(products), axis=1) <= 0)
+    if whole.size <= FUSED:
+        return jnp.any(jnp.sum(jnp.stack(products), axis=1) <= 0)
+    # XLA would make a long sum in three passes. This takes one for all six.
+    sums = lax.reduce(products, (0.0,) * 6, lambda a, b: tuple(map(lax.add, a, b)), [0])
+    return reduce(lax.min, sums) <= 0
 
 
 def _close_spans(checkpoints: Array, leaf: Array, momentum: Array) -> tuple[Array, Array]:

@@ -299,8 +299,8 @@ class Warmup:
         """Of the coordinates that look Gaussian, and whether any has a heavy tail."""
 
         def warped_density(positions: np.ndarray) -> np.ndarray:
-            own = warp.unwarped(positions)
-            return warp.warped(own, log_density(own), own)[1]
+            own, volume, _ = warp.unwarped(positions)
+            return log_density(own) + volume
 
         centre, mismatches = metrics.centre(metric, *samples), metrics.mismatch(metric, *samples)
         doubtful, density = mismatches.argsort()[-_PROBED:], warped_density if warp else log_density

@@ -13,6 +13,7 @@ The numbers are those for which the best metric leaves the least Fisher divergen
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,16 +28,24 @@ _UNBENT = np.array([0.0, -0.5, 0.0, 0.0])
 _DRAWS, _ITERATIONS, _DIFFERENCE = 400, 30, 1e-6
 _RIDGE = 0.1  # draws of a standard normal, which stand in where no real one spans a direction
 _GAIN = 0.8  # Some fall in the divergence comes from fitting noise, so it must fall to this share.
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
-def _bent(values: Any, numbers: Any, xp: Any) -> tuple[Any, Any, Any]:
-    """The map, its slope, and the derivative of the log of that."""
+def _bent(values: Any, numbers: Any) -> tuple[Any, Any, Any]:
+    """The map, its slope, and the derivative of the log of that. One logarithm and one exponential
+    compile far sooner than the hyperbolic functions."""
+    xp = np if isinstance(values, np.ndarray) else jnp
     centre, width, skew, power, origin, unit = numbers
     before = (values - centre) / width
-    after = xp.sinh(power * xp.arcsinh(before) + skew)
-    root_before, root_after = xp.sqrt(1 + before**2), xp.sqrt(1 + after**2)
-    bend = (power * after / root_after - before / root_before) / (root_before * width)
-    return origin + unit * after, unit * power * root_after / (root_before * width), bend
+    root = xp.sqrt(1 + before**2)
+    rising = xp.exp(skew + xp.copysign(power, before) * xp.log(xp.abs(before) + root))
+    falling, rate = 1 / rising, 1 / (root * width)
+    bend = rate * (power * (rising - falling) / (rising + falling) - before * width * rate)
+    return (
+        origin + unit * (rising - falling) / 2,
+        unit * power * rate * (rising + falling) / 2,
+        bend,
+    )
 
 
 class Warp(NamedTuple):
@@ -56,29 +65,40 @@ class Warp(NamedTuple):
     def bends(self) -> Any:
         return (self.numbers[2] != 0) | (self.numbers[3] != 1)
 
+    def _of(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return array[..., self.index]
+        return array.at[self.index].get(**_IN_BOUNDS)
+
     def _with(self, array: Any, values: Any) -> Any:
         if isinstance(array, np.ndarray):
             array = array.copy()
-            array[..., self.index] = np.where(self.bends, values, array[..., self.index])
+            array[..., self.index] = np.where(self.bends, values, self._of(array))
             return array
-        values = jnp.where(self.bends, values, array[self.index])
-        return array.at[self.index].set(values, unique_indices=True)
+        values = jnp.where(self.bends, values, self._of(array))
+        return array.at[self.index].set(values, **_IN_BOUNDS)
+
+    def _volume(self, slope: Any) -> Any:
+        xp = np if isinstance(slope, np.ndarray) else jnp
+        return xp.where(self.bends, xp.log(slope), 0.0).sum(axis=-1)
 
     def warped(self, position: Any, log_density: Any, gradient: Any) -> tuple[Any, Any, Any]:
         """The same of the warped coordinates."""
-        xp = np if isinstance(position, np.ndarray) else jnp
-        values, slope, bend = _bent(position[..., self.index], self.numbers, xp)
-        return (
-            self._with(position, values),
-            log_density - xp.log(xp.where(self.bends, slope, 1.0)).sum(axis=-1),
-            self._with(gradient, (gradient[..., self.index] - bend) / slope),
-        )
+        values, slope, bend = _bent(self._of(position), self.numbers)
+        gradient = self._with(gradient, (self._of(gradient) - bend) / slope)
+        return self._with(position, values), log_density - self._volume(slope), gradient
 
-    def unwarped(self, warped: Any) -> Any:
+    def unwarped(self, warped: Any) -> tuple[Any, Any, Callable[[Any], Any]]:
+        """The position; what the log density there gains by the warp; and the function that takes
+        its gradient to the warped coordinates."""
         centre, width, skew, power, origin, unit = self.numbers
         inverse = origin, unit, -skew / power, 1 / power, centre, width
-        xp = np if isinstance(warped, np.ndarray) else jnp
-        return self._with(warped, _bent(warped[..., self.index], inverse, xp)[0])
+        values, slope, bend = _bent(self._of(warped), inverse)
+
+        def pulled(gradient: Any) -> Any:
+            return self._with(gradient, self._of(gradient) * slope + bend)
+
+        return self._with(warped, values), self._volume(slope), pulled
 
 
 class _Fit:
@@ -103,7 +123,7 @@ class _Fit:
 
     def _warped(self, shape: np.ndarray) -> np.ndarray:
         """The draws and the gradients, centred and of like size."""
-        values, slope, bend = _bent(self._draws, self._numbers(shape), np)
+        values, slope, bend = _bent(self._draws, self._numbers(shape))
         both = np.array([values / self._scale, (self._gradients - bend) / slope * self._scale])
         return both - both.mean(axis=1, keepdims=True)
 
@@ -137,7 +157,7 @@ class _Fit:
         """The numbers that keep the mean and the scale of these, so that their metric still
         roughly suits."""
         numbers = self._numbers(shape)
-        values, slope, bend = _bent(self._draws, numbers, np)
+        values, slope, bend = _bent(self._draws, numbers)
         ratios = draws.std(axis=0) * ((self._gradients - bend) / slope).std(axis=0)
         factor = np.sqrt(ratios / (gradients.std(axis=0) * values.std(axis=0)))
         numbers[4:] = [numbers[4] - values.mean(axis=0), numbers[5]] * factor
