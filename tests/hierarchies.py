@@ -112,6 +112,29 @@ def recursion():
     bj.sample("y", dist.Normal(level, 0.5), obs=SERIES[:20])
 
 
+def stationary():
+    tau, rho = scale(), bj.sample("rho", dist.Beta(4, 2))
+    z = bj.sample("u", dist.Normal().expand([STEPS]))
+    first = tau * z[0] / jnp.sqrt(1 - rho**2)
+    rest = jax.lax.scan(lambda last, z: (rho * last + tau * z,) * 2, first, z[1:])[1]
+    bj.sample("y", dist.Poisson(jnp.exp(1 + jnp.append(first, rest))), obs=EVENTS)
+
+
+def local_trend():
+    drift = jnp.cumsum(0.1 * scale("bend") * bj.sample("v", dist.Normal().expand([STEPS])))
+    level = jnp.cumsum(drift + scale() * bj.sample("u", dist.Normal().expand([STEPS])))
+    bj.sample("y", dist.Normal(level, 0.5), obs=SERIES)
+
+
+def two_decays():
+    tau, z = scale(), bj.sample("u", dist.Normal().expand([20]))
+    slow, fast = (
+        jax.lax.scan(lambda last, z, decay=decay: (decay * last + tau * z,) * 2, 0.0, z)[1]
+        for decay in (0.9, 0.3)
+    )
+    bj.sample("y", dist.Normal(slow + fast, 0.5), obs=SERIES[:20])
+
+
 def neighbours():
     u, tau = bj.sample("u", flat(GROUPS)), scale()
     bj.factor("smooth", dist.Normal(0, tau).log_prob(u[EDGES[0]] - u[EDGES[1]]).sum())
@@ -154,7 +177,10 @@ MODELS = {
     "walk": (walk, ["u"], 0),
     "summed_steps": (summed_steps, ["u"], 0),
     "volatility": (volatility, ["u"], 0),
-    "recursion": (recursion, ["u"], 20),
+    "recursion": (recursion, ["u"], 0),
+    "stationary": (stationary, ["u"], 40),
+    "local_trend": (local_trend, ["v", "u"], 0),
+    "two_decays": (two_decays, ["u"], 20),
     "neighbours": (neighbours, ["u"], 0),
     "seasons": (seasons, ["u"], STEPS),
     "constrained": (constrained, ["u", "v"], 65),

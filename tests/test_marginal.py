@@ -50,6 +50,9 @@ def test_matches_dense_algebra_in_any_spelling(name):
     value, position, hessian = dense_laplace(whole, inner, mode.position, start)
     assert mode.log_density == pytest.approx(value, abs=1e-7)
     np.testing.assert_allclose(position, start, atol=1e-6)
+    target = marginal.target()
+    standard = target.integrand.standardised(target.model.layout.point(start))
+    np.testing.assert_allclose(standard, target.evaluator.search(mode.position).inner, atol=1e-6)
 
     away = 0.1 * np.random.default_rng(0).normal(size=(2, mode.position.size))
     ahead, behind = (
@@ -59,7 +62,15 @@ def test_matches_dense_algebra_in_any_spelling(name):
     slope = marginal.gradient(mode.position + away[0]) @ away[1]
     assert slope == pytest.approx((ahead - behind) / 2e-4, rel=1e-5, abs=1e-7)
 
-    if name in ("centred", "slopes", "crossed", "summed_steps", "neighbours", "constrained"):
+    if name in (
+        "centred",
+        "slopes",
+        "crossed",
+        "summed_steps",
+        "neighbours",
+        "constrained",
+        "stationary",
+    ):
         conditional = np.linalg.inv(hessian[np.ix_(inner, inner)])
         following = conditional @ hessian[np.ix_(inner, ~inner)] @ mode.factor
         found = np.concatenate([mode.standard_errors[site].ravel() for site in sites])

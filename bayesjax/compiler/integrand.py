@@ -2,8 +2,8 @@
 
 Laplace's method gives the same answer after any affine change of the integrated sites, so two are
 made. Centred effects are standardised, which keeps the arithmetic exact as their scale goes to
-zero. The steps of a random walk give way to their running sum, which turns a full Hessian into a
-band. Sites that a loop declares one by one become a vector.
+zero. The steps of a series give way to the series (`compiler.walks`).
+Sites that a loop declares one by one become a vector.
 
 A site that is flat between bounds may also be *unbounded*: integrated on its declared scale, where
 a factor makes it Gaussian, as if the bounds were not there. Its positions beyond them are infinite.
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,73 +24,19 @@ from bayesjax.compiler.compilation import Compilation
 from bayesjax.compiler.kinks import one_sided
 from bayesjax.compiler.latent import centred_effects, is_flat
 from bayesjax.compiler.lowering import total
+from bayesjax.compiler.passes import attempt
 from bayesjax.compiler.rewrites import rewrite_term
 from bayesjax.compiler.sparsity import labels_of
+from bayesjax.compiler.walks import walks_of
 from bayesjax.frontend.layout import Layout
 from bayesjax.frontend.sites import Latent, Term, Trace
 from bayesjax.graph.algebra import without_guards
-from bayesjax.graph.capture import apply, broadcast
+from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.lookups import shorten_lookups
 from bayesjax.graph.mapping import Static, downstream, without_scans
-from bayesjax.graph.nodes import Node, ancestors, constant, rewrite, substitute, variable, varying
+from bayesjax.graph.nodes import Node, constant, substitute, variable, varying
 from bayesjax.graph.rolling import Rolling
-
-_ARITHMETIC: dict[str, Any] = {
-    "add": jnp.add,
-    "sub": jnp.subtract,
-    "mul": jnp.multiply,
-    "div": jnp.divide,
-}
-
-
-def _steps(axis: int, walk: Any) -> Any:
-    return jnp.diff(walk, axis=axis, prepend=0.0)
-
-
-def _running(axis: int, steps: Any) -> Any:
-    return jnp.cumsum(steps, axis)
-
-
-def _chained(axis: int, walks: list[Any]) -> Any:
-    joined = walks[:1]
-    for walk in walks[1:]:
-        joined.append(walk + jax.lax.index_in_dim(joined[-1], -1, axis))
-    return jnp.concatenate(joined, axis)
-
-
-def _is_level(node: Node, axis: int) -> bool:
-    """Whether a node is plainly the same all along an axis."""
-    if node.op == "broadcast_in_dim" and axis not in node.params["broadcast_dimensions"]:
-        return True
-    return node.size == 1 or node.shape[axis] == 1
-
-
-def _summed(node: Node, axis: int, site: Node, walk: Node) -> Node | None:
-    """`cumsum(node)` in terms of the running sum of a site, if the node is that simple."""
-    moving = downstream([node], {site})
-    if node is site or not moving:
-        return walk if moving else apply(Static(_running, axis), node)
-    if (
-        any(side in moving and side.shape != node.shape for side in node.inputs)
-        and node.op != "concatenate"
-    ):
-        return None
-    if node.op in ("mul", "div"):
-        sides = [
-            _summed(side, axis, site, walk) if side in moving else side for side in node.inputs
-        ]
-        fixed = [side for side in node.inputs[node.op == "div" :] if side not in moving]
-        plain = len(fixed) == 1 and _is_level(fixed[0], axis)
-    elif node.op in ("add", "sub"):
-        sides = [_summed(broadcast(side, node.shape), axis, site, walk) for side in node.inputs]
-        plain = True
-    elif node.op == "concatenate" and node.params["dimension"] == axis:
-        sides = [_summed(side, axis, site, walk) for side in node.inputs]
-        return None if None in sides else apply(Static(_chained, axis), sides)
-    else:
-        return None
-    return apply(_ARITHMETIC[node.op], *sides) if plain and None not in sides else None
 
 
 def _unstandardised(multivariate: bool, standard: Any, loc: Any, scale: Any) -> tuple[Any, Any]:
@@ -104,12 +51,12 @@ class Change:
         old = [latent.position for latent in trace.latents if latent.name in names]
         self._old, self._new = set(old), {node: node for node in old}
         self._replaced: dict[Node, Node] = {}
-        self._walks: dict[Node, int] = {}  # the axis of each
         self.priors: dict[str, Node] = {}  # of the standardised sites, Jacobians included
         self._standard: dict[Node, tuple[Node, Node, bool]] = {}
-        for node in varying([term.elements for term in trace.terms]):
-            if node.op == "cumsum" and not node.params["reverse"]:
-                self._find_walk(node)
+        elements = [term.elements for term in trace.terms]
+        self._walks = attempt("change of a series", partial(walks_of, elements, old), []) or []
+        for walk in self._walks:
+            self._new = {k: walk.new if new is walk.site else new for k, new in self._new.items()}
         terms = {term.name: term for term in trace.terms}
         effects = centred_effects(trace)
         parents = {e.position: {n for n in varying([e.scale]) if not n.inputs} for e in effects}
@@ -119,7 +66,7 @@ class Change:
             if position.size == 1 and parents[position] in map(parents.get, varying([loc])):
                 continue
             plain = term.mask is None and term.scale is None and not term.margins
-            free = position in self._old and position not in self._walks
+            free = self._new.get(position) is position
             if plain and free and not downstream([scale], self._old):
                 self._new[position] = variable(position.shape)
                 multivariate = axis is not None
@@ -131,19 +78,13 @@ class Change:
         centred = {effect.position for effect in effects} & self._old
         self.standardises_only = not self._walks and centred == set(self._standard)
 
-    def _find_walk(self, node: Node) -> None:
-        for site in ancestors([node]):
-            if site in self._old and site not in self._walks and site.size > 1:
-                walk, axis = variable(site.shape), node.params["axis"]
-                if _summed(node.inputs[0], axis, site, walk) is not None:
-                    self._new[site], self._walks[site] = walk, axis
-                    self._replaced[site] = apply(Static(_steps, axis), walk)
-
     def inverse(self, point: Mapping[Node, Any]) -> np.ndarray:
         """The inner coordinates at a point of the model's own variables."""
-        pieces = []
-        for old in self._new:
-            piece = np.cumsum(point[old], self._walks[old]) if old in self._walks else point[old]
+        pieces, walked = [], dict[Node, Node]()
+        for walk in self._walks:
+            walked[walk.new] = walk.inverse(walked.get(walk.site, walk.site))
+        for old, new in self._new.items():
+            piece = evaluate([walked[new]], point)[0] if new in walked else point[old]
             if old in self._standard:
                 loc, scale = evaluate(self._standard[old][:2], point)
                 if self._standard[old][2]:
@@ -155,15 +96,9 @@ class Change:
 
     def __call__(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes in terms of the new variables."""
-
-        def rule(_: Node, node: Node) -> Node | None:
-            if node.op == "cumsum" and not node.params["reverse"]:
-                for site, axis in self._walks.items():
-                    if axis == node.params["axis"] and downstream([node], {site}):
-                        return _summed(node.inputs[0], axis, site, self._new[site])
-            return None
-
-        return substitute(rewrite(nodes, rule) if self._walks else nodes, self._replaced)
+        for walk in self._walks:
+            nodes = walk(nodes)
+        return substitute(nodes, self._replaced)
 
 
 def unrolled(nodes: Sequence[Node], sources: Collection[Node]) -> list[Node]:
