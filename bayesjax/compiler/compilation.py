@@ -88,9 +88,9 @@ class Compilation:
         found = attempt("loops for small matrices", lambda: without_lapack(outputs), self.notes)
         return found or outputs
 
-    def simplified(self, outputs: list[Node]) -> list[Node]:
+    def simplified(self, outputs: list[Node], keeps_rows: bool = False) -> list[Node]:
         """The parts of another form of this density, ready to compile."""
-        return simplified(outputs, self.placement, []) if self.optimize else outputs
+        return simplified(outputs, self.placement, [], keeps_rows) if self.optimize else outputs
 
     def with_data(self, data: Mapping[Node, np.ndarray]) -> Density:
         """The density of a trace whose data are variables too, with examples of those."""

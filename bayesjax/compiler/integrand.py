@@ -186,7 +186,8 @@ class Integrand:
             total([node for site, node in pairs if site.name not in names]),
             rolling.joined(change(positions)),
         ]
-        self.value, self.log_det, self.position = one_sided(rolling(outputs))
+        value, self.log_det, self.position = one_sided(rolling(outputs))
+        (self.value,) = compilation.simplified([value], keeps_rows=True)
 
     def _unrolled(self, nodes: Sequence[Node]) -> list[Node]:
         nodes = substitute(nodes, self._unbounded) if self._unbounded else nodes

@@ -80,6 +80,8 @@ def _propagate(node: Node, inputs: list[Range]) -> Range:
     lows, highs = zip(*inputs)
     if op in MOVES or op == "pad":
         return min(lows), max(highs)
+    if op == "gather" and (fill := node.params["fill_value"]) is not None:
+        return np.fmin(low, fill), np.fmax(high, fill)
     if op in _SELECTING:
         return low, high
     if op in _INCREASING:

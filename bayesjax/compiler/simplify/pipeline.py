@@ -19,12 +19,16 @@ from bayesjax.compiler.simplify.tables import Tables
 from bayesjax.graph.nodes import Node
 from bayesjax.runtime.devices import Placement
 
+_BY_ROW = Identities, Tables
 _FOR_CPUS = Columns, Segments, Stores
 
 
 @np.errstate(all="ignore")
-def simplified(outputs: Sequence[Node], placement: Placement, notes: list[str]) -> list[Node]:
-    """Scalars with the same values and derivatives. What was done is added to the `notes`."""
+def simplified(
+    outputs: Sequence[Node], placement: Placement, notes: list[str], keeps_rows: bool = False
+) -> list[Node]:
+    """Scalars with the same values and derivatives. What was done is added to the `notes`. With
+    `keeps_rows`, each row stays a term of its own, so that a sparse Hessian can be read off."""
     outputs = list(outputs)
     if placement.rows or placement.spans_hosts:  # Only compiled code may read sharded data.
         return outputs
@@ -33,8 +37,11 @@ def simplified(outputs: Sequence[Node], placement: Placement, notes: list[str]) 
         Loops(), Identities(), UnreadRows(), Tables(), Columns(), Products(), Sums(on_cpu), Grids(),
         Segments(), Stores(),
     ]  # fmt: skip
-    for step in (step for step in steps if on_cpu or not isinstance(step, _FOR_CPUS)):
-        if found := attempt(step.name, partial(step, outputs), notes):
+    for step in steps:
+        suits = (
+            isinstance(step, _BY_ROW) if keeps_rows else on_cpu or not isinstance(step, _FOR_CPUS)
+        )
+        if suits and (found := attempt(step.name, partial(step, outputs), notes)):
             outputs = found
             notes += step.notes
     return outputs
