@@ -27,14 +27,18 @@ def peer_rate(entry: dict, checked: bool = True) -> float:
     return statistics.median(map(rate, entry["runs"]))
 
 
+def _is_bound(entry: dict) -> bool:
+    return 2 * sum(run.get("capped", False) for run in entry["runs"]) >= len(entry["runs"])
+
+
 def _peers(engines: dict) -> dict[str, float]:
     """Each peer's rate, under a name that says how it stands."""
     peers = {name: entry for name, entry in engines.items() if name != OURS}
     checked = any(map(peer_rate, peers.values()))
     return {
-        name
-        + " (capped)" * any(run.get("capped", False) for run in entry["runs"])
-        + " (no peer agrees)" * (not checked): peer_rate(entry, checked)
+        name + " (capped)" * _is_bound(entry) + " (no peer agrees)" * (not checked): peer_rate(
+            entry, checked
+        )
         for name, entry in peers.items()
     }
 
@@ -79,7 +83,7 @@ def _section(title: str, results: dict) -> list[str]:
 def _every_peer(results: dict) -> str:
     def cell(entry: dict) -> str:
         runs = entry["runs"]
-        bound = "under " * any(run.get("capped", False) for run in runs)
+        bound = "under " * _is_bound(entry)
         wrong = " (disagrees)" * (peer_rate(entry) == 0 < peer_rate(entry, checked=False))
         return f"{bound}{number(peer_rate(entry, checked=False))}{wrong} [{len(runs)}]"
 
