@@ -6,7 +6,9 @@ so each is compiled once, whether it serves a search for the mode or a thousand 
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +16,12 @@ import numpy as np
 
 from bayesjax.approximate import integration
 from bayesjax.approximate.integration import Conditional, Joint, Slopes, Status
+from bayesjax.core import hints
 from bayesjax.runtime.execution import in_parallel
 from bayesjax.runtime.rows import RowWise
+
+ROUGH = 1e-7  # a tolerance of the inner search that leaves the marginal right to about 0.001
+_RECENT = 24  # ends of inner searches that are kept to start others from
 
 
 class _Evaluation(NamedTuple):
@@ -61,8 +67,11 @@ class Evaluator:
         slopes = self._programs[1](positions, found, jacobian, forces)
         return Slopes(*(np.asarray(array)[: len(positions)] for array in slopes))
 
-    def search(self, position: np.ndarray, start: np.ndarray | None = None) -> Conditional:
-        return jax.tree.map(lambda a: np.asarray(a)[0], self.conditions(position[None], start))
+    def search(
+        self, position: np.ndarray, start: Any = None, tolerance: float = integration.TOLERANCE
+    ) -> Conditional:
+        found = self.conditions(position[None], start, tolerance)
+        return jax.tree.map(lambda array: np.asarray(array)[0], found)
 
     def _relocated(self, position: np.ndarray, near: _Evaluation) -> _Evaluation:
         if not self.locations.any():
@@ -74,16 +83,42 @@ class Evaluator:
         changes = (np.asarray(after) - np.asarray(before) for after, before in zip(new, old))
         return _Evaluation(position[None], *map(np.add, near[1:3], changes), near.found)  # type: ignore
 
-    def _evaluate(self, positions: np.ndarray, jacobian: bool, start: Any) -> _Evaluation:
-        found = self.conditions(positions, start)
+    def _evaluate(
+        self,
+        positions: np.ndarray,
+        jacobian: bool,
+        start: Any,
+        tolerance: float = integration.TOLERANCE,
+    ) -> _Evaluation:
+        found = self.conditions(positions, start, tolerance)
         values, gradients = self.derivatives(positions, found, jacobian)[:2]
         failed = np.asarray(found.status)[: len(positions)] != Status.CONVERGED
         if start is not None and failed.any():
             starts = np.where(failed[:, None], self._start, np.asarray(found.inner)[: failed.size])
-            found = self.conditions(positions, starts)
+            found = self.conditions(positions, starts, tolerance)
             values, gradients = self.derivatives(positions, found, jacobian)[:2]
         gradients = np.where(np.isnan(values)[:, None], np.nan, gradients)
         return _Evaluation(positions, values, gradients, found)
+
+    def roaming(self, position: np.ndarray, inner: np.ndarray) -> hints.Slopes:
+        """Rough values and gradients by row, with the Jacobian, for searches that lie far apart.
+        An inner search starts where the nearest recent one ended, or else at this `inner` mode."""
+        recent: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_RECENT)
+
+        def evaluate(positions: np.ndarray) -> tuple[np.ndarray, ...]:
+            places, inners = zip((position, inner), *recent)
+            nearest = np.linalg.norm(positions[:, None] - places, axis=2).argmin(axis=1)
+            starts = np.array([inners[index] for index in nearest])
+            *found, ends = self._evaluate(positions, True, starts, ROUGH)
+            return *found, np.asarray(ends.inner)[: len(positions)]
+
+        def slopes(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            batches = np.split(positions, range(self.batch, len(positions), self.batch))
+            _, values, gradients, ends = map(np.concatenate, zip(*in_parallel(evaluate, batches)))
+            recent.extend(compress(zip(positions, ends), np.isfinite(values)))
+            return values, gradients
+
+        return slopes
 
     def slopes(self, jacobian: bool) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
         """Values and gradients by row. Inner searches start where the best so far ended."""

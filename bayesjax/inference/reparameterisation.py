@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesjax.approximate.evaluator import ROUGH
 from bayesjax.approximate.integration import Conditional, Status
 from bayesjax.compiler.passes import attempt
 from bayesjax.core import policy
@@ -142,7 +143,7 @@ class MarginalMode(NamedTuple):
             start = self.marginal.integrand.standardised(self.target.layout.point(moved))
         except np.linalg.LinAlgError:  # A scale has broken down there.
             return False
-        other = evaluator.search(home, start)
+        other = evaluator.search(home, start, ROUGH)
         gaps = (other.inner - self.effects.inner) ** 2 * self.effects.factor.diagonal
         return bool(other.status == Status.CONVERGED and gaps.max() > 1)
 

@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 
+from bayesjax.approximate.evaluator import ROUGH
 from bayesjax.approximate.integration import Conditional, Status
 from bayesjax.approximate.transport import (
     KNOTS,
@@ -104,7 +105,7 @@ class Transporting:
         for side in KNOTS[SIDES]:
             last = centre
             for knot in side:
-                end = self._marginal.evaluator.search(at(knot), last.inner)
+                end = self._marginal.evaluator.search(at(knot), last.inner, ROUGH)
                 last = end if end.status == Status.CONVERGED else centre
                 found.append(last)
         return found
@@ -129,8 +130,10 @@ class Transporting:
         """How many starts have found no other mode that could matter, or zero if one has. A
         transport is poor far from its own mode, so they search the marginal, and then the field."""
         marginal, home = self._marginal, found.end
-        slopes, hints = marginal.evaluator.slopes(True), marginal.hints
-        slopes(home.position[None])  # The inner searches then start from there.
+        slopes, hints = (
+            marginal.evaluator.roaming(home.position, found.effects.inner),
+            marginal.hints,
+        )
         search = Multistart(slopes, marginal.density, hints, home, Dense(home.factor))
         starts = further_starts(rng, marginal, home, policy.marginal_pairs(marginal.density))
         # Effects that are all but equal make a mode that few starts would reach.
