@@ -93,6 +93,9 @@ FORMULAS = {
         dist.NegativeBinomial2(jnp.exp(eta), s).log_prob(count) + jnp.logaddexp(eta, s)
     ),
     "fill a grid": _grid,
+    "table of neighbours": lambda eta, s, t, count, **_: (
+        dist.Normal(0, s).log_prob(eta[np.argsort(t)] - eta[np.cumsum(count) % ROWS]).sum()
+    ),
     "segment sums": lambda eta, **_: jnp.cos(eta),
     "held by column": _softmax,
     "matrix product cut": _delays,

@@ -12,14 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bayesjax.compiler import kernels
 from bayesjax.compiler.merging import padded
 from bayesjax.compiler.passes import Pass
-from bayesjax.graph.building import is_elementwise, like, readers, reshaped, spread, summed
+from bayesjax.graph.building import (
+    is_elementwise,
+    is_number,
+    like,
+    readers,
+    reshaped,
+    spread,
+    summed,
+)
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import value_of
 from bayesjax.graph.linear import linear
 from bayesjax.graph.lookups import fetched, flat_take, lookup_of, numbered, squeezed, taken
 from bayesjax.graph.nodes import Node, call, owned, rewrite, varying
+from bayesjax.graph.ranges import Facts
 
 _FEWEST_ROWS = 2000  # Fewer save a microsecond, and new groups would compile again.
 _SHORTEST = 8  # last axis of a grid that fills a CPU's vectors
@@ -145,6 +155,64 @@ class Segments(Pass):
             self.note("gradients of lookups taken as segment sums")
             arrays = map(owned, (found[1].astype(np.int32), *plan))
             return call(segmented_lookup, found[0], *arrays, shape=node.shape)
+
+        return rewrite(outputs, rule)
+
+
+def _laplacian(field: Any, table: Any, ends: Any) -> tuple[Any, Any]:
+    """The sum of squared differences along edges, and its gradient. `table` has a row of
+    neighbours for each element, and `ends` the pairs that did not fit."""
+    x = field.ravel()
+    sums = jnp.sum(x[:, None] - flat_take(x, table), axis=1)
+    rest = flat_take(x, ends[0]) - flat_take(x, ends[1])
+    sums = sums.at[ends[0]].add(rest, mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.sum((x - x[0]) * sums), 2 * sums.reshape(field.shape)
+
+
+def _squared_differences(*inputs: Any) -> Any:
+    return kernels.fused(_laplacian, *inputs)
+
+
+def _edges(total: Node) -> tuple[Node, np.ndarray, np.ndarray] | None:
+    """`x`, `i` and `j`, if the node is `sum((x[i] - x[j]) ** 2)`."""
+    if total.op != "reduce_sum" or total.shape or total.inputs[0].size < _FEWEST_ROWS:
+        return None
+    square = total.inputs[0]
+    if square.op != "integer_pow" or square.params["y"] != 2 or square.dtype != np.float64:
+        return None
+    gap = square.inputs[0]
+    gap = gap.inputs[0] if gap.op == "sub" and is_number(gap.inputs[1], 0) else gap
+    if gap.op != "sub" or gap.shape != square.shape:
+        return None
+    left, right = (lookup_of(x) if x.varies and x.shape == gap.shape else None for x in gap.inputs)
+    if not (left and right and left[0] is right[0]):
+        return None
+    return left[0], left[1].ravel(), right[1].ravel()
+
+
+class Neighbours(Pass):
+    """Each element of a field on a graph gathers its neighbours, and its gradient is their sum."""
+
+    name = "table of neighbours"
+
+    def __call__(self, outputs: Sequence[Node]) -> list[Node]:
+        def rule(_: Node, node: Node) -> Node | None:
+            if not (node.varies and (found := _edges(node))):
+                return None
+            field, left, right = found
+            ends = np.array([np.append(left, right), np.append(right, left)], np.int32)
+            counts = np.bincount(ends[0], minlength=field.size)
+            if not (counts.all() or Facts().is_defined(field)):  # An unread element may be NaN.
+                return None
+            # A place in the table costs a third as much as a pair outside it.
+            width, ranks = max(1, int(np.quantile(counts, 2 / 3))), _ranks(ends[0], counts)
+            table = np.repeat(np.arange(field.size, dtype=np.int32)[:, None], width, axis=1)
+            fits = ranks < width
+            table[ends[0, fits], ranks[fits]] = ends[1, fits]
+            count = int(np.sum(~fits))
+            rest = np.pad(ends[:, ~fits], [(0, 0), (0, padded(count + 1) - count)])
+            self.note("squared differences taken from a table of neighbours")
+            return call(_squared_differences, field, owned(table), owned(rest))
 
         return rewrite(outputs, rule)
 

@@ -10,7 +10,7 @@ import numpy as np
 from bayesjax.compiler.passes import attempt
 from bayesjax.compiler.simplify.columns import Columns
 from bayesjax.compiler.simplify.identities import Identities
-from bayesjax.compiler.simplify.indexing import Grids, Segments, UnreadRows
+from bayesjax.compiler.simplify.indexing import Grids, Neighbours, Segments, UnreadRows
 from bayesjax.compiler.simplify.loops import Loops
 from bayesjax.compiler.simplify.products import Products
 from bayesjax.compiler.simplify.stores import Stores
@@ -34,8 +34,8 @@ def simplified(
         return outputs
     on_cpu = not placement.accelerated
     steps = [
-        Loops(), Identities(), UnreadRows(), Tables(), Columns(), Products(), Sums(on_cpu), Grids(),
-        Segments(), Stores(),
+        Loops(), Identities(), UnreadRows(), Tables(), Columns(), Products(), Sums(on_cpu),
+        Neighbours(), Grids(), Segments(), Stores(),
     ]  # fmt: skip
     for step in steps:
         suits = (
