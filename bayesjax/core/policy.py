@@ -60,6 +60,12 @@ def marginal_start(density: Density) -> bool:
     return _affords_hessian(density, 100, 1e6)
 
 
+def affords_nodes(marginal: Density) -> bool:
+    """Whether to integrate over so many hyperparameters. Hundreds leave little hope of even
+    weights, so their Hessian must not also take minutes."""
+    return marginal.size <= 200 or marginal.size * gradient_cost(marginal) < 2e10
+
+
 def marginal_batch(marginal: Density, entries: int) -> int:
     """How many positions one call should take, for a factor of so many entries. A few would not
     repay the compiling of a loop over them."""

@@ -281,6 +281,11 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
     ):
         try:
             marginal = MarginalTarget(target.model, sites, rejects=True)
+            if not policy.affords_nodes(marginal.density):
+                raise ModelError(
+                    f"To integrate {listed(sites)} out would leave {marginal.size:,} coordinates, "
+                    f"too many for so costly a density. {USE_NUTS}"
+                )
             fits.append(_integrated(target, marginal, seed, draws, init))
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
