@@ -120,7 +120,7 @@ def _recursion(node: Node) -> _Recursion | None:
     return _Recursion(apply(_started, steps, decay, start), 0, decay, start)
 
 
-def _place(node: Node, site: Node, axis: int) -> tuple[int, int, int] | None:
+def _span_of(node: Node, site: Node, axis: int) -> tuple[int, int, int] | None:
     """The axis and the range along it, if a node is a site or such a range of it."""
     if node is site:
         return (axis, 0, site.shape[axis]) if axis < site.ndim else None
@@ -135,19 +135,19 @@ class Walk:
     """The change from a `site` to `new`, which at this `place` is the site's recursion."""
 
     def __init__(self, site: Node, place: tuple[int, int, int], decay: Node | None) -> None:
-        self.site, self.new, self._place, self._decay = site, variable(site.shape), place, decay
+        self.site, self.new, self._span, self._decay = site, variable(site.shape), place, decay
 
     def _shares(self, other: _Recursion) -> bool:
         """Whether a recursion is this one, though its graph may be a copy."""
         if self._decay is None or other.decay is None:
-            return self._decay is other.decay and other.axis == self._place[0]
+            return self._decay is other.decay and other.axis == self._span[0]
         rng, decays = np.random.default_rng(0), [self._decay, other.decay]
         point = {n: rng.uniform(0.1, 0.9, n.shape) for n in varying(decays) if n.op == "variable"}
         return np.array_equal(*evaluate(decays, point))
 
     def _summed(self, node: Node, leaves: Collection[Node]) -> Node | None:
         """The recursion of a node in terms of that of the leaves, if the node is that simple."""
-        (axis, first, last), moving = self._place, downstream([node], leaves)
+        (axis, first, last), moving = self._span, downstream([node], leaves)
         if node in leaves:
             return apply(lax.slice_in_dim, self.new, start_index=first, limit_index=last, axis=axis)
         if not moving:
@@ -173,7 +173,7 @@ class Walk:
         if found is None:
             return None
         leaves = {
-            n for n in varying([found.steps]) if _place(n, self.site, found.axis) == self._place
+            n for n in varying([found.steps]) if _span_of(n, self.site, found.axis) == self._span
         }
         if not (leaves and self._shares(found)):
             return None
@@ -183,12 +183,12 @@ class Walk:
     def __call__(self, nodes: Sequence[Node]) -> list[Node]:
         """The nodes in terms of the new variable."""
         nodes = rewrite(nodes, lambda _, node: self.replacement(_recursion(node)))
-        steps = apply(Static(_to_steps, self._place), self.new, self._decay)
+        steps = apply(Static(_to_steps, self._span), self.new, self._decay)
         return substitute(nodes, {self.site: steps})
 
     def inverse(self, value: Node) -> Node:
         """The new variable, for this value of the site."""
-        return apply(Static(_from_steps, self._place), value, self._decay)
+        return apply(Static(_from_steps, self._span), value, self._decay)
 
 
 def _candidates(nodes: Sequence[Node], sites: Collection[Node]) -> Iterator[Walk]:
@@ -198,7 +198,7 @@ def _candidates(nodes: Sequence[Node], sites: Collection[Node]) -> Iterator[Walk
             continue
         for part in varying([found.steps]):
             site = part.inputs[0] if part.op == "slice" else part
-            place = _place(part, site, found.axis) if site in sites else None
+            place = _span_of(part, site, found.axis) if site in sites else None
             is_long = place and place[2] - place[1] > 1
             if place and is_long and (walk := Walk(site, place, found.decay)).replacement(found):
                 yield walk
