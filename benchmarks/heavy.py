@@ -17,11 +17,13 @@ import json
 import math
 import platform
 import re
-from importlib.metadata import version
 from pathlib import Path
 
+import jax
 import numpy as np
+import numpyro
 
+import bayesjax
 from benchmarks import accuracy, heavy_reference
 from benchmarks.engines import DRAWS
 from benchmarks.heavy_report import OURS, peer_rate, report
@@ -99,7 +101,7 @@ class Case:
             reply = worker.call("counted_nuts", seed, limit=self.arguments.cap)
         draws, counts = reply.value
         run = {"seconds": reply.core_seconds, "wall": reply.seconds, "warnings": reply.warnings}
-        versions = {name: version(name) for name in ("bayesjax", "jax", "numpyro")}
+        versions = {one.__name__: one.__version__ for one in (bayesjax, jax, numpyro)}
         return run | counts | {"versions": versions}, draws
 
     def record(self, name: str, seed: int, fit) -> None:
