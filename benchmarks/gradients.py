@@ -86,6 +86,8 @@ def main():
     options = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     numpyro.enable_x64()
+    # XLA's handing of work between threads would double the cost of some of NumPyro's small loops.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     suite = suite_module(options.suite)
 
     def measured(names, load):
