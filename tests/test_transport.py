@@ -14,9 +14,10 @@ from scipy.special import softmax
 
 import bayesjax as bj
 from bayesjax import dist
-from bayesjax.approximate.transport import ExactTransport
+from bayesjax.approximate.exact_transport import ExactTransport
 from bayesjax.core import policy
 from bayesjax.inference import transport
+from bayesjax.inference.nuts import resumed
 from bayesjax.inference.transport import transporting
 from bayesjax.mcmc.sampler import Sampler
 from bayesjax.posterior.transported import TransportedTarget
@@ -131,10 +132,48 @@ def test_a_funnel_that_interpolation_would_miss_is_factored_afresh():
     fit = bj.nuts(bj.model(seasonal)(), seed=0)
     below = fit.draws["drift"][..., None] < np.interp(levels, weights.cumsum(), drifts + 1 / 1500)
     errors = (below.mean(axis=(0, 1)) - levels) / np.sqrt(levels * (1 - levels) / ess_mean(below))
-    assert np.abs(errors).max() < 4 and len(fit.sampler["coordinates"]["transport"]) == 1
+    assert np.abs(errors).max() < 4 and "point" in fit.sampler["coordinates"]
     assert fit.sample_stats["n_steps"].sum() < 25 * fit.diagnostics.min_ess
     longer = bj.nuts(pickle.loads(pickle.dumps(fit)), draws=10)
     assert longer.draws["season"].shape == (4, 1010, 60)
+
+
+FLOOR, SLOPE = SERIES[:150].min() / 5 + 0.2, 1 + np.sin(np.arange(150.0)) / 20
+LOW = SERIES[:150] / 5 + SLOPE
+
+
+def floored():
+    """The level trades off with a regressor that is all but constant, until it meets its floor."""
+    level = bj.sample("level", dist.Uniform(FLOOR, 9).expand([150]))
+    step, beta = bj.sample("step", dist.LogNormal(-3, 0.3)), bj.sample("beta", dist.Normal(1))
+    bj.factor("steps", dist.Normal(0, step).log_prob(jnp.diff(level)).sum())
+    bj.sample("y", dist.Normal(level + beta * SLOPE, 0.1), obs=LOW)
+
+
+def test_a_gaussian_field_is_held_to_its_bounds_exactly():
+    rng, steps = np.random.default_rng(0), np.geomspace(0.02, 0.15, 60)
+    design, differences = np.column_stack([np.eye(150), SLOPE]), np.diff(np.eye(150, 151), axis=0)
+    last, logs, kept = np.eye(151)[-1], [], []
+    for step in steps:
+        precision = design.T @ design / 0.01 + differences.T @ differences / step**2 + np.diag(last)
+        root = np.linalg.cholesky(precision)
+        pull = solve_triangular(root, design.T @ LOW / 0.01 + last, lower=True)
+        draws = solve_triangular(root.T, (pull + rng.normal(size=(4000, 151))).T)
+        volume = np.log(np.diag(root)).sum() + 149 * np.log(step)
+        logs.append((pull @ pull - ((np.log(step) + 3) / 0.3) ** 2) / 2 - volume)
+        kept.append([draws[-1], draws[:-1].min(axis=0)])
+    betas, lowest = np.swapaxes(kept, 0, 1)
+    weights = softmax(logs)[:, None] * (lowest > FLOOR) / 4000
+    assert weights.sum() < 0.5
+    fit = bj.nuts(bj.model(floored)(), seed=0)
+    found = fit.draws["step"], fit.draws["beta"], fit.draws["level"].min(axis=-1)
+    for draws, values in zip(found, [steps[:, None] + 0 * betas, betas, lowest]):
+        mean = np.average(values, weights=weights)
+        assert_moments(draws, mean, np.average((values - mean) ** 2, weights=weights) ** 0.5)
+    assert fit.sample_stats["n_steps"].sum() < 25 * fit.diagnostics.min_ess
+    target, _, samples = resumed(pickle.loads(pickle.dumps(fit)))
+    position = samples.positions[0, -1]
+    np.testing.assert_allclose(target.undeclared(target.declared(position)), position, atol=1e-8)
 
 
 @pytest.mark.filterwarnings("ignore:.*worth only")
@@ -201,7 +240,9 @@ def test_sums_that_are_tied_leave_the_field_white():
     np.testing.assert_allclose(np.asarray(hessian)[inner][:, inner], -np.eye(145), atol=1e-6)
 
 
-@pytest.mark.parametrize(("model", "exact"), [(crossed, False), (grid, False), (crossed, True)])
+@pytest.mark.parametrize(
+    ("model", "exact"), [(crossed, False), (grid, False), (crossed, True), (grid, True)]
+)
 @pytest.mark.parametrize("distance", [1.0, 12.0])
 def test_the_map_inverts_and_its_jacobian_is_the_numerical_one(model, exact, distance):
     own, (target, mode, effects, marginal, _) = fitted(model)
@@ -233,9 +274,9 @@ def test_a_transported_fit_resumes_pickles_and_goes_on(tmp_path, monkeypatch):
         patch.setattr(Sampler, "_draw", fail)
         bj.nuts(posterior, checkpoint=tmp_path / "run", **options)
     monkeypatch.setattr(transport, "Transporting", None)  # Nothing may be fitted again.
-    resumed = bj.nuts(posterior, checkpoint=tmp_path / "run", **options)
-    np.testing.assert_array_equal(resumed.draws["walk"], unbroken.draws["walk"])
-    longer, same = (bj.nuts(f, draws=50) for f in (pickle.loads(pickle.dumps(resumed)), unbroken))
+    again = bj.nuts(posterior, checkpoint=tmp_path / "run", **options)
+    np.testing.assert_array_equal(again.draws["walk"], unbroken.draws["walk"])
+    longer, same = (bj.nuts(f, draws=50) for f in (pickle.loads(pickle.dumps(again)), unbroken))
     np.testing.assert_array_equal(longer.draws["walk"], same.draws["walk"])
     assert finding(longer, "reparameterised").sites == ("walk",)
 

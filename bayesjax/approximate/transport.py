@@ -10,7 +10,7 @@ of splines, one for each. A gradient then takes only a triangular solve.
 `T` has a unit diagonal and is triangular in the order of elimination. So the map is a bijection
 whose log Jacobian is the sum of the log spreads, whatever the numbers: they affect only the speed.
 An effect that is written non-centred moves with its spread, which leaves `shift` and `T` constant.
-Where interpolation is too coarse, an `ExactTransport` takes its place.
+Where interpolation is too coarse, `approximate.exact_transport` takes its place.
 
 A tie, such as a soft constraint on a sum, then moves the field along the direction in which kriging
 would, until that sum has shrunk to its own spread. This multiplies the Jacobian by the shrinkage.
@@ -19,20 +19,17 @@ would, until that sum has shrunk to its own spread. This multiplies the Jacobian
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from scipy.linalg import solve_triangular
 
-from bayesjax.approximate.integration import Conditional, Joint
+from bayesjax.approximate.integration import Conditional
 from bayesjax.core.density import split
 from bayesjax.linalg import sparse
 from bayesjax.linalg.ordering import Plan
-from bayesjax.runtime.execution import call
 
 # In standard deviations, outwards on either side. The last lie deep in any funnel, where spreads
 # follow their scale exactly: an error in that slope would grow until it walled off the tail.
@@ -153,36 +150,6 @@ class Transport(NamedTuple):
         noise[self.tail] = solve_triangular(triangle.T, noise[self.tail], **own)
         noise[self.border] = on_border
         return noise
-
-
-class ExactTransport(NamedTuple):
-    """The Gaussian of one Newton step from the `point`, factored afresh at every gradient. It makes
-    a Gaussian field standard normal exactly, which is as good as to integrate it out. Where the
-    Hessian is not definite, the result is NaN."""
-
-    point: Any
-    joint: Joint
-
-    def _gaussian(self, outer: Array) -> tuple[Array, sparse.Cholesky]:
-        point, joint = self
-        factor = joint.factor(joint.precision(outer, point))
-        slope = jax.grad(joint.value, 1)(outer, point)
-        return point + sparse.solve(joint.plan, factor, slope[:, None])[:, 0], factor
-
-    def field(self, outer: Array, noise: Array) -> tuple[Array, Array]:
-        mean, factor = self._gaussian(outer)
-        field = mean + sparse.correlate(self.joint.plan, factor, noise[:, None])[:, 0]
-        return lax.optimization_barrier(field), -factor.log_det / 2
-
-    def _noise(self, outer: Array, field: Array) -> Array:
-        """With `S S'` the inverse of the precision `P`, that of `S` is `S' P`."""
-        (mean, factor), (point, joint) = self._gaussian(outer), self
-        pull = jax.jvp(lambda at: jax.grad(joint.value, 1)(outer, at), (point,), (mean - field,))[1]
-        transposed = jax.vjp(partial(sparse.correlate, joint.plan, factor), pull[:, None])[1]
-        return transposed(pull[:, None])[0][:, 0]
-
-    def noise(self, outer: np.ndarray, field: np.ndarray) -> np.ndarray:
-        return call(ExactTransport._noise, self, outer, field)
 
 
 def entry_shapes(plan: Plan) -> list[tuple[int, ...]]:

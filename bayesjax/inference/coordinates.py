@@ -26,7 +26,7 @@ from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.integrator import Point
 from bayesjax.mcmc.sampler import Sampler
-from bayesjax.mcmc.warmup import Settings, Stage, Warmup
+from bayesjax.mcmc.warmup import LEAST_SHARE, Settings, Stage, Warmup, effective_share
 from bayesjax.optimize.search import Survey
 from bayesjax.posterior.target import Init, Target
 from bayesjax.runtime.options import Stream, stream
@@ -42,6 +42,7 @@ class _Trial(NamedTuple):
     sampler: Sampler
     cost: float  # that its sampling is expected to have
     positions: np.ndarray  # of its last transitions
+    moves: bool  # If not, its cost may be any amount higher.
 
 
 def _piloted(begun: tuple[Setup, Sampler], watch: Watch) -> _Trial:
@@ -49,7 +50,8 @@ def _piloted(begun: tuple[Setup, Sampler], watch: Watch) -> _Trial:
     watch(setup, sampler.chains)
     window, gradients = sampler.pilot()
     cost = policy.expected_cost(sampler.chains.density, gradients)
-    return _Trial(setup, sampler, cost, window.positions[:, -_CARRIED:])
+    moves = effective_share(window.positions, window.stats.log_density) > 2 * LEAST_SHARE
+    return _Trial(setup, sampler, cost, window.positions[:, -_CARRIED:], moves)
 
 
 @np.errstate(all="ignore")
@@ -114,5 +116,5 @@ def initialise(
     is_open = warmup.stage is Stage.METRIC and not warmup.apart
     for rival in _rivals(own, first, seed, init) if is_open else ():
         if rival and (trial := _piloted(rival, watch)).cost < _MARGIN * best.cost:
-            best = trial
+            best = trial if trial.moves or not best.moves else best
     return best[:2]

@@ -23,6 +23,7 @@ from bayesjax.inference.reparameterisation import (
     unconfined,
 )
 from bayesjax.inference.transport import Transporting, cheaper_form, transporting
+from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Chains
 from bayesjax.mcmc.initialisation import MANY_CHAINS, SUPERCHAINS, Start, choose_start, shared_out
 from bayesjax.mcmc.sampler import Sampler
@@ -193,7 +194,9 @@ def _start(
     target, best, start = searched.target, searched.found.best, None
     if best.verdict is not Verdict.BAD_VALUE and not _is_improper(target, chains, best):
         place = partial(target.placed, init)
-        start = choose_start(rng, chains, target.hints, searched.solver, best, place)
+        start = choose_start(
+            rng, chains, target.hints, searched.solver, best, place, searched.metric
+        )
     if start is None:
         if best.found and init:
             raise Error("The density is zero at `init`. Give values that the data allow.")
@@ -225,7 +228,7 @@ def _begun(
     chains.density = unconfined(target)
     start, apart, findings = _start(rng, own, searched, chains, init), False, list[Finding]()
     chains.points = start.points
-    if not (target.hints.concave or searched.is_whitened):
+    if not (target.hints.concave or searched.metric):
         others = look_further(rng, searched, chains, start, init)
         searched, apart, findings = searched._replace(found=others.found), *others[2:]
         if others.found.best is not found.best:
@@ -244,7 +247,7 @@ def _begun(
     setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
     warmup = replace(Warmup.of(settings, start.metric, chains.density), apart=apart)
     best = searched.found.best
-    is_whitened = searched.is_whitened or (chains.dense and best.factor is not None)
+    is_whitened = searched.metric or (chains.dense and best.factor is not None)
     if start.at_mode and is_whitened and not init:
         warmup = warmup.around(start.centre)
     return setup, Sampler(chains, warmup)
@@ -279,7 +282,8 @@ def by_transport(
         if not (starts := transport.starts_if_alone(rng, found)):
             raise Declined("there may be another mode")
         chains, found = cheaper_form(chains, found, chains_of)
-        searched = Searched(found.target, Survey(found.mode, [], starts), None, is_whitened=True)
+        metric = metrics.from_block(~found.target.rescaled, found.factor, chains.dense)
+        searched = Searched(found.target, Survey(found.mode, [], starts), None, metric=metric)
         return _begun(rng, own, searched, chains, settings, init)
 
     if (transport := transporting(own, budget)) is None:

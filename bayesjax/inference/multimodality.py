@@ -16,7 +16,7 @@ import numpy as np
 
 from bayesjax.core import policy
 from bayesjax.core.density import Kind
-from bayesjax.core.factors import Dense
+from bayesjax.core.factors import Dense, Factor
 from bayesjax.core.findings import Finding, decision, warning
 from bayesjax.core.hints import Hints
 from bayesjax.inference.optimisation import differences
@@ -42,7 +42,7 @@ class Searched(NamedTuple):
     solver: Solver | QuickSolver | None
     ends: Sequence[Outcome] = ()  # of further starts that ran along with the first
     is_apart: Callable[[Outcome], bool] = lambda end: True
-    is_whitened: bool = False  # whether the target is a transport, whose mode has no rival
+    metric: Factor | None = None  # if the target is a transport, whose mode has no rival
 
 
 class Others(NamedTuple):

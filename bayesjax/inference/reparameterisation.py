@@ -119,6 +119,11 @@ class MarginalMode(NamedTuple):
         )  # fmt: skip
         return cls(target, mode, effects, marginal, end)
 
+    @property
+    def factor(self) -> np.ndarray:
+        """Of the covariance of the marginal."""
+        return np.diag(self.end.spread) if self.end.factor is None else self.end.factor
+
     @np.errstate(all="ignore")
     def is_apart(self, end: Outcome) -> bool:
         """Whether the end of a search in the target may be in another mode. The joint density has

@@ -9,15 +9,9 @@ from itertools import chain
 import numpy as np
 
 from bayesjax.approximate.evaluator import ROUGH
+from bayesjax.approximate.exact_transport import Bounds, ExactTransport
 from bayesjax.approximate.integration import Conditional, Status
-from bayesjax.approximate.transport import (
-    KNOTS,
-    SIDES,
-    ExactTransport,
-    Transport,
-    entry_shapes,
-    fitted,
-)
+from bayesjax.approximate.transport import KNOTS, SIDES, Transport, entry_shapes, fitted
 from bayesjax.compiler.latent import fixed_effects
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.core import policy
@@ -30,6 +24,7 @@ from bayesjax.inference.multimodality import could_matter, further_starts
 from bayesjax.inference.reparameterisation import MarginalMode, marginal_mode
 from bayesjax.mcmc.chains import Chains
 from bayesjax.optimize.multistart import Multistart, stratified
+from bayesjax.optimize.outcome import Outcome
 from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.target import Target
 from bayesjax.posterior.transported import TransportedTarget
@@ -82,22 +77,46 @@ def comes_first(target: Target) -> bool:
     return policy.transports_first(target.density, by_factor or bool(field), rescales)
 
 
+def _bounds(own: Target, marginal: MarginalTarget) -> np.ndarray | None:
+    """The least and the greatest value of each inner coordinate, if the field is Gaussian but for
+    those. None too if a bounded site has given way to its running sum."""
+    layout, names = own.layout, marginal.unbounded
+    if not (names and marginal.joint.structure.quadratic):
+        return None
+    bounded, centre = layout.coordinates_of(names), own.centre
+    first, last, middle = (
+        marginal.integrand.standardised(layout.point(np.where(bounded, at, centre)))
+        for at in (-700.0, 700.0, centre)
+    )
+    bounded, values = bounded[layout.coordinates_of(marginal.integrated)], layout.constrain(centre)
+    if not np.allclose(middle[bounded], np.concatenate([values[n].ravel() for n in names])):
+        return None
+    return np.where(bounded, np.sort([first, last], axis=0), [[-np.inf], [np.inf]])
+
+
 class Transporting:
     """The `target` has the shapes of the fitted one, so its code can compile meanwhile."""
 
     def __init__(self, own: Target, sites: list[str], budget: float) -> None:
         try:
-            self._marginal = marginal = MarginalTarget(own.model, sites)
+            marginal = MarginalTarget(own.model, sites, rejects=True)
+            self._bounds = _bounds(own, marginal)
+            if marginal.unbounded and self._bounds is None:
+                marginal = MarginalTarget(own.model, sites)
             if not policy.affords_transport(marginal.density, budget):
                 raise Declined("its Hessian would cost more than it saves")
             marginal.evaluator  # noqa: B018
         except Error as error:
             raise Declined(str(error).rstrip(".")) from None
-        plan, outer = marginal.joint.plan, marginal.size
+        self._marginal, plan, outer = marginal, marginal.joint.plan, marginal.size
         entries = sum(map(math.prod, entry_shapes(plan)))
         rank = min(policy.transport_rank(own.density, entries), KNOTS.size * outer)
         self._blank = Transport.blank(plan, marginal.joint.ties, outer, rank)
-        self.target = TransportedTarget(own, marginal, self._blank)
+        zeros = np.zeros(plan.size)
+        exact = ExactTransport(zeros, marginal.joint, Bounds(zeros, zeros, zeros))
+        self.target = TransportedTarget(
+            own, marginal, self._blank if self._bounds is None else exact
+        )
 
     def _along(self, at: Callable[[float], np.ndarray], centre: Conditional) -> list[Conditional]:
         """The inner searches at the knots, with that at the `centre` for any that fails."""
@@ -110,31 +129,36 @@ class Transporting:
                 found.append(last)
         return found
 
-    @np.errstate(all="ignore")
-    def fit(self) -> MarginalMode | None:
-        if (found := marginal_mode(self._marginal)) is None:
-            return None
-        end, centre = found
-
+    def _interpolated(self, end: Outcome, centre: Conditional) -> Transport:
         def along(axis: np.ndarray) -> list[Conditional]:
             return self._along(lambda knot: end.position + knot * axis, centre)
 
         knots = chain(*in_parallel(along, np.diag(end.spread)))
-        transport = fitted(self._blank, end.position, end.spread, [centre, *knots])
-        if not all(np.isfinite(part).all() for part in transport):
+        return fitted(self._blank, end.position, end.spread, [centre, *knots])
+
+    @np.errstate(all="ignore")
+    def fit(self) -> MarginalMode | None:
+        """Interpolated, unless the field has bounds."""
+        if (found := marginal_mode(self._marginal)) is None:
             return None
+        (end, centre), joint = found, self._marginal.joint
+        transport: Transport | ExactTransport
+        if self._bounds is not None:
+            bounds = Bounds.around(joint.plan, centre, *self._bounds)
+            transport = ExactTransport(centre.inner, joint, bounds)
+        else:
+            transport = self._interpolated(end, centre)
+            if not all(np.isfinite(part).all() for part in transport):
+                return None
         target = TransportedTarget(self.target.parent, self._marginal, transport)
         return MarginalMode.of(target, self._marginal, end, centre, np.zeros(centre.inner.size))
 
     def starts_if_alone(self, rng: np.random.Generator, found: MarginalMode) -> int:
         """How many starts have found no other mode that could matter, or zero if one has. A
         transport is poor far from its own mode, so they search the marginal, and then the field."""
-        marginal, home = self._marginal, found.end
-        slopes, hints = (
-            marginal.evaluator.roaming(home.position, found.effects.inner),
-            marginal.hints,
-        )
-        search = Multistart(slopes, marginal.density, hints, home, Dense(home.factor))
+        marginal, home, hints = self._marginal, found.end, self._marginal.hints
+        slopes = marginal.evaluator.roaming(home.position, found.effects.inner)
+        search = Multistart(slopes, marginal.density, hints, home, Dense(found.factor))
         starts = further_starts(rng, marginal, home, policy.marginal_pairs(marginal.density))
         # Effects that are all but equal make a mode that few starts would reach.
         search.run(np.vstack([starts, home.position - np.outer([4, 7], has_edges(hints.kinds))]))
@@ -161,10 +185,10 @@ def _places(chains: Chains, found: MarginalMode) -> np.ndarray:
 def _error(chains: Chains, found: MarginalMode, places: np.ndarray) -> float:
     """How far a transport is from the Gaussian of Laplace's method around these places, as a Fisher
     divergence. A tail is seldom visited, but an error there can wall it off."""
-    (target, *_, end), inner = found, found.target.rescaled
+    target, inner = found.target, found.target.rescaled
     noise = np.random.default_rng(0).standard_normal((len(places), target.size))
     positions = np.array([0 * noise, _SHORT * noise])
-    positions[..., ~inner] = places + noise[:, ~inner] @ end.factor.T
+    positions[..., ~inner] = places + noise[:, ~inner] @ found.factor.T
     gradients = chains.slopes(target.density, np.concatenate(positions))[1]
     at_mean, beside = np.split(gradients[:, inner], 2)
     errors = np.sum(at_mean**2 + ((beside - at_mean) / _SHORT + noise[:, inner]) ** 2, axis=1)
@@ -176,12 +200,11 @@ def cheaper_form(
     chains: Chains, found: MarginalMode, make_chains: Callable[[Target], Chains]
 ) -> tuple[Chains, MarginalMode]:
     """The interpolated transport or the exact one, whichever promises the cheaper draws."""
-    target, _, effects, marginal, end = found
-    if marginal.joint.ties is not None or end.factor is None:
+    target, _, effects, marginal, _ = found
+    if marginal.unbounded:
         return chains, found
-    exact = TransportedTarget(
-        target.parent, marginal, ExactTransport(effects.inner, marginal.joint)
-    )
+    transport = ExactTransport(effects.inner, marginal.joint)
+    exact = TransportedTarget(target.parent, marginal, transport)
     places, work = _places(chains, found), target.density.traits.work
     cost = policy.transported_cost(work, target.size, _error(chains, found, places))
     if not policy.repays_compiling(cost - policy.transported_cost(work + exact.work, target.size)):

@@ -104,10 +104,12 @@ def choose_start(
     solver: Solver | QuickSolver | None,
     outcome: Outcome,
     place: Place,
+    metric: Factor | None = None,
 ) -> Start | None:
-    """Start around the end of a search. None if no usable start is found."""
+    """Start around the end of a search, with any `metric` that is known to suit it. None if no
+    usable start is found."""
     if outcome.verdict in (Verdict.MODE, Verdict.KINK):
-        metric = _laplace_metric(chains, outcome.spread, outcome.factor)
+        metric = metric or _laplace_metric(chains, outcome.spread, outcome.factor)
         # A diagonal says too little of the shape to be tested, but a funnel gives no mode at all.
         if outcome.factor is None or is_typical(
             laplace_errors(chains, outcome, rng.standard_normal((PROBES, chains.size))), chains.size

@@ -38,6 +38,17 @@ def from_factor(factor: np.ndarray, dense: bool) -> Factor:
     return _truncated(scales, variances, vectors)
 
 
+def from_block(chosen: np.ndarray, factor: np.ndarray, dense: bool) -> Factor:
+    """The metric of standard normal coordinates, but for the `chosen`, which have this factor."""
+    whole, block = from_scales(np.ones(chosen.size), dense), from_factor(factor, dense)
+    if isinstance(whole, Dense):
+        whole.matrix[np.ix_(chosen, chosen)] = factor
+    elif isinstance(block, LowRank):
+        whole.scale[chosen], rank = block.scale, block.stretch.size
+        whole.directions[:rank, chosen], whole.stretch[:rank] = block.directions, block.stretch
+    return whole
+
+
 def _truncated(scales: np.ndarray, variances: np.ndarray, vectors: np.ndarray) -> LowRank:
     variances = np.maximum(variances, 1e-12)
     chosen = np.argsort(-np.abs(np.log(variances)))[:_RANK]

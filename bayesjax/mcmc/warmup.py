@@ -43,6 +43,7 @@ _ROTATING_STEP = 0.8  # a first guess, whatever the dimension
 # least for which turns are kept, since the checks need them from a fixed number of draws.
 _DOUBLING_YIELD, _LEAST_YIELD = 0.6, 0.3
 _TURNS = 0.8  # their share. Doubling trajectories reach any tail that the warm-up did not see.
+LEAST_SHARE = 0.01  # of effective draws among transitions, that a window can tell from none
 
 
 @dataclass(frozen=True)
@@ -126,9 +127,9 @@ def effective_share(positions: np.ndarray, log_densities: np.ndarray) -> float:
 
 
 def gradients_per_draw(window: Window) -> float:
-    """For each effective one, roughly."""
-    share = effective_share(window.positions, window.stats.log_density)
-    return window.stats.n_steps.mean() / max(share, 0.01)
+    """For each effective one, roughly, once the step size has settled."""
+    share, steps = effective_share(window.positions, window.stats.log_density), window.stats.n_steps
+    return steps[:, steps.shape[1] // 2 :].mean() / max(share, LEAST_SHARE)
 
 
 def _warped(window: Window, warp: Warp | None) -> Window:
@@ -319,7 +320,8 @@ class Warmup:
         tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation, warp=warp)
         if self.splits is Splits.AT_ONCE:
             tuning = tuning._replace(halvings=_HALVINGS * int(change <= 10))
-        if rotation and not self.tuning.rotation and mismatch < _ROTATED:
+        is_new = not self.tuning.rotation or (warp is not self.tuning.warp and change > 3)
+        if rotation and is_new and mismatch < (_SKEWED if warp else _ROTATED):
             # A step that is too long shrinks far sooner than one that is too short grows.
             tuning = tuning._replace(step_size=max(tuning.step_size, _ROTATING_STEP))
         state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy))

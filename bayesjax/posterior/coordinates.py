@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesjax.approximate.transport import ExactTransport, Transport
 from bayesjax.compiler.reparameterisation import PseudoData
-from bayesjax.posterior.marginal import MarginalTarget
 from bayesjax.posterior.reparameterised import reparameterised
 from bayesjax.posterior.target import Target
 from bayesjax.posterior.transported import TransportedTarget
@@ -19,14 +17,7 @@ def with_coordinates(target: Target, state: Any) -> Target | None:
     if not state:
         return target
     if isinstance(state, dict):
-        sites, arrays = state["sites"], state["transport"]
-        marginal = MarginalTarget(target.model, sites)
-        inner, exact = marginal.joint.plan.size, len(arrays) == 1
-        if exact and arrays[0].size == inner:
-            return TransportedTarget(target, marginal, ExactTransport(arrays[0], marginal.joint))
-        if exact or (arrays[0].size, arrays[2].size) != (marginal.size, inner):
-            return None
-        return TransportedTarget(target, marginal, Transport(*arrays))
+        return TransportedTarget.restored(target, state)
     data = PseudoData(*state)
     found = reparameterised(target, coupled=data.coupling.size > 0)
     suits = found and [*map(np.shape, found.data)] == [*map(np.shape, data)]

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from bayesjax.approximate.transport import ExactTransport, Transport
+from bayesjax.approximate.exact_transport import Bounds, ExactTransport
+from bayesjax.approximate.transport import Transport
 from bayesjax.compiler.lowering import cost
 from bayesjax.core.density import Density, Settings, Traits, split
 from bayesjax.graph.closure import close
@@ -50,10 +51,8 @@ class _Function:
 
 def _lifted(positions: Array, density: Density) -> Array:
     def one(position: Array) -> Array:
-        pieces, transport = split(position, density.traits.shapes), density.supplies[0]
-        return density.function.joint(*density.function.variables(pieces, transport)[0], only=[2])[
-            0
-        ]
+        pieces, function = split(position, density.traits.shapes), density.function
+        return function.joint(*function.variables(pieces, *density.supplies)[0], only=[2])[0]
 
     return lax.map(one, positions)
 
@@ -99,12 +98,23 @@ class TransportedTarget(MappedTarget):
 
     @property
     def coordinates(self) -> dict[str, Any]:
-        return {
-            "sites": list(self.sites),
-            "transport": [*self.transport]
-            if isinstance(self.transport, Transport)
-            else [self.transport.point],
-        }
+        own, sites = self.transport, list(self.sites)
+        if isinstance(own, Transport):
+            return {"sites": sites, "transport": list(own)}
+        return {"sites": sites, "point": own.point, "bounds": list(own.bounds or ())}
+
+    @classmethod
+    def restored(cls, parent: Target, state: dict[str, Any]) -> TransportedTarget | None:
+        """From its `coordinates`. None if they are of other effects."""
+        bounds = Bounds(*state["bounds"]) if state.get("bounds") else None
+        marginal = MarginalTarget(parent.model, state["sites"], rejects=bounds is not None)
+        inner = parent.size - marginal.size
+        if "point" in state:
+            exact = ExactTransport(state["point"], marginal.joint, bounds)
+            return cls(parent, marginal, exact) if exact.point.size == inner else None
+        transport = Transport(*state["transport"])
+        suits = (transport.centre.size, transport.origin.size) == (marginal.size, inner)
+        return cls(parent, marginal, transport) if suits else None
 
     def lift(self, positions: np.ndarray, rng: Any = None) -> np.ndarray:
         rows = positions.reshape(-1, self.size)

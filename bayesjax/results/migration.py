@@ -83,6 +83,8 @@ def _findings(texts: Iterable[str]) -> list[Finding]:
 def _sampler(old: dict[str, Any]) -> dict[str, Any]:
     """Pseudo-data with a negative information stood for the model's own coordinates."""
     state = {name: old[name] for name in ("chains", "samples", "layout", "factor")}
+    # It had no split steps, rotation or warp.
+    state["samples"] = {**old["samples"], "tuning": [*old["samples"]["tuning"], 0, [], []]}
     space = old["space"]
     if space:
         active = np.array(space[1].min() >= 0, float)
