@@ -18,7 +18,7 @@ from bayesjax.graph.algebra import PRODUCTS, SUMS, Degree, degree, is_linear, wi
 from bayesjax.graph.capture import apply, body_of, custom_name
 from bayesjax.graph.evaluate import MOVES, value_of
 from bayesjax.graph.flow import Flow
-from bayesjax.graph.mapping import without_scans
+from bayesjax.graph.mapping import downstream, without_scans
 from bayesjax.graph.nodes import Node, ancestors, constant, varying
 from bayesjax.graph.ranges import bounds
 
@@ -260,6 +260,14 @@ class _Reader:
         if added and (added[1].size == 1 or (aligned and added[0].shape == position.shape)):
             return Effect(name, position, added[1], scale, True, axis)
         return Effect(name, position, constant(np.float64(0)), scale, True, axis)
+
+
+def products_of(trace: Trace, sites: Collection[str]) -> list[Node]:
+    """Where these sites multiply each other, on their way to a parameter of the observations."""
+    given = [t.parameters for t in trace.terms if t.role is Role.LIKELIHOOD]
+    sources = {site.position for site in trace.latents if site.name in sites}
+    moving = downstream([node for own in given for node in own.values()], sources)
+    return [n for n in moving if n.op in PRODUCTS and all(side in moving for side in n.inputs)]
 
 
 def fixed_effects(trace: Trace, field: Collection[str]) -> list[str]:

@@ -7,12 +7,11 @@ from collections.abc import Collection
 
 import numpy as np
 
+from bayesjax.compiler.latent import products_of
 from bayesjax.core.findings import Finding, listed, warning
-from bayesjax.frontend.sites import Role, Trace
-from bayesjax.graph.algebra import PRODUCTS, degree
+from bayesjax.frontend.sites import Role
+from bayesjax.graph.algebra import degree
 from bayesjax.graph.evaluate import evaluate
-from bayesjax.graph.mapping import downstream
-from bayesjax.graph.nodes import Node
 from bayesjax.optimize.outcome import Outcome, Verdict
 from bayesjax.optimize.solver import Solver
 from bayesjax.posterior.marginal import PROBED, MarginalTarget
@@ -45,20 +44,12 @@ def latent_field(target: SiteTarget) -> list[str]:
     return [*field, *([] if biased else fixed)]
 
 
-def _products(trace: Trace, sites: Collection[str]) -> list[Node]:
-    """Where these sites multiply each other, on their way to a parameter of the observations."""
-    given = [t.parameters for t in trace.terms if t.role is Role.LIKELIHOOD]
-    sources = {site.position for site in trace.latents if site.name in sites}
-    moving = downstream([node for own in given for node in own.values()], sources)
-    return [n for n in moving if n.op in PRODUCTS and all(side in moving for side in n.inputs)]
-
-
 def _trade_sizes(target: SiteTarget, sites: Collection[str]) -> bool:
     """Whether one side of such a product is proportional to the sites. The other can then grow as
     that one shrinks."""
     trace, layout = target.model.trace, target.model.layout
     sources = {site.position for site in trace.latents if site.name in sites}
-    sides = [side for product in _products(trace, sites) for side in product.inputs]
+    sides = [side for product in products_of(trace, sites) for side in product.inputs]
     linear = [side for side in sides if degree([side], sources).power == 1]
     at_zero = layout.point(np.where(layout.coordinates_of(sites), 0.0, 0.3))
     with np.errstate(all="ignore"):
@@ -74,7 +65,7 @@ def gaussian_block(target: SiteTarget) -> list[str] | None:
         return None
     block: list[str] = []
     for name in sorted(sites, key=lambda name: -layout.coordinates_of([name]).sum()):
-        block += [] if _products(target.model.trace, [*block, name]) else [name]
+        block += [] if products_of(target.model.trace, [*block, name]) else [name]
     return block if block and np.sum(~layout.coordinates_of(block)) <= _MOST_KEPT else None
 
 

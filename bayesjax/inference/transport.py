@@ -12,13 +12,12 @@ from bayesjax.approximate.evaluator import ROUGH
 from bayesjax.approximate.exact_transport import Bounds, ExactTransport
 from bayesjax.approximate.integration import Conditional, Status
 from bayesjax.approximate.transport import KNOTS, SIDES, Transport, entry_shapes, fitted
-from bayesjax.compiler.latent import fixed_effects
+from bayesjax.compiler.latent import fixed_effects, products_of
 from bayesjax.compiler.passes import Declined, attempt
 from bayesjax.core import policy
 from bayesjax.core.density import has_edges
 from bayesjax.core.factors import Dense
-from bayesjax.frontend.sites import Role, Trace
-from bayesjax.graph.algebra import PRODUCTS
+from bayesjax.frontend.sites import Role
 from bayesjax.graph.mapping import downstream
 from bayesjax.inference.multimodality import could_matter, further_starts
 from bayesjax.inference.reparameterisation import MarginalMode, marginal_mode
@@ -37,14 +36,6 @@ _REACHED = 7.0  # below the mode, in log density: about as far as one draw in 4,
 _SHORT = 0.01  # a step of the noise, over which its density is quadratic
 
 
-def _multiply(trace: Trace, names: list[str]) -> bool:
-    """Whether these sites meet in a product, on their way to a parameter of the observations."""
-    observed = [term.parameters for term in trace.terms if term.role is Role.LIKELIHOOD]
-    sources = {site.position for site in trace.latents if site.name in names}
-    moving = downstream([node for given in observed for node in given.values()], sources)
-    return any(node.op in PRODUCTS and all(n in moving for n in node.inputs) for node in moving)
-
-
 def field_of(target: Target) -> list[str]:
     """The sites to transport, if any: the random effects, the fixed ones that they trade off with,
     and every other site that is too large for a hyperparameter. None has to be Gaussian."""
@@ -56,7 +47,7 @@ def field_of(target: Target) -> list[str]:
     large = [s.name for s in latents if s.position.size > _HYPERPARAMETERS or s.name in field]
     fixed = attempt("search for fixed effects", lambda: fixed_effects(model.trace, large), notes)
     sites = [site.name for site in latents if site.name in [*large, *(fixed or [])]]
-    if _multiply(model.trace, sites):
+    if products_of(model.trace, sites):
         return []  # Such effects trade sizes, which takes their joint mode far from their mass.
     outer = np.sum(~target.layout.coordinates_of(sites))
     return sites if 0 < outer <= _HYPERPARAMETERS and not target.layout.circular.any() else []
