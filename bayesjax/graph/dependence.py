@@ -158,11 +158,12 @@ def _windowed(
 
 
 def _convolved(node: Node, operand: Labels, kernel: Labels, limit: int) -> Labels | None:
-    """An element reads all channels, wherever the kernel is not known to be zero. Several kernels,
-    as `vmap` makes them, are left to the analysis of rows."""
+    """An element reads all channels, wherever the kernel is not known to be zero. Groups and
+    kernels with labels of their own, as `vmap` makes them, are left to the analysis of rows."""
     params, weights = node.params, node.inputs[1]
     given, own, made = params["dimension_numbers"]  # each: batch, channel, and then space
-    if max(params["batch_group_count"], params["feature_group_count"], weights.shape[own[0]]) > 1:
+    kernels = weights.shape[own[0]] if kernel.size else 1
+    if max(params["batch_group_count"], params["feature_group_count"], kernels) > 1:
         return None
     nonzero = np.ones(weights.shape, bool) if weights.varies else value_of(weights) != 0
     axes = zip(*(params[k] for k in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")))
