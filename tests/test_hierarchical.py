@@ -113,6 +113,29 @@ def test_laplace_undoes_a_small_displacement():
     assert abs(bj.laplace(posterior, seed=0).draws["tau"].mean() - mean) < 0.15 * sd
 
 
+@pytest.mark.parametrize("rows", [4, 20])
+def test_laplace_warns_exactly_where_effects_on_the_noise_widen_the_means(rows):
+    """Each mean is symmetric, so no skewness shows that its Gaussian is too narrow."""
+    residuals = stats.zscore(np.arange(rows))
+
+    @bj.model
+    def instruments():
+        means = bj.sample("means", dist.Normal(0, 100 + hierarchies.scale()).expand([100, 1]))
+        noise = jnp.exp(bj.sample("noise", dist.Normal().expand([100, 1])))
+        bj.sample("y", dist.Normal(means, noise), obs=np.tile(residuals, (100, 1)))
+
+    logs = np.linspace(-4, 6, 1000)
+    variances = 1 / (rows * np.exp(-2 * logs) + 1e-4)
+    heights = np.log(variances) / 2 - rows * (logs + np.exp(-2 * logs) / 2) - logs**2 / 2
+    truth = np.sqrt(special.softmax(heights) @ variances)
+    marginal = bj.marginalize(instruments(), ["means", "noise"])
+    if rows == 4:
+        with pytest.warns(bj.InferenceWarning, match=r"'means\[.*too small a spread.*bj\.nuts"):
+            assert bj.laplace(marginal, seed=0).draws["means"].std() < 0.75 * truth
+    else:
+        assert bj.laplace(marginal, seed=0).draws["means"].std() > 0.9 * truth
+
+
 def test_a_walk_between_bounds_is_cut_off_by_them():
     y = hierarchies.SERIES[:20]
     low = y.mean() - 0.5

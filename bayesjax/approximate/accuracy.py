@@ -20,7 +20,7 @@ TAILS = (0.05, 0.95)
 # For the mean, the log of the spread and each tail; all but the spread in standard deviations.
 _PROMISE = np.array([0.3, np.log(1.25), 0.4, 0.4])[:, None]
 LIMITS = 0.9 * _PROMISE  # The rest is left for the noise of the check and of the fit's draws.
-_NEAR = 2 / 3  # of the promise: an error under this should not earn a warning
+NEAR = 2 / 3  # of the promise: an error under this should not earn a warning
 _SURE = 3.0  # standard errors
 _TAIL_NOISE = 2.1  # the standard error of a Gaussian's 5% point over that of its mean
 _EDGE, _BIN = 5.0, 0.05  # of a histogram of scores. No 5% point is 4.4 standard deviations out.
@@ -90,7 +90,7 @@ class Probed(NamedTuple):
         # An error that one far point makes is as large as its own noise, however large that is.
         least = sizes - np.fmin(doubt, _PROMISE)
         if np.any(failed := sizes > LIMITS):
-            return bool(np.any(failed & (least > _NEAR * _PROMISE)))
+            return bool(np.any(failed & (least > NEAR * _PROMISE)))
         return bool(np.all(sizes + doubt < _PROMISE) and not self.is_open.any())
 
     @property

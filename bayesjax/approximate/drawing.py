@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ _REACH = 3.0  # standard deviations, beyond which the prediction is not followed
 _PILOT = 256  # draws that tell how many fall within bounds
 _MOST_TRIES = 64  # for each draw that is kept
 _PROBED = 8  # coordinates
+_PAIRS = 16  # of opposite draws, in a round of `variance_errors`
 STEPS = 2 * np.sinh(np.linspace(-2.5, 2.5, 25))  # along them, in standard deviations
 
 
@@ -117,7 +118,7 @@ class Drawer:
         return self._evaluator.conditions(outer, starts, _TOLERANCE)
 
     def _placed(self, outer: np.ndarray, found: Conditional, *moves: Any) -> list[np.ndarray]:
-        return [np.asarray(a)[: len(outer)] for a in self._program(outer, found, *moves)]
+        return [np.asarray(a)[: len(outer)] for a in self._program(outer, found, *moves)[:3]]
 
     @np.errstate(all="ignore")
     def _shifts(self, outer: np.ndarray, found: Conditional, slopes: Slopes) -> np.ndarray:
@@ -156,3 +157,51 @@ class Drawer:
             move = (positions[0, 1] - positions[0, 0]) / (STEPS[1] - STEPS[0])
             lines.append((int(index), logs[0, : STEPS.size], move))
         return lines
+
+    def variance_errors(
+        self, rng: np.random.Generator, position: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Endless rounds of rows, whose mean is the share by which each inner coordinate's true
+        variance exceeds its Gaussian's, to the second order.
+
+        Let `d(u)` be where a Newton step with the mode's Hessian leads from `u`, less the mode.
+        Stein's identity makes the excess `var(d) + cov(d, u)`. Its `shift` away from the mode holds
+        that step, so differences along draws give both terms, for all coordinates at once.
+        """
+        evaluator = self._evaluator
+        outer = np.tile(position, (min(evaluator.batch, _PAIRS), 1))
+        found = evaluator.conditions(outer, self._start)
+        slopes, mode = evaluator.derivatives(outer[:1], found), np.asarray(found.inner)
+        shift = self._shifts(outer[:1], found, slopes)
+
+        def pulled(offsets: np.ndarray) -> np.ndarray:
+            inner = mode + shift
+            inner[: len(offsets)] += _STEP * offsets
+            moved = evaluator.derivatives(outer[: len(offsets)], found._replace(inner=inner))
+            return (moved.shift + _STEP * offsets) / slopes.spread
+
+        def differences(noise: np.ndarray) -> np.ndarray:
+            offsets = (np.asarray(self._program(outer, found, noise, 0.0, 0.0)[3]) - mode)[
+                : len(outer)
+            ]
+            ahead, behind = pulled(offsets), pulled(-offsets)
+            linear = (ahead - behind) / (2 * _STEP) * offsets / slopes.spread
+            return np.stack([linear, (ahead + behind - 2 * centre) / (2 * _STEP**2)])
+
+        centre, calls = pulled(0 * shift), -(-_PAIRS // len(outer))
+        while True:
+            noises = [self.noise(rng, len(outer)) for _ in range(calls)]
+            linear, bent = np.hstack(in_parallel(differences, noises))
+            yield linear + (bent - bent.mean(axis=0)) ** 2 * len(bent) / (len(bent) - 1)
+
+    def variance_shares(self, centre: np.ndarray, outer: np.ndarray) -> np.ndarray:
+        """Of each inner coordinate's variance, the share that is its Gaussian's at the `centre`.
+        The rest is that of its mode, over these outer draws."""
+
+        def modes(rows: slice) -> np.ndarray:
+            found, count = self._conditions(outer[rows]), len(outer[rows])
+            converged = np.asarray(found.status)[:count] == Status.CONVERGED
+            return np.asarray(found.inner)[:count][converged]
+
+        own = self._evaluator.derivatives(centre[None], self._conditions(centre[None])).spread[0]
+        return 1 / (1 + np.vstack(self._in_batches(modes, len(outer))).var(axis=0) / own**2)

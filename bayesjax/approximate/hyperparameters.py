@@ -28,6 +28,8 @@ _STEADY = 0.3  # the share that is kept effective if they stay unreliable
 _EASY = 0.5  # of the tolerable noise, under which fewer nodes than usual will do
 _MILDER = 1 / 3  # which leaves a ninth of the later terms of a series
 _SURE = 2.5  # standard errors
+_SPREAD_ROUNDS = 16  # at most, of the draws that check the inner variances
+_SPREAD_NODES = 32  # that tell how much of those variances the outer coordinates explain
 
 
 class Integrated(NamedTuple):
@@ -121,6 +123,40 @@ def _balanced(nodes: np.ndarray, gradients: np.ndarray, weights: importance.Weig
         return shares
     balanced = shares * np.maximum(1 - scores @ slopes, 0)
     return balanced / balanced.sum()
+
+
+@np.errstate(all="ignore")
+def worst_spread(
+    rng: np.random.Generator, drawer: Drawer, positions: np.ndarray
+) -> tuple[int, float] | None:
+    """An inner coordinate whose Gaussians give it the wrong spread, and that over the true one.
+    The `positions` are draws of the outer coordinates.
+
+    Only the first term of each error is known, and it is the same for the variance as for the
+    precision. It is taken to be that of whichever falls short, which allows for later terms.
+    """
+
+    def log_ratios(excess: np.ndarray) -> np.ndarray:
+        return -np.log1p(shares * np.fmax(excess / (1 - excess.clip(0, 0.99)), -0.99)) / 2
+
+    limit, centre = accuracy.LIMITS[1, 0], np.median(positions, axis=0)
+    shares, rounds = np.ones(drawer.size), []
+    for done, rows in zip(range(_SPREAD_ROUNDS), drawer.variance_errors(rng, centre)):
+        rounds.append(rows)
+        excess, unit = (terms := np.vstack(rounds)).mean(axis=0), _SURE / len(terms) ** 0.5
+        doubt = np.copysign(unit * terms.std(axis=0), excess)
+        # The terms are squares, and a few of those may all be small by chance.
+        most = excess + np.copysign(unit * np.fmax(terms.std(axis=0), 2 * abs(excess)), excess)
+        if not np.any(np.abs(log_ratios(most)) > limit):
+            break
+        if not done:
+            shares = drawer.variance_shares(centre, rng.choice(positions, _SPREAD_NODES))
+        errors, least = log_ratios(excess), log_ratios(excess - doubt)
+        failed = (np.abs(errors) > limit) & (least * np.sign(errors) > accuracy.NEAR * limit)
+        if failed.any():
+            worst = int(np.where(failed, np.abs(errors), 0).argmax())
+            return worst, float(np.exp(errors[worst]))
+    return None
 
 
 def biases(

@@ -352,10 +352,10 @@ def relocate(joint: Joint, outer: Array, factor: sparse.Cholesky) -> tuple[Array
 
 def draw(
     joint: Joint, outer: Array, found: Conditional, noise: Array, steps: Array, line: Array
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array]:
     """Draw from the inner Gaussian for each row of standard normal `noise`, and move that so many
-    `steps` along a line. Gives the marginal with its Jacobian, the model's own positions, and the
-    log ratios of the true inner density to the Gaussian's before the move."""
+    `steps` along a line. Gives the marginal with its Jacobian, the model's own positions, the log
+    ratios of the true inner density to the Gaussian's before the move, and the first inner draw."""
     inner = found.inner + sparse.correlate(joint.plan, found.factor, noise.T).T
     ratios = jnp.zeros(len(noise))
     if not joint.structure.quadratic:
@@ -363,7 +363,7 @@ def draw(
         ratios = lax.map(lambda at: joint.value(outer, at), inner)
         ratios += 0.5 * jnp.sum(noise**2, axis=1) - found.joint
     positions = jax.vmap(lambda at: joint.output(POSITION, outer, at))(inner)
-    return found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios
+    return found.marginal + joint.output(LOG_DET, outer, joint.start), positions, ratios, inner[0]
 
 
 def uncertainty(joint: Joint, outer: Array, found: Conditional) -> tuple[Array, Array]:

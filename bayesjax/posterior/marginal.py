@@ -13,7 +13,7 @@ from scipy.special import softmax
 from bayesjax.approximate import accuracy
 from bayesjax.approximate.drawing import STEPS, Drawer
 from bayesjax.approximate.evaluator import Evaluator
-from bayesjax.approximate.hyperparameters import biases
+from bayesjax.approximate.hyperparameters import biases, worst_spread
 from bayesjax.approximate.importance import Estimator
 from bayesjax.approximate.integration import Conditional, Joint, Status, Structure
 from bayesjax.compiler.integrand import Integrand, can_unbound
@@ -47,6 +47,7 @@ _DISPLACED = 0.2  # standard deviations beyond the noise of the estimate, which 
 _CORRECTABLE = 0.6
 _SETTLED, _ROUNDS = 0.04, 6  # the standard error that a correction wants, and its rounds of draws
 _SKEWED = 0.6  # the most by which the mean of an effect's Gaussian can be corrected, in its units
+_USE_NUTS = "Run `bj.nuts` on the whole posterior instead."
 
 
 class MarginalTarget(SiteTarget):
@@ -246,21 +247,15 @@ class MarginalTarget(SiteTarget):
         a function of positions: the log weights that undo it."""
         if self.joint.structure.quadratic or len(positions) < 2:
             return [], None
-        centre, remedy = (
-            np.median(positions, axis=0),
-            "Run `bj.nuts` on the whole posterior instead.",
-        )
-        corrects, drawer = (
-            drawer is not None,
-            drawer or self.drawer(1).near(self._near(centre)[1].inner),
-        )
+        centre, corrects = np.median(positions, axis=0), drawer is not None
+        drawer = drawer or self.drawer(1).near(self._near(centre)[1].inner)
         for coordinate, logs, move in drawer.most_skewed(centre):
             shift, errors = self._along(coordinate, logs, move)
             if not (abs(shift) < _SKEWED and np.all(np.abs(errors) < accuracy.LIMITS)):
                 text = (
                     f"The Laplace approximation cannot be trusted: {self._inner_name(coordinate)} "
                     "is far from Gaussian, as when the data bound it on one side only, or have "
-                    f"heavy tails. {remedy}"
+                    f"heavy tails. {_USE_NUTS}"
                 )
                 sites, spread = self._inner.sites(coordinate), np.exp(-errors[1, 0])
                 return [warning("skewed_effect", text, sites, shift=shift, spread=spread)], None
@@ -278,17 +273,31 @@ class MarginalTarget(SiteTarget):
         shift, correctable = shifts.max(), np.max(np.abs(slopes) + noise) < _CORRECTABLE
         if corrects and correctable and shift > _SETTLED:
             tilt = np.linalg.lstsq(directions[:, probed] / spreads, slopes, rcond=0.02)[0]
-            return [], lambda rows: np.clip((rows - centre)[:, probed] / spreads, -3, 3) @ tilt
+            doubts = self._check_spreads(rng, drawer, positions)
+            return doubts, lambda rows: np.clip((rows - centre)[:, probed] / spreads, -3, 3) @ tilt
         if shift < _DISPLACED:
-            return [], None
+            return self._check_spreads(rng, drawer, positions), None
         amount = f" by at least {shift:.1f} standard deviations" if shift < 10 else ""
         worst = int(probed[shifts.argmax()])
         text = (
             f"The Laplace approximation misplaces '{self.layout.name(worst)}'{amount}, because "
             f"{self._names} are far from Gaussian given it, as with few counts in each group or "
-            f"with effects that multiply each other. {remedy}"
+            f"with effects that multiply each other. {_USE_NUTS}"
         )
         return [warning("displaced_by_effects", text, self.layout.sites(worst), shift=shift)], None
+
+    def _check_spreads(
+        self, rng: np.random.Generator, drawer: Drawer, positions: np.ndarray
+    ) -> list[Finding]:
+        if (found := worst_spread(rng.spawn(1)[0], drawer, positions)) is None:
+            return []
+        coordinate, ratio = found
+        text = (
+            f"The Laplace approximation gives {self._inner_name(coordinate)} too "
+            f"{'small' if ratio < 1 else 'large'} a spread, as when its precision depends on other "
+            f"effects, such as those of a noise scale. {_USE_NUTS}"
+        )
+        return [warning("wrong_spread", text, self._inner.sites(coordinate), ratio=ratio)]
 
     @np.errstate(all="ignore")
     def _along(self, coordinate: int, logs: np.ndarray, move: np.ndarray) -> tuple[Any, np.ndarray]:
