@@ -4,9 +4,9 @@ A fit is scored by the least bulk or tail ESS of its sites for each second of CP
 included. bayesjax runs with its defaults in a fresh process, and is charged for all its threads.
 A run of a peer is one chain, and stands for four such chains that share their compiling.
 
-Every peer runs one seed, and the best of each case runs the others. A peer is stopped at `--cap`,
-or as soon as an ESS of 1000 could no longer make it the best, and is credited with that ESS at that
-moment. A fit counts only if it agrees with the stored reference.
+Each named peer runs one seed, and the best of each case runs the others. A peer is stopped at
+`--cap`, or as soon as an ESS of 1000 could no longer make it the best, and is credited with that
+ESS at that moment. A fit counts only if it agrees with the stored reference.
 
 Results are saved as they come. Those of bayesjax are replaced; those of peers are kept, so that a
 later command only fills the gaps.
@@ -32,7 +32,11 @@ from benchmarks.tables import progress
 from benchmarks.worker import Capped, Failed, Worker
 
 STORED = Path(__file__).parent / "results" / "heavy.json"
-TWINNED = {"bym2", "drivers", "prophet", "slopes", "splines"}  # In `twins.heavy_pymc`.
+# The cases of `twins.heavy_pymc`, which cannot be imported without PyMC.
+TWINNED = {
+    "bym2", "drivers", "prophet", "slopes", "splines",
+    "survival", "emulator", "questionnaire", "occupancy",
+}  # fmt: skip
 QUICK = 5.0  # CPU seconds of a chain.
 # The way in, the method and its options. Those that are often best come first, to stop the others.
 PEERS = {

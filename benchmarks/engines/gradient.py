@@ -77,7 +77,7 @@ class Callback:
         self.joined = jax.jit(lambda x: jax.numpy.append(*slope(x)))
         self.size, self.threads = flat.size, threading.local()
         self.joined(np.zeros(self.size))
-        self.function = self.slope
+        self.function = self._finite_slope
         self.model = from_pyfunc(
             self.size,
             lambda: self.slope,
@@ -96,6 +96,11 @@ class Callback:
             self.threads.held = ctypes.pythonapi.PyGILState_Ensure()
         joined = np.asarray(self.joined(position))
         return joined[0], joined[1:]
+
+    def _finite_slope(self, position):
+        """For walnutpie, whose step size would become NaN after one NaN density."""
+        value, gradient = self.slope(position)
+        return (value, gradient) if np.isfinite(value + gradient.sum()) else (-np.inf, 0.0)
 
     def sites(self, positions):
         constrain = jax.vmap(lambda x: util.constrain_fn(*self.bound, self._named(x)))

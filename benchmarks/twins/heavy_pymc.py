@@ -67,3 +67,42 @@ def slopes(x, group, y):
     effects = (tau[:, None] * corr) @ pm.Normal("z", shape=(3, int(group.max()) + 1))
     mean = pt.exp(x @ beta + sum(effects[k][group] * x[:, k] for k in range(3)))
     pm.NegativeBinomial("y", mean, pm.Gamma("shape", 2, 0.1), observed=y)
+
+
+def survival(x, hospital, time, died):
+    shape, precision = pm.Gamma("shape", 2, 1), 1 / pm.Exponential("variance", 1)
+    frailty = pm.Gamma("frailty", precision, precision, shape=int(hospital.max()) + 1)
+    log_rate = pm.Normal("intercept", 0, 10) + x @ pm.Normal("beta", shape=x.shape[1])
+    log_total = log_rate + pt.log(frailty)[hospital] + shape * np.log(time)
+    pm.Potential("lifetimes", died * (log_total + pt.log(shape)) - pt.exp(log_total))
+
+
+def emulator(x, y):
+    length = pm.InverseGamma("length", 3, 3, shape=x.shape[1])
+    kernel = pm.HalfNormal("amplitude", 2) ** 2 * pm.gp.cov.ExpQuad(x.shape[1], length)(x)
+    covariance = kernel + (pm.HalfNormal("noise", 1) ** 2 + 1e-6) * np.eye(len(x))
+    pm.MvNormal("y", pm.Normal("mean", 0, 2) * np.ones(len(x)), covariance, observed=y)
+
+
+def questionnaire(measures, y):
+    people, items = y.shape
+    traits = pm.MvNormal("traits", np.zeros(3), chol=_corr_of_three("corr"), shape=(people, 3))
+    loading, intercept = (
+        pm.LogNormal("loading", shape=items),
+        pm.Normal("intercept", 0, 5, shape=items),
+    )
+    mean = intercept + traits @ (loading * (np.arange(3)[:, None] == measures))
+    noise = pm.Exponential("noise", 1, shape=items)
+    pm.Potential("y", -0.5 * ((y - mean) ** 2).sum(0) / noise**2 - people * pt.log(noise))
+
+
+def occupancy(habitat, visits, seen):
+    columns = habitat.shape[1] + 1
+    centre, spread = (
+        pm.Normal("centre", 0, 1.5, shape=columns),
+        pm.HalfNormal("spread", shape=columns),
+    )
+    effects = pm.Normal("effects", centre, spread, shape=(len(seen), columns))
+    present, detection = effects[:, 1:] @ habitat.T, effects[:, :1]
+    odds = present + seen * detection - visits * pt.softplus(detection)
+    pm.Potential("seen", pt.where(seen == 0, pt.softplus(odds), odds) - pt.softplus(present))
