@@ -14,6 +14,7 @@ from bayesjax.mcmc import integrator
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.integrator import Geometry, Point, Stride
 from bayesjax.mcmc.kernel import Control, transition
+from bayesjax.mcmc.tails import Tails
 from bayesjax.mcmc.warp import Warp
 
 RNG = np.random.default_rng(0)
@@ -179,9 +180,8 @@ def test_the_random_stream_is_splitmix64():
 def test_a_heavy_tail_is_seen_without_a_draw_in_it(dense):
     laws = [stats.norm(), stats.t(3), stats.t(30), stats.loggamma(0.5), stats.loggamma(20, -3)]
     metric = metrics.from_scales(np.array([1, 1.3, 1, 1.5, 0.23]), dense)
-    heavy = metrics.heavy_tailed(
-        metric, np.zeros(5), np.arange(5), lambda x: sum(f.logpdf(c) for f, c in zip(laws, x.T))
-    )
+    tails = Tails(metric, np.zeros(5), None, lambda x: sum(f.logpdf(c) for f, c in zip(laws, x.T)))
+    heavy = tails.heavy(np.arange(5))
     assert list(heavy) == [False, True, False, True, False]
 
 

@@ -1,5 +1,7 @@
 """Every kind of trajectory must be right in the tails, and honest about its errors."""
 
+import warnings
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import bayesjax as bj
 from bayesjax import dist
 from bayesjax.core import policy
 from bayesjax.results.convergence import ess_mean
-from tests.problems import warned
+from tests.problems import flat, warned
 
 PROBABILITIES = np.array([0.01, 0.05, 0.95, 0.99])
 
@@ -48,6 +50,23 @@ def test_tail_probabilities_are_right_and_their_errors_honest(name, warps_past, 
         errors.append((below.mean(axis=(0, 1)) - PROBABILITIES) / spread)
     assert np.all(np.abs(np.mean(errors, axis=0)) < 4 / seeds**0.5)
     assert np.all(np.mean(np.square(errors), axis=0) < stats.chi2(seeds).isf(1e-4) / seeds)
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+def test_a_low_wide_shelf_is_reached_or_warned_of(skewed, monkeypatch):
+    def shelf():
+        x = bj.sample("x", flat())
+        core = x / 2 - jnp.exp(x) - np.log(np.pi) / 2 if skewed else dist.Normal().log_prob(x)
+        wide = dist.Normal(10, 10).log_prob(x)
+        bj.factor("f", jnp.logaddexp(np.log(0.97) + core, np.log(0.03) + wide))
+
+    monkeypatch.setattr(policy, "gradients_worth_a_warp", lambda *_: 0)
+    posterior = bj.model(shelf)()
+    with warnings.catch_warnings(action="ignore"):
+        fits = [bj.nuts(posterior, seed=seed) for seed in range(16)]
+    shares = np.array([np.mean(fit.draws["x"] > 4) for fit in fits])
+    assert all(share > 0 or fit.warnings for share, fit in zip(shares, fits))
+    assert abs(shares.mean() - 0.03 * stats.norm(10, 10).sf(4)) < 4 * stats.sem(shares)
 
 
 @pytest.mark.parametrize("size", [5, 80, 3000])

@@ -67,9 +67,9 @@ def nuts(
             `max_draws`.
         layout: "threads" runs each chain as a call of its own, and "vectorized" many in each call,
             shared out among the model's devices. "auto" chooses by the device.
-        trajectory: With "auto", the Gaussian part of the posterior is solved exactly, and most
-            transitions are quarter turns if warm-up finds those safe and faster. "doubling" keeps
-            to No-U-Turn trajectories of leapfrog steps.
+        trajectory: With "auto", the Gaussian part of the posterior is solved exactly. If warm-up
+            finds it safe and faster, skewed coordinates are warped and most transitions are quarter
+            turns. "doubling" keeps to No-U-Turn trajectories of leapfrog steps.
         checkpoint: A file to write to as the chains run. The same call resumes from it, and gives
             the draws that an unbroken run would.
 

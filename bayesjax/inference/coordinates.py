@@ -88,7 +88,7 @@ def _rivals(
     target, settings, density = first.setup.target, first.sampler.warmup.settings, own.density
     found = first.setup.found
     # Other modes are known only in the first coordinates.
-    may_carry = not found.others and not own.layout.circular.any()
+    may_carry = not (found.others or first.sampler.warmup.apart or own.layout.circular.any())
     if may_carry and (other := target.alternative()):
         compiles = other.density.function is not target.density.function
         if policy.is_worth_trying(first.cost, density, compiles):
@@ -111,9 +111,9 @@ def initialise(
     if begun[0].target is own and not field_of(own):
         return begun
     best = first = _piloted(begun, watch)
-    # A metric that has settled already suits the posterior, and one that is apart has two to suit.
+    # A metric that has settled already suits the posterior, and chains in two modes must stay so.
     warmup = first.sampler.warmup
-    is_open = warmup.stage is Stage.METRIC and not warmup.apart
+    is_open = warmup.stage is Stage.METRIC and not (warmup.apart and first.setup.found.best.found)
     for rival in _rivals(own, first, seed, init) if is_open else ():
         if rival and (trial := _piloted(rival, watch)).cost < _MARGIN * best.cost:
             best = trial if trial.moves or not best.moves else best

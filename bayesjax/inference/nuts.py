@@ -80,7 +80,7 @@ def _adaptations(sampled: Target, samples: Samples, settings: Settings) -> list[
     if share := samples.tuning.turns:
         text = f"The posterior is near enough to Gaussian for quarter turns: {share:.0%} were."
         findings.append(decision("quarter_turns", text, share=share))
-    if warp := samples.tuning.warp:
+    if (warp := samples.tuning.warp) and warp.bends.any():
         sites = sampled.layout.sites(warp.index[warp.bends])
         text = f"Trajectories ran where {listed(sites)} had been bent towards a Gaussian."
         findings.append(decision("warped", text, sites))

@@ -202,7 +202,7 @@ def cheaper_form(
         return chains, found
     rival = make_chains(exact), found._replace(target=exact)
     own = policy.transported_cost(work + exact.work, target.size, _error(*rival, places))
-    return rival if own <= cost else (chains, found)
+    return rival if own < cost else (chains, found)
 
 
 def transporting(own: Target, budget: float) -> Transporting | None:

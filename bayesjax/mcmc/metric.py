@@ -7,7 +7,6 @@ exact from any draws that span the space, so it needs far fewer than a sample co
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,6 @@ from bayesjax.core.factors import Dense, Factor, LowRank
 
 _RANK = 8  # directions that a large metric corrects, beyond its diagonal
 _SUBSPACE = 100  # draws that the search for those directions uses, at a cost cubic in their number
-# So many standard deviations out a Gaussian has fallen by 8, and Student's t with 5 degrees of
-# freedom by this.
-_FAR, _FALL = 4.0, 5.0
 
 
 def from_scales(scales: np.ndarray, dense: bool) -> Factor:
@@ -103,21 +99,6 @@ def unexplained(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.
 def centre(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """The mean, with the gradient as a control variate. For a Gaussian it is exact."""
     return draws.mean(axis=0) + metric.apply(metric.apply_transposed(gradients.mean(axis=0)))
-
-
-def heavy_tailed(
-    metric: Factor, centre: np.ndarray, chosen: np.ndarray, log_density: Callable[..., Any]
-) -> np.ndarray:
-    """Which whitened coordinates take part in a heavy tail of the `chosen` coordinates. A few draws
-    may never have reached it, so the density is looked at there."""
-    axes = np.zeros((chosen.size, centre.size))
-    axes[np.arange(chosen.size), chosen] = 1
-    lines = metric.apply_transposed(axes)
-    lines /= np.linalg.norm(lines, axis=1, keepdims=True)
-    far = _FAR * metric.apply(lines)
-    values = log_density(np.vstack([centre, centre + far, centre - far]))
-    is_heavy = np.any(values[1:].reshape(2, -1) > values[0] - _FALL, axis=0)
-    return np.any(lines[is_heavy] ** 2 > 0.05, axis=0)
 
 
 def update(metric: Factor, draws: np.ndarray, gradients: np.ndarray) -> tuple[Factor, float]:

@@ -43,7 +43,9 @@ def stranded(window: Window) -> np.ndarray:
     masses = heights - np.log(np.abs(window.gradients[late])).mean(axis=1).sum(axis=1)
     gaps = np.minimum(np.median(heights) - heights, np.median(masses) - masses)
     is_slow = _PATIENCE * (heights - stats.log_density[early].mean(axis=1)) < gaps
+    # A narrow ridge of real mass has short steps too, but there they stop diverging.
     is_stiff = steps < np.median(steps) - np.log(_STIFFER)
+    is_stiff &= stats.diverging[:, length // 3 :].mean(axis=1) > 0.1
     return (gaps > _NEGLIGIBLE + 2 * _ERRORS * size**0.5) & is_slow & is_stiff
 
 

@@ -24,6 +24,7 @@ from bayesjax.core.factors import Factor
 from bayesjax.mcmc import metric as metrics
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.kernel import Stats
+from bayesjax.mcmc.tails import Tails
 from bayesjax.mcmc.tuning import USUAL_ACCEPTANCE, Rotation, Tuning
 from bayesjax.mcmc.warp import MOST, Warp, refined
 
@@ -37,7 +38,7 @@ _OVERLAP = 1.0  # Chains that differ by no more than they spread are not in diff
 _HALVINGS = 7  # of a step, once the chains have arrived. Past that, it has diverged.
 # The mismatch of Student's t with 5 degrees of freedom. A rotation would stick in heavier tails.
 _ROTATED = 0.1
-_PROBED = 32  # coordinates, the least Gaussian, whose tails are looked at
+_PROBED = 64  # coordinates, the least Gaussian, whose tails are looked at
 _ROTATING_STEP = 0.8  # a first guess, whatever the dimension
 # Effective draws for each transition: about the most that doubling gives in the tails, and the
 # least for which turns are kept, since the checks need them from a fixed number of draws.
@@ -139,6 +140,16 @@ def _warped(window: Window, warp: Warp | None) -> Window:
     return Window(positions, gradients, window.stats._replace(log_density=values), window[3])
 
 
+def _vetted(metric: Factor, warp: Warp, window: Window, log_density: Any) -> tuple[Warp, Factor]:
+    """What is safe of a new warp, and the metric for that. The mean of a curved ridge may lie off
+    it, so the tails are seen from the highest draw."""
+    draws, gradients = _samples(seen := _warped(window, warp))
+    own, highest = metrics.update(metric, draws, gradients)[0], seen.stats.log_density.argmax()
+    if (safe := Tails(own, draws[highest], warp, log_density).safe_warp(draws)) is warp:
+        return warp, own
+    return safe, metrics.update(metric, *_samples(_warped(window, safe)))[0]
+
+
 def _diverges(stats: Stats) -> bool:
     """Whether up to eight chains had any divergence, or more had them as often."""
     return bool(stats.diverging.sum() > (stats.diverging[..., 0].size - 1) // 8)
@@ -173,13 +184,14 @@ class Warmup:
     def of(cls, settings: Settings, metric: Factor, density: Density) -> Warmup:
         """With all that suits the density. An angle may be moved by a whole turn after any window,
         away from the centre of a rotation or a warp."""
-        full, is_flat = policy.full_kernel(density), density.centres is None
+        full = policy.full_kernel(density)
+        is_free = density.centres is None and settings.trajectory == "auto"
         first, later = (policy.gradients_worth_a_warp(density, done) for done in (full, True))
         return replace(
             cls.begin(settings, metric, density.size),
-            rotates=is_flat and settings.trajectory == "auto",
+            rotates=is_free,
             splits=Splits.AT_ONCE if full else Splits.AT_NEED,
-            warps_past=(first, later) if is_flat else (np.inf, np.inf),
+            warps_past=(first, later) if is_free else (np.inf, np.inf),
         )
 
     def around(self, centre: np.ndarray) -> Warmup:
@@ -278,7 +290,9 @@ class Warmup:
         tuning = tuning._replace(target_accept=higher[0], step_size=0.75 * tuning.step_size)
         return replace(self, tuning=tuning)
 
-    def _refitted(self, window: Window, apart: bool) -> tuple[Warp | None, Factor, float]:
+    def _refitted(
+        self, window: Window, apart: bool, log_density: Any
+    ) -> tuple[Warp | None, Factor, float]:
         """The warp, the metric, and the factor by which they have changed."""
         warp, old = self.tuning.warp, self.tuning.metric
         draws, gradients = _samples(seen := _warped(window, warp), apart)
@@ -293,29 +307,20 @@ class Warmup:
         better, share = refined(start, *_samples(window), doubts - _GAUSSIAN)
         if share == 1:
             return warp, metric, change
-        metric = metrics.update(metric, *_samples(_warped(window, better)))[0]
-        return better, metric, max(change, min(1 / share, 10))
-
-    def _rotation(self, metric: Factor, warp: Any, samples: Any, log_density: Any) -> Any:
-        """Of the coordinates that look Gaussian, and whether any has a heavy tail."""
-
-        def warped_density(positions: np.ndarray) -> np.ndarray:
-            own, volume, _ = warp.unwarped(positions)
-            return log_density(own) + volume
-
-        centre, mismatches = metrics.centre(metric, *samples), metrics.mismatch(metric, *samples)
-        doubtful, density = mismatches.argsort()[-_PROBED:], warped_density if warp else log_density
-        heavy = metrics.heavy_tailed(metric, centre, doubtful, density)
-        return Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float)), heavy.any()
+        safe, metric = _vetted(metric, better, window, log_density)
+        # A warp that has lost a coordinate would be proposed and cut again in every window.
+        return safe, metric, max(change, min(1 / share, 10) * (safe is better))
 
     def _learnt(self, window: Window, log_density: Any) -> Warmup:
         apart = self.apart and not _has_mixed(window, self.tuning.metric, _OVERLAP)
-        warp, metric, change = self._refitted(window, apart)
+        warp, metric, change = self._refitted(window, apart, log_density)
         samples = _samples(window := _warped(window, warp), apart)
-        mismatch, deepest = float(metrics.mismatch(metric, *samples).max()), self.settings.max_depth
-        rotation, heavy = None, False
+        mismatches, deepest = metrics.mismatch(metric, *samples), self.settings.max_depth
+        mismatch, rotation, heavy = float(mismatches.max()), None, np.zeros(0, bool)
         if self.rotates and not apart and change <= 10:
-            rotation, heavy = self._rotation(metric, warp, samples, log_density)
+            centre, doubtful = metrics.centre(metric, *samples), mismatches.argsort()[-_PROBED:]
+            heavy = Tails(metric, centre, warp, log_density).heavy(doubtful)
+            rotation = Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float))
         depth = min(deepest, 7 + self.windows)
         tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation, warp=warp)
         if self.splits is Splits.AT_ONCE:
@@ -324,7 +329,9 @@ class Warmup:
         if rotation and is_new and mismatch < (_SKEWED if warp else _ROTATED):
             # A step that is too long shrinks far sooner than one that is too short grows.
             tuning = tuning._replace(step_size=max(tuning.step_size, _ROTATING_STEP))
-        state = replace(self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy))
+        state = replace(
+            self, tuning=tuning, mismatch=mismatch, apart=apart, heavy=bool(heavy.any())
+        )
         if change > 10 and self.transitions < 300 * self._stretch:
             # Still travelling. Short windows forget the way here sooner, and a step size that
             # suited so different a metric is no guide.

@@ -65,6 +65,11 @@ class Warp(NamedTuple):
     def bends(self) -> Any:
         return (self.numbers[2] != 0) | (self.numbers[3] != 1)
 
+    def without(self, columns: np.ndarray) -> Warp:
+        numbers = self.numbers.copy()
+        numbers[:, columns] = Warp.blank(1).numbers
+        return Warp(self.index, numbers)
+
     def _of(self, array: Any) -> Any:
         if isinstance(array, np.ndarray):
             return array[..., self.index]
