@@ -15,10 +15,11 @@ from bayesjax.core.factors import Factor
 from bayesjax.mcmc.warp import Warp
 
 _DISTANCES = 4.0 * 2 ** np.arange(7)  # in standard deviations
-_FINER = np.concatenate([[1, 2, 3], np.geomspace(4, 256, 19)])
+_FINER = np.concatenate([np.arange(1, 4, 0.5), np.geomspace(4, 256, 19)])
 _GONE = 20.0  # a fall after which no farther look is taken. A Gaussian's at 8 is 32.
 _VALLEY = 0.2  # a rise, in log density
 _BENT = 0.2  # a skew or a loss of power that is worth a look
+_ALONE = 1.15  # a spread over what it would be with the others known: a correlation of 0.5
 _OUT_OF_REACH = 12.0  # standard deviations
 
 
@@ -40,11 +41,12 @@ class Tails(NamedTuple):
         own, volume, _ = self.warp.unwarped(positions) if self.warp else (positions, 0.0, None)
         return self.log_density(own) + volume
 
+    def _axes(self, chosen: np.ndarray) -> np.ndarray:
+        return 1.0 * (chosen[:, None] == np.arange(self.centre.size))
+
     def _lines(self, chosen: np.ndarray) -> np.ndarray:
         """The whitened unit vectors that move these coordinates farthest."""
-        axes = np.zeros((chosen.size, self.centre.size))
-        axes[np.arange(chosen.size), chosen] = 1
-        lines = self.metric.apply_transposed(axes)
+        lines = self.metric.apply_transposed(self._axes(chosen))
         return lines / np.linalg.norm(lines, axis=1, keepdims=True)
 
     def _falls(self, lines: np.ndarray, distances: np.ndarray) -> np.ndarray:
@@ -66,7 +68,8 @@ class Tails(NamedTuple):
 
     def safe_warp(self, draws: np.ndarray) -> Warp:
         """The warp, less any coordinate in which it leaves mass beyond a valley, or stretches it
-        out of reach. Within the range of the warped `draws`, a valley is only a bend of a ridge."""
+        out of reach. For a coordinate that moves with others, a valley within the range of the
+        warped `draws` is only the bend of a ridge."""
         assert self.warp is not None
         skews, powers = self.warp.numbers[2:4]
         if not (bent := np.flatnonzero(np.maximum(np.abs(skews), 1 - powers) > _BENT)).size:
@@ -76,7 +79,8 @@ class Tails(NamedTuple):
         offsets = np.hstack([own := (draws - self.centre)[:, index] / moves, -own])
         is_stretched = np.append(skews[bent], -skews[bent])[:, None] > _BENT
         is_cut_off = falls < np.maximum.accumulate(falls, axis=1) - _VALLEY
-        is_cut_off &= offsets.max(axis=0)[:, None] + 1 < _FINER
+        is_alone = moves * np.linalg.norm(self.metric.solve(self._axes(index)), axis=1) < _ALONE
+        is_cut_off &= np.where(np.tile(is_alone, 2), 0, offsets.max(axis=0) + 1)[:, None] < _FINER
         is_cut_off |= is_stretched & (_FINER > _OUT_OF_REACH)
         unsafe = (is_cut_off & _has_mass(falls, _FINER)).reshape(2, bent.size, -1).any(axis=(0, 2))
         return self.warp.without(bent[unsafe]) if unsafe.any() else self.warp
