@@ -138,7 +138,7 @@ def test_a_funnel_that_interpolation_would_miss_is_factored_afresh():
     assert longer.draws["season"].shape == (4, 1010, 60)
 
 
-FLOOR, SLOPE = SERIES[:150].min() / 5 + 0.2, 1 + np.sin(np.arange(150.0)) / 20
+FLOOR, SLOPE = SERIES[:150].min() / 5 + 0.35, 1 + np.sin(np.arange(150.0)) / 20
 LOW = SERIES[:150] / 5 + SLOPE
 
 
@@ -299,6 +299,7 @@ def test_a_transport_that_does_not_pay_is_dropped(monkeypatch):
         return found._replace(shifts=np.vstack([found.shifts[:1], shifts[1:]]))
 
     monkeypatch.setattr(transport, "fitted", spoilt)
+    monkeypatch.setattr(policy, "repays_compiling", lambda saving: False)  # No exact one mends it.
     fit = bj.nuts(bj.model(local_level)(walk), seed=0)
     assert finding(fit, "reparameterised") is None
     assert_moments(fit.draws["step"], *exact_level()[0])

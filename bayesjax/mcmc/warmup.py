@@ -323,7 +323,7 @@ class Warmup:
             rotation = Rotation(centre, ((mismatches < _ROTATED) & ~heavy).astype(float))
         depth = min(deepest, 7 + self.windows)
         tuning = self.tuning._replace(metric=metric, max_depth=depth, rotation=rotation, warp=warp)
-        if self.splits is Splits.AT_ONCE:
+        if self.splits is Splits.AT_ONCE or warp:  # A tail that is drawn in is stiffer.
             tuning = tuning._replace(halvings=_HALVINGS * int(change <= 10))
         is_new = not self.tuning.rotation or (warp is not self.tuning.warp and change > 3)
         if rotation and is_new and mismatch < (_SKEWED if warp else _ROTATED):
@@ -340,8 +340,9 @@ class Warmup:
         state = replace(state, windows=(windows := self.windows + 1))
         if apart:  # They may never meet, so wait only until their modes can be weighed.
             settled = change < 2 and windows > 3
-        elif mismatch < _GAUSSIAN:  # The estimate is then exact, and NUTS mixes at once.
-            settled = change < 3
+        elif mismatch < _GAUSSIAN:
+            # The estimate is then exact, and NUTS mixes at once. A new warp may only fit its draws.
+            settled = change < 3 and (warp is self.tuning.warp or windows > 2)
         else:
             settled = (
                 change < 2 and windows > 1 + (mismatch > _FUNNEL) and _has_mixed(window, metric)

@@ -27,7 +27,9 @@ _BOUNDS = np.array([[-4, 4], [-4, 2], [-2.5, 2.5], [-1.5, 0]])
 _UNBENT = np.array([0.0, -0.5, 0.0, 0.0])
 _DRAWS, _ITERATIONS, _DIFFERENCE = 400, 30, 1e-6
 _RIDGE = 0.1  # draws of a standard normal, which stand in where no real one spans a direction
-_GAIN = 0.8  # Some fall in the divergence comes from fitting noise, so it must fall to this share.
+# Some fall in the divergence comes from fitting noise, so it must fall to this share. A warp that
+# is there already needs less from more than a hundred draws.
+_GAIN = 0.8
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -196,4 +198,5 @@ def refined(
     seen = warp.warped(draws, 0.0, gradients)
     numbers = Warp.blank(doubts.size).numbers
     numbers[:, : chosen.size] = fit.matched(shape, seen[0][:, chosen], seen[2][:, chosen])
-    return (Warp(index, numbers), share) if share < _GAIN else (warp, 1.0)
+    needed = _GAIN ** min(100 / len(draws) if old.size else 1, 1)
+    return (Warp(index, numbers), share) if share < needed else (warp, 1.0)

@@ -27,6 +27,7 @@ from bayesjax.optimize.solver import reach
 
 _TOLERANCE = 1e-5  # of the decrement, before the last step
 _STEPS = 40
+_BESIDE = 0.3  # standard deviations
 _GRACE = 15  # steps that lower starts may take, once the first has converged
 # Differences of gradients cannot tell a worse-conditioned Hessian from a singular one.
 _INFLATION = 1e4
@@ -117,14 +118,16 @@ class RoughSolver(QuickSolver):
         return Outcome(verdict, position, float(value), spread, zeros, gradient, circular=circular)
 
     def _climb(self, density: Density, starts: np.ndarray, steps: int) -> list[Outcome]:
-        """From the first start alone. The units are found again on the way."""
+        """From the first start alone. The units are found again on the way. L-BFGS would take a
+        saddle for a mode, and a symmetric start may be one, so it sets out from beside that."""
         slopes, end = partial(self._slopes, density), self._units(density, starts[0])
-        lost = partial(self._is_lost, starts[0])
+        lost, rng = partial(self._is_lost, starts[0]), np.random.default_rng(0)
         for count in (steps, 4 * steps) if steps and end.verdict is Verdict.UNFINISHED else ():
             metric = LowRank(end.spread, np.zeros((0, density.size)), np.zeros(0))
             strategy = Lbfgs(metric, np.ones((1, density.size)), end.spread)
             limits = Limits(count, reach(density, self.kinds), _TOLERANCE)
-            search = host.ascend(slopes, end.position[None], strategy, limits, lost)[0]
+            beside = end.position + _BESIDE * end.spread * rng.normal(size=density.size)
+            search = host.ascend(slopes, beside[None], strategy, limits, lost)[0]
             end = replace(self._units(density, search.position), start=starts[0])
             if search.status == Status.CONVERGED:
                 return [replace(end, verdict=Verdict.MODE)]
