@@ -153,6 +153,24 @@ def test_any_row_wise_likelihood_is_streamed(rows, monkeypatch):
     assert_kept(written(formula, rows=rows), "rows streamed")
 
 
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_streaming_keeps_the_slopes_in_either_precision(precision, monkeypatch):
+    monkeypatch.setattr(sums, "FEWEST_STREAMED", 5000)
+    data = columns(0, 9001)
+    x, y = data["x"], data["t"]
+
+    def function():
+        b, a = sample("b", flat(3)), sample("a", flat())
+        sample("y", dist.Cauchy(x @ b + a), obs=y)
+
+    posterior, position = bj.model(function, precision=precision)(), np.array([0.1, 0.2, -0.3, 1])
+    gradient = posterior.target().value_and_gradient(position, False)[1]
+    design = np.column_stack([x, np.ones(len(x))])
+    residuals = y - design @ position
+    assert "rows streamed" in posterior.explain().lower()
+    np.testing.assert_allclose(gradient, 2 * residuals / (1 + residuals**2) @ design, rtol=1e-5)
+
+
 def _variances(y):
     a, b = sample("a", dist.HalfNormal()), sample("b", dist.Beta(2, 2))
     variance, total = 1.0, 0.0

@@ -129,7 +129,7 @@ def fused(kernel: Callable[..., Any], parameters: Any, *data: Any) -> Array:
 def _fused_jvp(kernel: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, gradient = kernel(*primals)
     changes = jax.tree.map(lambda slope, step: jnp.sum(slope * step), gradient, tangents[0])
-    return value, jax.tree.reduce(jnp.add, changes)
+    return value, jax.tree.reduce(jnp.add, changes).astype(value.dtype)
 
 
 @dataclass(frozen=True)

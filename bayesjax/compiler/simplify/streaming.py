@@ -53,8 +53,15 @@ class _Blocks:
         def add(index: Array, total: Any) -> Any:
             return jax.tree.map(jnp.add, total, jax.value_and_grad(block)(moved, index * self.size))
 
-        zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, moved)
+        # The blocks add up in double precision, even if their rows are in single.
+        wide = {i: jnp.zeros(x.shape, jnp.promote_types(x.dtype, float)) for i, x in moved.items()}
+        zeros = jnp.zeros(()), wide
         return lax.fori_loop(0, self.count, add, zeros)
+
+
+def _is_inexact(node: Node) -> bool:
+    """Whether it can have a derivative, in either precision."""
+    return node.dtype is not None and jnp.issubdtype(node.dtype, jnp.inexact)
 
 
 def _block_size(count: int, width: int) -> int:
@@ -84,7 +91,9 @@ def _streamed(total: Node, sums: Sequence[Node], others: Sequence[Node]) -> Node
         raise Declined("some of its operations may lack derivatives")
     if not set(varying([*others, *shared])).isdisjoint(rows.nodes):
         raise Declined("its rows are needed elsewhere too")
-    moving = tuple(i for i, node in enumerate(shared) if node.varies and node.dtype == np.float64)
+    moving = tuple(i for i, node in enumerate(shared) if node.varies and _is_inexact(node))
+    if not moving or any(node.dtype is None for node in shared):
+        raise Declined("its parameters do not reach the rows as arrays of real numbers")
     if sum(shared[i].size for i in moving) > 2 * size:  # Each block adds to all of their slopes.
         raise Declined("it has more parameters than a block has rows")
     axes, work = tuple(axis for _, axis in rows.leaves), sum(node.size for node in rows.nodes)
