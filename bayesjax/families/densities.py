@@ -202,7 +202,11 @@ def dirichlet(fn: Any, value: Any) -> Any:
     """That of independent Gamma variables, given that they add up to their mean."""
     shapes, log = jnp.asarray(fn.concentration, float), jnp.log(value)
     whole = jnp.sum(shapes, axis=-1)
-    each = log_gamma_density(shapes, log + (jnp.log(whole)[..., None] - jnp.log(shapes))) - log
+    log_mean = jnp.log(shapes) - jnp.log(whole)[..., None]
+    # The log has one coefficient. Two that cancel would leave rounding error as the whole gradient
+    # of a nearly empty cell under a flat prior.
+    gap = log - log_mean
+    each = (shapes - 1) * gap - shapes * jnp.expm1(gap) - (scaled_gammaln(shapes) + log_mean)
     return jnp.sum(each, axis=-1) + scaled_gammaln(whole)
 
 
