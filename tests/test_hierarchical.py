@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.inference.laplace import _check_effects
 from tests import hierarchies
 from tests.problems import (
     EFFECTS,
@@ -63,6 +64,18 @@ def test_laplace_agrees_with_nuts_in_matrix_coordinates(name):
     for site, draws in exact.draws.items():
         gap = np.abs(np.median(approximate.draws[site], (0, 1)) - np.median(draws, (0, 1)))
         assert np.all(gap <= 0.35 * draws.std((0, 1))), site
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_copies_of_a_draw_count_once_in_the_check_of_effects(seed):
+    layout = bj.model(lambda: bj.sample("u", dist.Normal().expand([40])))().target().layout
+    rng = np.random.default_rng(seed)
+    positions, ratios = rng.normal(size=(4000, 40)), rng.normal(0, 0.5, 4000)
+    positions[0, 0], ratios[0] = -2.5, 1.3
+    positions[:36], ratios[:36] = positions[0], ratios[0]
+    assert not _check_effects(layout, positions, ratios)
+    (finding,) = _check_effects(layout, positions, ratios + 0.5 * positions[:, 1])
+    assert "misplaces 'u[1]'" in finding.text
 
 
 @bj.model

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln, softmax
+from scipy.special import gammaln, ndtri, softmax
 
 from bayesjax.approximate.importance import Estimator, Sample, evaluated
 from bayesjax.core.factors import Dense
@@ -73,6 +73,13 @@ class Reference:
         weights = (self.weights - own)[..., None, :] ** 2
         mean, spread = np.sqrt([weights @ self.squares, weights @ (self.squares - 1) ** 2 / 4])
         return np.concatenate([mean, np.where(mean == 0, 0, spread), *[_TAIL_NOISE * mean] * 2], -2)
+
+    def tail_noise(self, own: np.ndarray | float = 0.0) -> np.ndarray:
+        """The last two rows of `noise`, from the points beyond each tail. These are larger where
+        one heavy point lies in a tail, which moves its quantile far more than it does the mean."""
+        weights, point = (self.weights - own)[..., None, :] ** 2, -ndtri(TAILS[0])
+        shares = [weights @ ((side * self.scores > point) - TAILS[0]) ** 2 for side in (-1, 1)]
+        return np.sqrt(2 * np.pi * np.concatenate(shares, -2)) * np.exp(point**2 / 2)
 
 
 class Probed(NamedTuple):

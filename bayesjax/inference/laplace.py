@@ -249,10 +249,14 @@ def _check_effects(layout: Layout, positions: np.ndarray, ratios: np.ndarray) ->
     quantities = Quantities(layout)
     if not ratios.any() or (weights := importance.weigh(ratios)).effective_size < _FEW:
         return []
-    reference = accuracy.Reference(quantities(positions), weights.weights)
-    errors = reference.errors(own := np.full(len(ratios), 1 / len(ratios)))
+    # Resampling repeats some draws, and the copies of one are a single piece of evidence.
+    _, first, copies = np.unique(positions.sum(axis=1), return_index=True, return_inverse=True)
+    shares = np.bincount(copies, weights.weights)
+    reference = accuracy.Reference(quantities(positions[first]), shares)
+    errors = reference.errors(own := np.bincount(copies) / len(copies))
     # A stray draw is an error of this fit and no noise, so that of the true estimate is a bound.
     noise = np.fmin(reference.noise(own), reference.noise())
+    noise[2:] = np.fmax(noise[2:], np.fmin(reference.tail_noise(own), reference.tail_noise()))
     chance = np.sqrt(2 * np.log(errors.size)) * noise  # the largest that noise alone would give
     remedy = _CORRECT if weights.reliable else USE_NUTS
     return quantities.findings(np.where(np.abs(errors) > chance, errors, 0), "Laplace", remedy)
