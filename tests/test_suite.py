@@ -54,6 +54,11 @@ def test_laplace_fits_the_hierarchies(name, statistic, limit):
 
 
 def test_laplace_warns_where_effects_multiply_each_other():
-    function, data, _ = suite.load("irt_2pl")
-    with pytest.warns(bj.InferenceWarning, match="misplaces 'sigma_a'"):
-        bj.laplace(bj.model(function)(**data), draws=500, seed=0)
+    function, data, reference = suite.load("irt_2pl")
+    with pytest.warns(bj.InferenceWarning, match=r"Run `bj\.nuts"):
+        fit = bj.laplace(bj.model(function)(**data), draws=500, seed=0)
+    (site,) = {site for finding in fit.findings if finding.is_warning for site in finding.sites}
+    draws, truth = fit.draws[site], reference[site]
+    shifts = np.abs(draws.mean((0, 1)) - truth["mean"]) / truth["sd"]
+    spreads = np.abs(np.log(draws.std((0, 1)) / truth["sd"]))
+    assert shifts.max() > 0.3 or spreads.max() > np.log(1.25)  # what `laplace` promises
