@@ -99,6 +99,6 @@ def test_a_chain_that_cannot_move_is_restarted_only_where_there_is_no_mass(size,
     far = -100 - 2 * size
     for log_mass, gain, expected in [(np.log(0.01), 0, False), (far, 0, True), (far, -far, False)]:
         heights = values + np.outer([0, 0, 0, 1], log_mass + np.linspace(-gain, 0, 25))
-        stats = Stats(heights, None, None, steps, None, None, steps < 1)
+        stats = Stats(heights, None, None, steps, None, None, None)
         window = Window(noise * widths, -noise / widths, stats, None)
         assert stranded(window).tolist() == [False] * 3 + [expected]

@@ -245,8 +245,8 @@ def _begun(
     groups = SUPERCHAINS if chains.count >= MANY_CHAINS and not init else 0
     has_mode = start.at_mode and not (target.sites or isinstance(searched.solver, RoughSolver))
     setup = Setup(target, searched.found, where, has_mode, [started, *findings], groups)
-    warmup = replace(Warmup.of(settings, start.metric, chains.density), apart=apart)
-    best = searched.found.best
+    warmup, best = Warmup.of(settings, start.metric, chains.density), searched.found.best
+    warmup = replace(warmup, apart=apart, dispersed=not best.found)
     is_whitened = searched.metric or (chains.dense and best.factor is not None)
     if start.at_mode and is_whitened and not init:
         warmup = warmup.around(start.centre)

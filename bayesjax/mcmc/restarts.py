@@ -36,16 +36,15 @@ def _log_masses(positions: np.ndarray, forces: np.ndarray, values: np.ndarray) -
 def stranded(window: Window) -> np.ndarray:
     """Which chains can hardly move, in a place that is both lower and of less mass than that of
     the others. Their gradients would spoil the metric for all. The volume is judged from the size
-    of the gradients alone, which needs no movement."""
+    of the gradients alone, which needs no movement but undervalues a ridge. So it is no test for a
+    chain that began at a mode."""
     (_, length, size), stats = window.positions.shape, window.stats
     early, late = np.s_[:, length // 3 : 2 * length // 3], np.s_[:, 2 * length // 3 :]
     heights, steps = stats.log_density[late].mean(axis=1), np.log(stats.step_size[late]).mean(1)
     masses = heights - np.log(np.abs(window.gradients[late])).mean(axis=1).sum(axis=1)
     gaps = np.minimum(np.median(heights) - heights, np.median(masses) - masses)
     is_slow = _PATIENCE * (heights - stats.log_density[early].mean(axis=1)) < gaps
-    # A narrow ridge of real mass has short steps too, but there they stop diverging.
     is_stiff = steps < np.median(steps) - np.log(_STIFFER)
-    is_stiff &= stats.diverging[:, length // 3 :].mean(axis=1) > 0.1
     return (gaps > _NEGLIGIBLE + 2 * _ERRORS * size**0.5) & is_slow & is_stiff
 
 

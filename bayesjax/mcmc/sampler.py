@@ -170,7 +170,7 @@ class Sampler:
         warmup, chains = self.warmup, self.chains
         if warmup.stage is not Stage.METRIC:
             return None
-        stuck = negligible(window, warmup.tuning.metric) | stranded(window)
+        stuck = negligible(window, warmup.tuning.metric) | (warmup.dispersed & stranded(window))
         if not 0 < (count := int(stuck.sum())) <= chains.count // 2 - warmup.restarted:
             return None
         others = jax.tree.map(lambda array: array[~stuck], window)

@@ -165,6 +165,7 @@ class Warmup:
     most_windows: int = len(_WINDOWS)
     mismatch: float = np.inf
     apart: bool = False  # whether chains began in several modes, and have not met since
+    dispersed: bool = False  # whether they began where searches that found no mode had stopped
     restarted: int = 0  # chains
     rotates: bool = False  # whether it may
     heavy: bool = False  # whether a tail is too heavy to rotate
