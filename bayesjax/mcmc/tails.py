@@ -49,6 +49,7 @@ class Tails(NamedTuple):
         lines = self.metric.apply_transposed(self._axes(chosen))
         return lines / np.linalg.norm(lines, axis=1, keepdims=True)
 
+    @np.errstate(invalid="ignore")
     def _falls(self, lines: np.ndarray, distances: np.ndarray) -> np.ndarray:
         """Of the log density from the centre, along each line and then against each."""
         moves, top = self.metric.apply(np.vstack([lines, -lines])), self._heights(self.centre[None])
