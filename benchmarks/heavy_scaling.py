@@ -5,13 +5,11 @@ continuing a finished fit, so it leaves out compiling and warm-up but not the di
 the peak of the first fit, less what is resident after a fit of a toy size, and includes the draws.
 """
 
-import argparse
-
 import numpy as np
 
 from benchmarks.engines import CHAINS, DRAWS
 from benchmarks.heavy_reference import least_ess
-from benchmarks.problems import Problem, suite_folder
+from benchmarks.problems import Problem, plain_parser, suite_folder
 from benchmarks.tables import number, progress, table
 from benchmarks.worker import Worker
 
@@ -56,11 +54,7 @@ def _measure(folder, simulate, size: int, toy_size: int) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.heavy_scaling",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = plain_parser("heavy_scaling", __doc__)
     parser.add_argument("folder", type=suite_folder, help="folder with the heavy models.py")
     parser.add_argument("--series", nargs="+", choices=SERIES, default=list(SERIES))
     arguments, rows = parser.parse_args(), []

@@ -77,13 +77,17 @@ def load_case(suite: Path, name: str) -> tuple[Problem, dict]:
     return Problem(name, data, suite), reference
 
 
-def suite_parser(command: str, description: str) -> argparse.ArgumentParser:
-    """A command line that starts with the suite's folder and a choice of its cases."""
-    parser = argparse.ArgumentParser(
+def plain_parser(command: str, description: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
         prog=f"python -m benchmarks.{command}",
         description=description,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+
+
+def suite_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """A command line that starts with the suite's folder and a choice of its cases."""
+    parser = plain_parser(command, description)
     parser.add_argument("suite", type=suite_folder, help="folder with the suite's models.py")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     return parser
@@ -98,11 +102,7 @@ def suite_folder(argument: str) -> Path:
 
 def heavy_parser(command: str, description: str) -> argparse.ArgumentParser:
     """A command line for `heavy_cases`, with a folder that keeps their draws."""
-    parser = argparse.ArgumentParser(
-        prog=f"python -m benchmarks.{command}",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = plain_parser(command, description)
     parser.add_argument("folder", type=suite_folder, help="folder with the heavy models.py")
     parser.add_argument("--cases", nargs="+", help="by default all, the held-out ones included")
     parser.add_argument("--draws", type=Path, default=Path("build/heavy"), metavar="FOLDER")

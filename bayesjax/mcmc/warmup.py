@@ -43,7 +43,7 @@ _ROTATING_STEP = 0.8  # a first guess, whatever the dimension
 # Effective draws for each transition: about the most that doubling gives in the tails, and the
 # least for which turns are kept, since the checks need them from a fixed number of draws.
 _DOUBLING_YIELD, _LEAST_YIELD = 0.6, 0.3
-_TURNS = 0.8  # their share. Doubling trajectories reach any tail that the warm-up did not see.
+_TURNS = 0.8  # their share. The rest double, and so leave a tail in which a turn would stick.
 LEAST_SHARE = 0.01  # of effective draws among transitions, that a window can tell from none
 
 
