@@ -16,19 +16,20 @@ from bayesjax.conjugacy.solution import distribution
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
 from bayesjax.core.gaussian import Gaussian
-from bayesjax.core.pickling import Stored
 from bayesjax.graph.nodes import variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.bound import Labels
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
-from bayesjax.prediction.drawing import Draws, from_draws, in_closed_form
+from bayesjax.prediction.drawing import Draws, in_closed_form
+from bayesjax.prediction.likelihood import log_likelihood
 from bayesjax.results import export, plots
 from bayesjax.results.convergence import unwrapped
 from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose
 from bayesjax.results.external import check_density, checked_positions
 from bayesjax.results.mode import Mode, require_dense
+from bayesjax.results.predictions import Predictor
 from bayesjax.results.result import announced
 from bayesjax.results.storage import Source, WithModel
 from bayesjax.results.summary import Displayed, summarise
@@ -261,6 +262,18 @@ class Fit(WithModel, Displayed):
         sites = None if sites is None else require_names("sites", sites)
         return Predictor(self, values, seed, sites)
 
+    @serial_blas
+    def log_likelihood(self, /, *args: Any, **kwargs: Any) -> Draws:
+        """The log likelihood of each observation at each draw, by observed site, shaped (chain,
+        draw, ...). A masked element has zero.
+
+        With no arguments, these are the training rows. Otherwise the arguments are read as
+        `predict` reads them, and must include the new responses. The effect of a new group is
+        drawn from its population at each draw.
+        """
+        model, seed = self.source.get().model, stream(self.seed, Stream.PREDICT)
+        return log_likelihood(model, self.draws, self.positions, (args, kwargs), seed)
+
     def plot_pairs(self, *, sites: Collection[str] | None = None) -> plots.Figure:
         """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
         the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
@@ -369,22 +382,3 @@ class Fit(WithModel, Displayed):
         if large:
             notes.insert(0, f"Not shown, but in summary(): {', '.join(large)}.")
         return self.summary(sites=[name for name in self.draws if name not in large]), title, notes
-
-
-@dataclass(frozen=True, eq=False)
-class Predictor(Stored):
-    """What `Fit.predictor` returns: `predict`, at these `draws` of the fit."""
-
-    fit: Fit = field(repr=False)
-    draws: Draws = field(repr=False)
-    seed: int
-    sites: list[str] | None
-
-    @serial_blas
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Draws:
-        model, random = self.fit.source.get().model, stream(self.seed, Stream.PREDICT)
-        return from_draws(model, self.draws, (args, kwargs), random, self.sites)
-
-    def with_model(self, model: Any) -> Predictor:
-        """This predictor with its model's code given again, as `Fit.with_model` does it."""
-        return replace(self, fit=self.fit.with_model(model))
