@@ -21,7 +21,7 @@ from bayesjax.runtime.options import select
 type Draws = dict[str, np.ndarray]
 
 
-def _run(
+def run_simulation(
     simulation: Simulation,
     sites: Collection[str] | None,
     draws: Mapping[str, np.ndarray],
@@ -72,7 +72,7 @@ def from_prior(
             )
     simulation = simulate(model.definition.function, model.arguments, Known())
     simulation.check({})
-    return _run(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
+    return run_simulation(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
 
 
 def from_draws(
@@ -86,7 +86,7 @@ def from_draws(
     simulation = plan(model, draws, call, sites).simulation
     remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
     shape = draws[model.trace.unknowns[0]].shape[:2]
-    return _run(simulation, sites, draws, seed, shape, remedy)
+    return run_simulation(simulation, sites, draws, seed, shape, remedy)
 
 
 def in_closed_form(
