@@ -14,6 +14,7 @@ from bayesjax.api.model import (
     prior_predictive,
 )
 from bayesjax.api.nuts import nuts
+from bayesjax.api.validation import kfold, loo
 from bayesjax.core.findings import Finding
 from bayesjax.core.pickling import restore
 from bayesjax.frontend.datasets import shared
@@ -28,6 +29,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.migration import register_old_names
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
+from bayesjax.results.validation import CrossValidation
 from bayesjax.runtime.compat import VERSION
 from bayesjax.runtime.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
 from bayesjax.runtime.execution import enable_cache
@@ -38,9 +40,10 @@ register_old_names()
 
 __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",
-    "ConvergenceError", "DataError", "Diagnostics", "Error", "Evidence", "Finding", "Fit",
-    "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior", "bayes_factor",
-    "calibrate", "compare", "deterministic", "dist", "enable_cache", "evidence", "exact", "factor",
-    "find_map", "find_modes", "from_log_density", "jeffreys", "laplace", "marginalize",
-    "metropolis", "model", "nuts", "plate", "prior_predictive", "sample", "shared", "variational",
+    "ConvergenceError", "CrossValidation", "DataError", "Diagnostics", "Error", "Evidence",
+    "Finding", "Fit", "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior",
+    "bayes_factor", "calibrate", "compare", "deterministic", "dist", "enable_cache", "evidence",
+    "exact", "factor", "find_map", "find_modes", "from_log_density", "jeffreys", "kfold", "laplace",
+    "loo", "marginalize", "metropolis", "model", "nuts", "plate", "prior_predictive", "sample",
+    "shared", "variational",
 ]  # fmt: skip

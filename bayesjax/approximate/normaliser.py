@@ -69,7 +69,18 @@ def by_bridge(
     kept = positions[:, cut:]
     own = Sample(kept, gaussian.log_density(kept), values[:, cut:]).log_ratios
     other = importance.evaluated(target, *gaussian.sample(rng, 2 * own.size)).log_ratios
-    odds = np.log(min(effective(own), own.size) / other.size)
+    return bridged(own, other, effective, lambda series: series.size)
+
+
+def bridged(
+    own: np.ndarray,
+    other: np.ndarray,
+    effective: Callable[[np.ndarray], float],
+    other_effective: Callable[[np.ndarray], float],
+) -> Estimate:
+    """The log of the ratio of two integrals, from the log ratio of the first density to the second
+    at its `own` draws and at those of the `other`."""
+    odds = np.log(min(effective(own), own.size) / min(other_effective(other), other.size))
     value = float(np.median(own))
     for _ in range(200):
         above = -np.logaddexp(odds, value - other)
@@ -78,7 +89,8 @@ def by_bridge(
         value += change
         if not abs(change) > 1e-9:
             break
-    variance = _log_mean(above, above.size)[1] + _log_mean(below, effective(np.exp(below)))[1]
+    variance = _log_mean(above, other_effective(np.exp(above)))[1]
+    variance += _log_mean(below, effective(np.exp(below)))[1]
     shared = min(expit(other + odds - value).sum(), np.exp(below).sum())
     overlap = "the chains and the Gaussian fitted to them hardly overlap"
     return Estimate(value, variance**0.5, "" if shared > 30 and abs(change) < 1e-6 else overlap)

@@ -8,10 +8,11 @@ method for the generalized Pareto distribution".
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import exprel
+from scipy.special import exprel, softmax
 
 from bayesjax.runtime.errors import Error
 
@@ -45,49 +46,56 @@ def smooth_weights(log_ratios: ArrayLike) -> tuple[np.ndarray, float]:
     if not finite.any():
         return log_weights, math.inf
     values = ratios[finite] - ratios.max()
-    k = _smooth_tail(values)
+    order = np.argsort(values)[-tail_length(values.size) - 1 :]
+    smoothed, k = smooth_tails(values[order][None])
+    values[order[1:]] = smoothed[0]
     values -= values.max()
     log_weights[finite] = values - np.log(np.exp(values).sum())
-    return log_weights, k
+    return log_weights, float(k[0])
 
 
-def _smooth_tail(values: np.ndarray) -> float:
-    """Smooth the tail of log ratios whose maximum is zero, in place, and return its shape k."""
-    length = math.ceil(min(values.size / 5, 3 * math.sqrt(values.size)))
-    if length < _MIN_TAIL:
-        return math.inf
-    order = np.argsort(values)
-    cutoff, tail = values[order[-length - 1]], order[-length:]
-    if cutoff > -_ROUNDING:
-        return -math.inf
+def tail_length(draws: int) -> int:
+    return min(math.ceil(min(draws / 5, 3 * math.sqrt(draws))), draws - 1)
+
+
+@np.errstate(all="ignore")  # An overflow is cut to the largest raw ratio, like the rest.
+def smooth_tails(largest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row holds the `tail_length` largest log ratios of a sample and the one before, rising to
+    zero. Returns those tails smoothed, and their shapes k, as `smooth_weights` describes them."""
+    tails, length = largest[:, 1:].copy(), largest.shape[1] - 1
     # Ratios tied with the cutoff do not exceed it, and the fit divides by a small excess. The
     # tolerance shrinks with the tail so that a narrow but smooth one keeps its points.
-    cutoff = max(cutoff, -_MAX_SPAN)
-    tail = tail[values[tail] - cutoff > _ROUNDING * min(1.0, -cutoff)]
-    if tail.size < _MIN_TAIL:
-        return math.inf
+    cutoff = np.maximum(largest[:, :1], -_MAX_SPAN)
+    exceeds = tails - cutoff > _ROUNDING * np.minimum(1.0, -cutoff)
+    is_level = (cutoff[:, 0] > -_ROUNDING) & (length >= _MIN_TAIL)
+    shapes = np.where(is_level, -np.inf, np.inf)
+    if not (rows := np.flatnonzero((exceeds.sum(axis=1) >= _MIN_TAIL) & ~is_level)).size:
+        return tails, shapes
+    cutoff, exceeds = cutoff[rows], exceeds[rows]
+    counts = exceeds.sum(axis=1, keepdims=True)
     # The excesses are in units of the cutoff's weight.
-    k, scale = _fit_generalised_pareto(np.expm1(values[tail] - cutoff))
-    exponential = -np.log1p(-(np.arange(tail.size) + 0.5) / tail.size)
-    with np.errstate(over="ignore"):  # An overflow is cut to the largest raw ratio, like the rest.
-        quantiles = scale * exponential * exprel(k * exponential)
-    values[tail] = np.minimum(cutoff + np.log1p(quantiles), 0.0)
-    return k
+    k, scale = _fit_generalised_pareto(np.expm1(tails[rows] - cutoff) * exceeds, counts)
+    exponential = -np.log((length - 0.5 - np.arange(length)) / counts)
+    quantiles = scale * exponential * exprel(k * exponential)
+    tails[rows] = np.where(exceeds, np.minimum(cutoff + np.log1p(quantiles), 0.0), tails[rows])
+    shapes[rows] = k[:, 0]
+    return tails, shapes
 
 
-def _fit_generalised_pareto(excess: np.ndarray) -> tuple[float, float]:
-    """Shape and scale from positive, ascending excesses.
+def _fit_generalised_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[Any, Any]:
+    """Columns of shapes and scales, from rows of zeros and then `counts` ascending excesses.
 
     Zhang and Stephens average theta = -shape / scale over a grid of its prior's quantiles,
     weighted by the profile likelihood. The grid's constants are theirs, with 30 points for 20.
     """
-    count = excess.size
-    points = 30 + math.isqrt(count)
-    quartile = excess[int(count / 4 + 0.5) - 1]
-    grid = 1 / excess[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
-    grid = grid[grid != 0]  # The profile likelihood is 0/0 there, which equal excesses can hit.
-    shapes = np.log1p(-grid[:, None] * excess).mean(axis=1)
-    profile = count * (np.log(-grid / shapes) - shapes - 1)
-    theta = np.average(grid, weights=np.exp(profile - profile.max()))
-    shape = float(np.log1p(-theta * excess).mean())
-    return (count * shape + _PRIOR_COUNT * _PRIOR_K) / (count + _PRIOR_COUNT), -shape / theta
+    length = excess.shape[1]
+    points = 30 + math.isqrt(length)
+    quartile = np.take_along_axis(excess, length - counts + (counts + 2) // 4 - 1, axis=1)
+    grid = 1 / excess[:, -1:] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
+    terms = -grid[:, :, None] * excess[:, None]
+    shapes = np.log1p(terms, out=terms).sum(axis=2) / counts
+    # The profile likelihood is 0/0 at zero, which equal excesses can hit.
+    profile = np.where(grid != 0, counts * (np.log(-grid / shapes) - shapes - 1), -np.inf)
+    theta = np.sum(grid * softmax(profile, axis=1), axis=1, keepdims=True)
+    shape = np.log1p(-theta * excess).sum(axis=1, keepdims=True) / counts
+    return (counts * shape + _PRIOR_COUNT * _PRIOR_K) / (counts + _PRIOR_COUNT), -shape / theta

@@ -36,6 +36,11 @@ type Point = Mapping[Node, Any]
 type Smoothed = tuple[Density, Callable[[Point, float], str | None]]
 
 
+def event_axes(term: Term, are_apart: bool = True) -> tuple[int, ...]:
+    """Those within one observation. Independent rows stay apart, even if `to_event` joins all."""
+    return tuple(range(-min(term.event_dims, term.elements.ndim - are_apart), 0))
+
+
 class Compilation:
     def __init__(self, trace: Trace, optimize: bool, placement: Placement) -> None:
         self.trace, self.optimize, self.placement = trace, optimize, placement
@@ -197,7 +202,9 @@ class Compilation:
         untouched = {term.name: term.elements for term in self.summed.terms}
         elements = {**untouched, **self.summed.pointwise}
         return {
-            term.name: apply(jnp.sum, elements[term.name], axis=tuple(range(-term.event_dims, 0)))
+            term.name: apply(
+                jnp.sum, elements[term.name], axis=event_axes(term, term.name in untouched)
+            )
             for term in self.trace.terms
             if term.role is Role.LIKELIHOOD and term.name in elements
         }

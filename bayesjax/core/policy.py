@@ -276,6 +276,12 @@ def starts_for_all_modes(density: Density) -> float:
     return 3e7 / (search_effort(density) + 1)
 
 
+def refits(density: Density, gradients: int) -> int:
+    """How many observations cross-validation may refit for, after a fit of so many gradients: as
+    many as take about half a minute, or ten."""
+    return int(np.clip(1e10 / (gradients * _leapfrog_cost(density) / 2 + 4e7), 10, 200))
+
+
 def evaluations(density: Density, seconds: float, fewest: int, most: int) -> int:
     """How many values of the density, without its gradient, take about so long on a few cores."""
     return int(np.clip(2e9 * seconds / (density.traits.work + 1), fewest, most))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +72,23 @@ class Known:
     kept: Collection[str] = ()
 
 
+class Scored:
+    """A model whose simulations keep the observations, and give their log likelihoods in place of
+    draws. An observation then counts among its site's parameters."""
+
+    def __init__(self, function: Callable[..., Any], factors: Mapping[str, str]) -> None:
+        self.__wrapped__, self._factors = function, factors
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def scores(self, site: Message) -> bool:
+        if site["type"] != "sample" or not site["is_observed"]:
+            return False
+        is_factor = type(terms.unwrap(site["fn"])[0]) is dist.Unit
+        return not is_factor or self._factors.get(site["name"]) == Role.LIKELIHOOD
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Site:
@@ -133,9 +150,9 @@ class Simulation(NamedTuple):
 
 
 class _Simulator(Recorder):
-    def __init__(self, declare: Declare, known: Known) -> None:
+    def __init__(self, declare: Declare, known: Known, scored: Scored | None) -> None:
         super().__init__(declare)
-        self.known = known
+        self.known, self.scored = known, scored
         self.bits = variable((2,), np.uint32)
         self.drawn: set[str] = set()
         self.noise: dict[str, Any] = {}
@@ -174,7 +191,9 @@ class _Simulator(Recorder):
             return None
         if site["value"] is not None and not site["is_observed"]:
             return None
-        if site["is_observed"] and (name in self.forecast or name in self.known.kept):
+        if site["is_observed"] and (
+            self.scored or name in self.forecast or name in self.known.kept
+        ):
             self.drawn.add(name)
             return None
         shape, steps = fn.shape(site["kwargs"]["sample_shape"]), self.steps(site)
@@ -270,7 +289,9 @@ class _Simulator(Recorder):
         sites = {name: self._site(name, site) for name, site in self.sites.items()}
         described, parameters = [], {}
         for name, site in self.sites.items():
-            if name in self.drawn:
+            if self.scored and self.scored.scores(site):
+                described.append(terms.describe(site, Role.LIKELIHOOD))
+            elif name in self.drawn:
                 base = terms.unwrap(site["fn"])[0]
                 conditions = terms.conditions({**site, "is_observed": False}, base, None)
                 described.append(Term(name, Role.PRIOR, site["value"], conditions=conditions))
@@ -313,9 +334,14 @@ def _observed_shape(observed: Any, expected: Any, event_dim: int) -> tuple[int, 
 
 def simulate(function: Callable[..., Any], arguments: Arguments, known: Known) -> Simulation:
     """Trace a model in which every site that is not `known` is drawn, observed ones included."""
+    scored = function if isinstance(function, Scored) else None
     simulator, (sites, described, parameters) = run_model(
-        function, arguments, lambda declare: _Simulator(declare, known)
+        function, arguments, lambda declare: _Simulator(declare, known, scored)
     )
+    for term in (term for term in described if term.role is Role.LIKELIHOOD):
+        own = sites[term.name].parameters + [term.value] * (not term.is_factor)
+        elements = terms.finish(term).elements
+        sites[term.name] = replace(sites[term.name], value=elements, parameters=own, kind="drawn")
     return Simulation(
         simulator.bits,
         simulator.variables,

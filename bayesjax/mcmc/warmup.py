@@ -150,6 +150,14 @@ def _vetted(metric: Factor, warp: Warp, window: Window, log_density: Any) -> tup
     return safe, metrics.update(metric, *_samples(_warped(window, safe)))[0]
 
 
+def recentred(tuning: Tuning, window: Window) -> Tuning:
+    """For a posterior of the same shape that lies elsewhere."""
+    if tuning.rotation is None:
+        return tuning
+    centre = metrics.centre(tuning.metric, *_samples(_warped(window, tuning.warp)))
+    return tuning._replace(rotation=tuning.rotation._replace(centre=centre))
+
+
 def _diverges(stats: Stats) -> bool:
     """Whether up to eight chains had any divergence, or more had them as often."""
     return bool(stats.diverging.sum() > (stats.diverging[..., 0].size - 1) // 8)

@@ -57,6 +57,13 @@ class ReparameterisedTarget(MappedTarget):
             target = target.with_data(better.data)
         return target
 
+    def without_data(self, chosen: np.ndarray) -> ReparameterisedTarget:
+        pull, information, coupling, shear, active = self.data
+        flags = dict(zip(self._map.old, split(~chosen, self._map.shapes)))
+        own = np.hstack([[], *(flags[effect.position].ravel() for effect in self._map.coupled)])
+        coupled = coupling * own * own[:, None], shear * own
+        return self.with_data(PseudoData(pull * ~chosen, information * ~chosen, *coupled, active))
+
     @property
     def is_coupled(self) -> bool:
         return bool(self._map.coupled)

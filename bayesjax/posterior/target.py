@@ -133,6 +133,10 @@ class Target(ABC):
         gives values and gradients by row. May raise `LinAlgError`."""
         return self
 
+    def without_data(self, chosen: np.ndarray) -> Target:
+        """In coordinates that suit it if the data say nothing of the chosen ones."""
+        return self
+
     def declared(self, position: np.ndarray) -> np.ndarray:
         """The position in the coordinates that `layout` maps to the sites, for a message."""
         return position

@@ -27,6 +27,7 @@ class Stream(IntEnum):
     RESAMPLE = 4
     EFFECTS = 5
     EVIDENCE = 6
+    REFITS = 7
 
 
 def stream(seed: int, use: Stream) -> np.random.SeedSequence:
