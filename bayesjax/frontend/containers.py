@@ -107,9 +107,13 @@ def in_container(value: Any, table: Any) -> Any:
     return native.array if is_pandas(native) else native.combine_chunks()
 
 
+def column_name(frame: str, key: Any) -> str:
+    """The name under which a model reaches a column, such as `data['x']`."""
+    return f"{frame}[{key!r}]"
+
+
 def columns_of(name: str, frame: nw.DataFrame[Any]) -> dict[str, nw.Series[Any]]:
-    """By the names under which a model reaches them, such as `data['x']`."""
-    return {f"{name}[{key!r}]": frame.get_column(key) for key in frame.columns}
+    return {column_name(name, key): frame.get_column(key) for key in frame.columns}
 
 
 def map_columns(function: Callable[[str, Any], Any], name: str, frame: nw.DataFrame[Any]) -> Any:
@@ -235,6 +239,18 @@ def are_numeric(labels: Sequence[Any]) -> bool:
     return is_numbers(list(labels)) and not isinstance(labels[0], bool)
 
 
+def codes(column: nw.Series[Any], labels: Sequence[Any]) -> np.ndarray:
+    """The place of each row's category among the column's `labels`, or -1 if it has none."""
+    native = column.to_native()
+    if column.implementation.is_polars():
+        polars = dependencies.get_polars()
+        coded = native.cast(polars.Enum(labels), strict=False).to_physical()
+        return coded.cast(polars.Int64).fill_null(-1).to_numpy()
+    if hasattr(getattr(native, "array", None), "codes"):
+        return native.array.codes
+    return column.to_arrow().indices.cast("int64").fill_null(-1).to_numpy()
+
+
 def _codes(name: str, column: nw.Series[Any], labels: Sequence[Any] | None) -> np.ndarray | None:
     if column.null_count():
         raise DataError(
@@ -248,12 +264,8 @@ def _codes(name: str, column: nw.Series[Any], labels: Sequence[Any] | None) -> n
             f"`{name}` is categorical with numbers for categories ({labels[0]}, ...), so it could "
             "mean those numbers or their codes. Pass its `.cat.codes` or its `.astype(float)`."
         )
-    native = column.to_native()
-    if not column.implementation.is_polars():
-        is_arrow = not hasattr(getattr(native, "array", None), "codes")
-        return column.to_arrow().indices.to_numpy() if is_arrow else native.array.codes
-    coded = native.cast(dependencies.get_polars().Enum(labels), strict=False)
-    return None if coded.null_count() else coded.to_physical().to_numpy()
+    found = codes(column, labels)
+    return None if found.min(initial=0) < 0 else found
 
 
 def _column_values(name: str, column: nw.Series[Any], labels: Any = None) -> np.ndarray | None:

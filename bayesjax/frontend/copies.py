@@ -1,4 +1,4 @@
-"""Copies of data, in the containers that they came in."""
+"""Copies of data, or of some of their rows, in the containers that they came in."""
 
 from __future__ import annotations
 
@@ -15,7 +15,17 @@ import narwhals as nw
 import numpy as np
 
 from bayesjax.frontend import containers
-from bayesjax.frontend.containers import is_atom, is_pandas, is_xarray, private, unmasked
+from bayesjax.frontend.containers import (
+    as_series,
+    as_table,
+    is_atom,
+    is_labels,
+    is_numbers,
+    is_pandas,
+    is_xarray,
+    private,
+    unmasked,
+)
 from bayesjax.graph.nodes import is_frozen, is_key
 
 
@@ -114,6 +124,38 @@ def fresh(value: Any, writable: bool = False) -> Any:
         return itertools.tee(value, 1)[0]  # such as a `zip`, which one run would use up
     is_mutable = isinstance(value, set | deque | bytearray | stdlib_array.array)
     return copy.copy(value) if is_mutable else value
+
+
+def shape_of(leaf: Any) -> tuple[int, ...] | None:
+    """The shape of an array, a frame, a column, or a list of numbers or labels; otherwise None."""
+    if is_numbers(leaf) or is_labels(leaf) or isinstance(leaf, range):
+        return (len(leaf), *(shape_of(leaf[0]) or () if leaf else ()))
+    shape = getattr(leaf, "shape", None)
+    if shape is None and as_series(leaf) is not None:
+        return (len(leaf),)
+    return shape if isinstance(shape, tuple) and shape else None
+
+
+def values(leaf: Any) -> np.ndarray:
+    """The numbers or the labels in an array or a column."""
+    if is_numbers(leaf):
+        return containers.from_list(leaf)
+    return leaf.toarray() if containers.is_sparse(leaf) else np.asarray(leaf)
+
+
+def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
+    """The elements at these positions or slices of some axes."""
+    for axis, index in axes.items():
+        table = None if axis else as_table(leaf)
+        if table is not None:
+            leaf = containers.in_container(leaf, table[index])
+        elif type(leaf) in (list, tuple, range) and not axis:
+            leaf = list(leaf[index]) if isinstance(index, slice) else [leaf[i] for i in index]
+        else:
+            if not (containers.is_sparse(leaf) or containers.is_xarray(leaf)):
+                leaf = values(leaf)
+            leaf = (leaf.tocsr() if hasattr(leaf, "tocsr") else leaf)[*[slice(None)] * axis, index]
+    return leaf
 
 
 def column_for(table: Any, name: Any, array: np.ndarray) -> nw.Series[Any]:

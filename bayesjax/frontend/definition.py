@@ -35,8 +35,7 @@ class Definition:
     def named_axes(self, trace: Trace) -> dict[str, list[str | None]]:
         """The dimension along each axis of each site: the user's `dims`, or else its plates."""
         coords, dims = self.coords, {k: list(v) for k, v in trace.plates.items()}
-        shapes = {term.name: term.value.shape for term in trace.terms if term.value}
-        shapes.update({name: node.shape for name, node in trace.reported.items()})
+        shapes = trace.shapes
         for site, names in self.dims.items():
             if site not in shapes or len(names) != len(shapes[site]):
                 found = f"has shape {shapes[site]}" if site in shapes else "is not in the model"

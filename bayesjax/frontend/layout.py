@@ -195,7 +195,8 @@ class Layout:
         """Such as `beta[2]`; the site alone, where coordinates are not its elements."""
         latent, index = self.locate(coordinate)
         same = latent.position.shape == latent.value.shape
-        return element_name(latent.name, latent.value.shape if same else (), index)
+        shape = latent.value.shape if same else ()
+        return element_name(latent.name, shape, index, self.trace.labels)
 
     def labels(self) -> list[str]:
         """A label for each coordinate, which says whether it is transformed."""
@@ -203,7 +204,7 @@ class Layout:
         for site in self.trace.latents:
             is_plain = (site.kinds == Kind.REAL) & (site.position.shape == site.value.shape)
             for index, prefix in enumerate(np.where(is_plain, "", "unconstrained ").flat):
-                labels.append(f"{prefix}{element_name(site.name, site.position.shape, index)}")
+                labels.append(f"{prefix}{element_name(site.name, site.position.shape, index, {})}")
         return labels
 
 

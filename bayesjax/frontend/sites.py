@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
 from bayesjax.graph.nodes import Node
+
+type Labels = Mapping[str, list[Any]]  # for each site, the labels along each axis, or None
 
 
 class Role(StrEnum):
@@ -95,6 +98,13 @@ class Trace:
     terms: Sequence[Term]
     reported: Mapping[str, Node]  # latent and deterministic sites, in the model's order
     plates: Mapping[str, Sequence[str | None]]  # for each site, the plate along each axis
+    labels: Labels = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the value of each site."""
+        shapes = {term.name: term.value.shape for term in self.terms if term.value}
+        return shapes | {name: node.shape for name, node in self.reported.items()}
 
     @property
     def unknowns(self) -> list[str]:
@@ -105,8 +115,10 @@ class Trace:
         return [latent.position for latent in self.latents]
 
 
-def element_name(name: str, shape: Sequence[int], flat_index: int) -> str:
-    """Such as `beta[2]`."""
+def element_name(name: str, shape: Sequence[int], flat_index: int, labels: Labels) -> str:
+    """Such as `beta[2]` or `u[Oslo]`."""
     if not shape:
         return name
-    return f"{name}[{', '.join(map(str, np.unravel_index(flat_index, tuple(shape))))}]"
+    index, axes = np.unravel_index(flat_index, tuple(shape)), labels.get(name) or ()
+    texts = (str(i if own is None else own[i]) for i, own in zip_longest(index, axes))
+    return f"{name}[{', '.join(texts)}]"

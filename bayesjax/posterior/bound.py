@@ -30,13 +30,14 @@ from bayesjax.graph.evaluate import evaluate, value_of
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.draws import at_draws, random_bits
+from bayesjax.posterior.naming import Dims, Naming
 from bayesjax.runtime.devices import Placement
 from bayesjax.runtime.errors import DataError, ModelError
 from bayesjax.runtime.execution import serial_blas
 from bayesjax.runtime.memory import require_memory
 from bayesjax.storage import fingerprints, records
 
-type Labels = dict[str, list[Any]]
+type Labels = Mapping[str, list[Any]]
 
 _ROUNDING = 0.1  # of the log density, over about three standard deviations
 _PRIORS = {"flat": without_priors, "jeffreys": with_jeffreys}
@@ -49,12 +50,13 @@ class BoundModel:
     def __init__(self, definition: Definition, arguments: Arguments) -> None:
         self.definition, self.arguments = definition, arguments
         trace = self.rebind(arguments)
+        self.labels = Naming(definition, trace, arguments)
+        trace = replace(trace, labels=self.labels)
         self.layout = Layout(trace)
         centre = self.layout.prior_box[0]
         nearby = nudged(centre)
         self.trace = check(trace, arguments, self.layout.trial_points(centre, nearby))
         check_compared_gaps(self.rebind, trace, arguments, nearby)
-        self.dims = definition.named_axes(self.trace)
         for kind, names in definition.priors:
             self.trace = _PRIORS[kind](self.trace, names)
         self.compilation = Compilation(self.trace, definition.optimize, definition.placement)
@@ -90,10 +92,8 @@ class BoundModel:
         return list(self.compilation.structure.field)
 
     @property
-    def labels(self) -> Labels:
-        """For each site, the labels along each of its axes, or None."""
-        coords = self.definition.coords
-        return {site: [coords.get(dim or "") for dim in dims] for site, dims in self.dims.items()}
+    def dims(self) -> Dims:
+        return self.labels.dims
 
     @property
     def real_sites(self) -> dict[str, Node]:

@@ -41,7 +41,8 @@ class Quantities:
             if index < site.value.size:
                 break
             index -= site.value.size
-        return site.name, f"'{element_name(site.name, site.value.shape, index)}'"
+        labels = self._layout.trace.labels
+        return site.name, f"'{element_name(site.name, site.value.shape, index, labels)}'"
 
     def findings(self, errors: np.ndarray, method: str, remedy: str) -> list[Finding]:
         """A warning of the worst of `accuracy.errors`, if any is past its limit. That of a mean

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,8 @@ import numpy as np
 
 from bayesjax.frontend import containers
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.containers import as_frame, as_series, as_table, is_labels, is_numbers
+from bayesjax.frontend.containers import as_frame, as_table, is_labels
+from bayesjax.frontend.copies import shape_of, take, values
 from bayesjax.runtime.lazy import xarray
 
 type Named = dict[str, Any]  # arguments, by the names of their parameters
@@ -49,23 +50,6 @@ def columns(name: str, leaf: Any, without: Collection[str] = ()) -> Named:
 def all_columns(named: Named) -> Named:
     """The `leaves`, with each frame taken apart."""
     return Arguments((), named, ()).columns
-
-
-def shape_of(leaf: Any) -> tuple[int, ...] | None:
-    """The shape of an array, a frame, a column, or a list of numbers or labels; otherwise None."""
-    if is_numbers(leaf) or is_labels(leaf) or isinstance(leaf, range):
-        return (len(leaf), *(shape_of(leaf[0]) or () if leaf else ()))
-    shape = getattr(leaf, "shape", None)
-    if shape is None and as_series(leaf) is not None:
-        return (len(leaf),)
-    return shape if isinstance(shape, tuple) and shape else None
-
-
-def values(leaf: Any) -> np.ndarray:
-    """The numbers or the labels in an array or a column."""
-    if is_numbers(leaf):
-        return containers.from_list(leaf)
-    return leaf.toarray() if containers.is_sparse(leaf) else np.asarray(leaf)
 
 
 def equal(first: Any, second: Any) -> bool:
@@ -109,21 +93,6 @@ def is_relabelled(old: Any, new: Any) -> bool:
         if names_rows and first != second and (is_labels(first) or set(first) == set(second)):
             return True
     return False
-
-
-def take(leaf: Any, axes: Mapping[int, Any]) -> Any:
-    """The elements at these positions or slices of some axes."""
-    for axis, index in axes.items():
-        table = None if axis else as_table(leaf)
-        if table is not None:
-            leaf = containers.in_container(leaf, table[index])
-        elif type(leaf) in (list, tuple, range) and not axis:
-            leaf = list(leaf[index]) if isinstance(index, slice) else [leaf[i] for i in index]
-        else:
-            if not (containers.is_sparse(leaf) or containers.is_xarray(leaf)):
-                leaf = values(leaf)
-            leaf = (leaf.tocsr() if hasattr(leaf, "tocsr") else leaf)[*[slice(None)] * axis, index]
-    return leaf
 
 
 def _stacked(parts: Sequence[Any]) -> Any:

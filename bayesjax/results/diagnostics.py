@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from scipy.special import chdtri, ndtri
 
 from bayesjax.core.findings import Finding, warning
 from bayesjax.frontend.angles import periods
-from bayesjax.frontend.sites import element_name
+from bayesjax.frontend.sites import Labels, element_name
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.results.convergence import MIN_DRAWS, convergence, ebfmi, unwrapped
 from bayesjax.results.result import Migrating
@@ -48,6 +48,7 @@ class Diagnostics(Migrating):
     interrupted: bool = False
     superchains: int = 0
     quarter_turns: float = 0.0
+    labels: Labels | None = field(default=None, repr=False, compare=False)
 
     @property
     def max_r_hat(self) -> float:
@@ -62,8 +63,12 @@ class Diagnostics(Migrating):
 
 class _Extreme(NamedTuple):
     value: float
-    element: str
     site: str
+    shape: tuple[int, ...] = ()
+    place: int = 0
+
+    def element(self, labels: Labels | None) -> str:
+        return element_name(self.site, self.shape, self.place, labels or {})
 
 
 def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> _Extreme:
@@ -72,9 +77,8 @@ def _extreme(values: Mapping[str, np.ndarray], largest: bool) -> _Extreme:
     for name, array in values.items():
         if not np.isnan(array).all():
             index = int(np.nanargmax(array if largest else -array))
-            element = element_name(name, array.shape, index)
-            found.append(_Extreme(float(array.flat[index]), element, name))
-    return (max if largest else min)(found, default=_Extreme(np.nan, "", ""))
+            found.append(_Extreme(float(array.flat[index]), name, array.shape, index))
+    return (max if largest else min)(found, default=_Extreme(np.nan, ""))
 
 
 def diagnose(model: BoundModel, draws: Mapping[str, np.ndarray], **run: Any) -> Diagnostics:
@@ -83,7 +87,7 @@ def diagnose(model: BoundModel, draws: Mapping[str, np.ndarray], **run: Any) -> 
     run.setdefault("ebfmi", np.full(len(next(iter(latents.values()))), np.nan))
     latents = unwrapped(latents, periods(model.trace))
     r_hat, ess_bulk, ess_tail = _measure(latents, run.get("superchains", 0))
-    return Diagnostics(r_hat, ess_bulk, ess_tail, **run)
+    return Diagnostics(r_hat, ess_bulk, ess_tail, **run, labels=model.labels)
 
 
 def _measure(draws: Mapping[str, np.ndarray], superchains: int) -> list[dict[str, np.ndarray]]:
@@ -156,27 +160,30 @@ def screen(checks: Any, energy: np.ndarray, cut_short: np.ndarray, columns: int)
 
 
 def _check_mixing(found: Diagnostics, chains: int, draws: int) -> Iterator[Finding]:
-    r_hat, worst, site = _extreme(found.r_hat, largest=True)
+    worst = _extreme(found.r_hat, largest=True)
+    r_hat = worst.value
     if np.isnan(r_hat) and draws < MIN_DRAWS:
         yield warning("too_few_draws", "There are too few draws to check the chains. Ask for more.")
     elif np.isnan(r_hat):
         yield warning("chains_never_moved", "The chains never moved. Check the model.")
     elif r_hat > (limit := _limit(found, chains, draws)):
         text = (
-            f"The chains disagree about '{worst}' (R-hat {r_hat:.3f}, above {limit:.3f}). Run "
-            "more draws; if it persists, look for several modes or an unidentified parameter."
+            f"The chains disagree about '{worst.element(found.labels)}' (R-hat {r_hat:.3f}, above "
+            f"{limit:.3f}). Run more draws; if it persists, look for several modes or an "
+            "unidentified parameter."
         )
-        yield warning("high_r_hat", text, [site], r_hat=r_hat)
-    (size, worst, site), part = min(
+        yield warning("high_r_hat", text, [worst.site], r_hat=r_hat)
+    worst, part = min(
         (_extreme(found.ess_bulk, largest=False), "centre"),
         (_extreme(found.ess_tail, largest=False), "tails"),
     )
-    if size < _ESS:
+    if (size := worst.value) < _ESS:
         text = (
-            f"The draws of '{worst}' are worth only {size:.0f} independent ones in its {part}, and "
-            f"reliable summaries need {_ESS}. Run about {1.5 * _ESS / size:.0f} times as many."
+            f"The draws of '{worst.element(found.labels)}' are worth only {size:.0f} independent "
+            f"ones in its {part}, and reliable summaries need {_ESS}. Run about "
+            f"{1.5 * _ESS / size:.0f} times as many."
         )
-        yield warning("low_ess", text, [site], ess=size)
+        yield warning("low_ess", text, [worst.site], ess=size)
 
 
 def check_chains(

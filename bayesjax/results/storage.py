@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from bayesjax.frontend.angles import periods
+from bayesjax.posterior.bound import Labels
 from bayesjax.posterior.marginal import reopened
 from bayesjax.posterior.target import SiteTarget
 from bayesjax.results import migration
@@ -61,16 +62,17 @@ class Source:
         """The middle and the length of the circle of each site that is an angle."""
         return self._record.get("periods", {}) if self._record else periods(self.get().model.trace)
 
-    def export(self, labels: dict[str, list[Any]]) -> tuple[Any, Any, dict[str, np.ndarray]]:
+    def export(self, labels: Labels) -> tuple[Any, Any, dict[str, np.ndarray]]:
         """The dimensions of each site, their labels and the observations, without running code."""
         if "dims" in self._record:
             options = unpack(self._record["options"])
             coords = options["coords"] if isinstance(options, dict) else {}
+            coords = {**self._record.get("coords", {}), **coords}
             return self._record["dims"], coords, self._record["observed"]
         if self.problem():
             return *migration.dimensions(records.contents(self._record)[0], labels), {}
         model = self.get().model
-        return model.dims, model.definition.coords, model.observed
+        return model.dims, model.labels.coords, model.observed
 
     def stored(self, positions: Callable[[], np.ndarray]) -> records.Record:
         """The record, with a fingerprint at `positions()`, which are of the model."""
@@ -79,6 +81,8 @@ class Source:
         target = self.get()
         model = target.model
         exports = {"periods": self.periods, "dims": model.dims, "observed": model.observed}
+        used = {dim for axes in model.dims.values() for dim in axes}
+        exports["coords"] = {dim: own for dim, own in model.labels.coords.items() if dim in used}
         return model.record(positions()) | target.state | exports
 
 
