@@ -147,6 +147,22 @@ class _Scales(Flow):
                 effects.add(node)
 
 
+def is_pooled(trace: Trace, name: str) -> bool:
+    """Whether the elements of a latent site come from a population that the fit has learnt about:
+    their prior has unknown parameters, or the model multiplies them by an unknown scale."""
+    bit, term = next((bit, term) for bit, term in enumerate(trace.terms) if term.name == name)
+    site = next((latent for latent in trace.latents if latent.name == name), None)
+    own = site.position if site else trace.reported[name]
+    if any(node.op == "variable" and node is not own for node in varying([term.elements])):
+        return True
+    return bool(site and any(_scales(trace).met({site.value}, own.size, 1 << bit)))
+
+
+def _scales(trace: Trace) -> _Scales:
+    positive = {s.position for s in trace.latents if s.kinds.any() or s.initial}
+    return _Scales([term.elements for term in trace.terms], positive)
+
+
 class _Reader:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._terms = trace, {term.name: term for term in trace.terms}
@@ -155,8 +171,7 @@ class _Reader:
 
     @cached_property
     def _flow(self) -> _Scales:
-        positive = {s.position for s in self._trace.latents if s.kinds.any() or s.initial}
-        return _Scales([term.elements for term in self._trace.terms], positive)
+        return _scales(self._trace)
 
     def field(self) -> dict[str, int]:
         sites = self._trace.latents

@@ -35,6 +35,7 @@ class Arguments:
     kwargs: Mapping[str, Any]
     names: tuple[str, ...]  # of `args`
     training: Arguments | None = None  # in prediction, those that these were matched with
+    handler: Any = None  # in prediction, one of NumPyro's for the model to run under
 
     @classmethod
     def snapshot(

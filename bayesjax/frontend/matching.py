@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
@@ -10,7 +10,11 @@ import numpy as np
 
 from bayesjax.frontend import containers, copies
 from bayesjax.frontend.containers import as_frame, as_series, is_categorical, is_pandas
-from bayesjax.runtime.errors import DataError
+from bayesjax.runtime.errors import DataError, warn
+
+
+class NewCategory(DataError):
+    """New data have a category that the training data did not."""
 
 
 def keys_like(new: Any, old: Any) -> Any:
@@ -54,12 +58,47 @@ def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]
                 f"`{name}` has the columns {listed(frame.columns)}, but was fitted with "
                 f"{listed(old.columns)}. Rename them, or pass an array to match them by position."
             )
+        if len(kept) < len(places):
+            _check_dummies(name, frame, old)
         frame = frame[:, kept] if kept != list(range(len(places))) else frame
 
     def matched_column(key: str, own: Any) -> Any:
         return _matched_column(key, own, known[key], own) if key in known else own
 
     return containers.map_columns(matched_column, name, frame)
+
+
+def _flags(frame: nw.DataFrame[Any], keys: Iterable[Any]) -> dict[str, np.ndarray]:
+    """Those of these columns that hold only zeros and ones."""
+    columns = {key: frame.get_column(key) for key in keys if isinstance(key, str)}
+    arrays = {
+        key: own.to_numpy()
+        for key, own in columns.items()
+        if (own.dtype == nw.Boolean or own.dtype.is_numeric()) and not own.null_count()
+    }
+    return {key: a.astype(bool) for key, a in arrays.items() if np.all((a == 0) | (a == 1))}
+
+
+def _check_dummies(name: str, new: nw.DataFrame[Any], old: nw.DataFrame[Any]) -> None:
+    """Refuse to drop the dummy column of a new category, whose rows would pass for the baseline.
+    Where the fit had a baseline, the column may be that one's, and is if it sorts first."""
+    extra = _flags(new, [key for key in new.columns if key not in set(old.columns)])
+    fitted = _flags(old, old.columns) if any(map(np.any, extra.values())) else {}
+    for key, rows in extra.items() if fitted else ():
+        prefixes = [key[: place + 1] for place, letter in enumerate(key) if letter == "_"]
+        sets = [[k for k in fitted if k.startswith(prefix)] for prefix in prefixes[::-1]]
+        siblings = next(
+            filter(None, sets if prefixes else [[k for k in fitted if "_" not in k]]), []
+        )
+        totals = sum((fitted[k].astype(int) for k in siblings), np.zeros(len(old), int))
+        present = _flags(new, set(siblings) & set(new.columns)).values()
+        if not (siblings and rows.any()) or totals.max() > 1 or any(a[rows].any() for a in present):
+            continue
+        text = f"`{name}` has the dummy column {key!r}, and the fit has no coefficient for it."
+        if totals.all() and len(siblings) > 1:
+            raise DataError(f"{text} Drop those rows, or fit again with that column.")
+        if prefixes and key > min(siblings):
+            warn(f"{text} Its rows are predicted as the baseline; if it is that, drop the column.")
 
 
 def lacking(new: Any, old: Any) -> list[Any]:
@@ -161,33 +200,59 @@ def _decoded(name: str, column: nw.Series[Any], old: Any) -> Any:
     return plain.set_axis(native.index) if is_pandas(native) else plain
 
 
-def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
+def _coded(new: Any, labels: list[Any]) -> tuple[np.ndarray | None, list[Any]]:
+    """The codes of some labels, or None if they are codes already; and those that have none."""
     import pandas as pd
 
-    labels, column = containers.categories(old), as_series(new)
+    column = as_series(new)
     given = np.array(new if column is None else column.to_list(), object)
     codes = pd.Index(labels, tupleize_cols=False).get_indexer(given.ravel()).reshape(given.shape)
-    unseen = given[(codes < 0) & ~pd.isna(given)]
+    others = list(dict.fromkeys(given[(codes < 0) & ~pd.isna(given)].tolist()))
     numbers_are_codes = not containers.are_numeric(labels) or labels == list(range(len(labels)))
-    if numbers_are_codes and not is_categorical(column) and containers.is_numbers(unseen.tolist()):
+    if numbers_are_codes and not is_categorical(column) and containers.is_numbers(others):
+        return None, []
+    return codes, others
+
+
+def unseen(new: Any, labels: list[Any]) -> list[Any]:
+    """The labels in a new column that are not among these."""
+    return _coded(new, labels)[1]
+
+
+def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
+    labels = containers.categories(old)
+    codes, others = _coded(new, labels)
+    if codes is None:
         return new
-    if unseen.size:
-        raise DataError(
-            f"`{name}` has the category {unseen[0]!r}, which the training data did not. Drop those "
-            "rows, or fit again with that category among the known ones. For a new group, grow its "
-            "plate and pass integer codes."
+    if others:
+        raise NewCategory(
+            f"`{name}` has the category {others[0]!r}, which the training data did not."
         )
-    if given.ndim != 1:
+    if codes.ndim != 1:
         return codes[()]
-    coded = _categorical(codes, labels, old, as_series(container))
-    if is_pandas(coded) and is_pandas(new):
-        coded = coded.set_axis(new.index).rename(new.name)
+    dtype, like = getattr(old.to_native(), "dtype", None), as_series(container)
+    return _in_place_of(new, container, _categorical(codes, labels, dtype, like))
+
+
+def with_categories(column: Any, labels: list[Any], code: int | None = None) -> Any:
+    """A categorical column with these categories, which start with its own. It keeps its codes,
+    unless all its rows are to have one `code`."""
+    own: Any = as_series(column)
+    codes = containers.codes(own, labels) if code is None else np.full(len(own), code)
+    dtype = getattr(own.to_native(), "dtype", None)
+    dtype = type(dtype)(labels, dtype.ordered) if hasattr(dtype, "ordered") else None  # type: ignore[misc, union-attr]
+    return _in_place_of(column, column, _categorical(codes, labels, dtype, own))
+
+
+def _in_place_of(column: Any, container: Any, coded: Any) -> Any:
+    if is_pandas(coded) and is_pandas(column):
+        coded = coded.set_axis(column.index).rename(column.name)
     return containers.in_container(container, nw.from_native(coded, series_only=True))
 
 
-def _categorical(codes: np.ndarray, labels: list[Any], old: nw.Series[Any], like: Any) -> Any:
-    """A native column in the library of `like`, whose categories are those of `old`."""
-    library, dtype = nw.get_native_namespace(like), getattr(old.to_native(), "dtype", None)
+def _categorical(codes: np.ndarray, labels: list[Any], dtype: Any, like: Any) -> Any:
+    """A native column in the library of `like`, of this `dtype` if that is the library's own."""
+    library = nw.get_native_namespace(like)
     if like.implementation.is_pandas():
         dtype = dtype if hasattr(dtype, "ordered") else library.CategoricalDtype(labels)
         return library.Series(library.Categorical.from_codes(codes, dtype=dtype), name=like.name)
@@ -195,6 +260,8 @@ def _categorical(codes: np.ndarray, labels: list[Any], old: nw.Series[Any], like
         indices = library.array(codes, mask=codes < 0)
         return library.chunked_array([library.DictionaryArray.from_arrays(indices, labels)])
     given = [labels[code] if code >= 0 else None for code in codes]
-    if not old.implementation.is_polars():  # Its categories can only be strings.
+    if not containers.is_instance(
+        dtype, "polars", "DataType"
+    ):  # Its categories can only be strings.
         dtype = library.Enum(labels) if containers.is_labels(labels) else None
     return library.Series(like.name, given, dtype)

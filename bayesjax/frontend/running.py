@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
@@ -71,7 +72,8 @@ def _run(
         try:
             with recorder, numpyro.handlers.substitute(substitute_fn=recorder.substitute):
                 given = fresh().declared(declare)
-                function(*given.args, **given.kwargs)
+                with arguments.handler or contextlib.nullcontext():
+                    function(*given.args, **given.kwargs)
         except _NEEDS_VALUE as error:
             failures.append(error)
             return _culprits(error)

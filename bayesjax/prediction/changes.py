@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.checks import has_gaps
+from bayesjax.frontend.groups import Groups
 from bayesjax.prediction import tables
 from bayesjax.prediction.tables import Named
-from bayesjax.prediction.training import Training
+from bayesjax.prediction.training import GROUPS, Training
 from bayesjax.runtime.errors import DataError
 
 type Span = tuple[int, int]  # the length of an axis at the fit, and now
@@ -33,7 +35,7 @@ class Rows(NamedTuple):
 OLD, NEW = Rows(False), Rows(True)
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     is_number = isinstance(value, numbers.Integral) or getattr(value, "shape", None) == ()
     return is_number and np.asarray(value).dtype.kind in "iu"
 
@@ -49,6 +51,7 @@ class Change:
         added: Those of these arrays for which the fit had one number, or nothing.
         tables: The other arrays that have changed, unless they are responses.
         integers: The other integers that have changed.
+        groups: The new groups, if any. The columns of `old` have their categories too.
     """
 
     def __init__(self, training: Training, arguments: Named, read: Collection[str] = ()) -> None:
@@ -58,6 +61,11 @@ class Change:
         self.new = tables.leaves(arguments)
         shared = [name for name in self.new if name in training.leaves]
         self.old = {name: training.leaf_like(name, self.new[name]) for name in shared}
+        self.groups: Groups | None = arguments.get(GROUPS)
+        self._narrow: Named = {}  # the training leaves that have gained categories, without them
+        for name, leaf in self.old.items() if self.groups else ():
+            if (widened := arguments[GROUPS].widened(name, leaf)) is not leaf:
+                self._narrow[name], self.old[name] = leaf, widened
         self._shapes = self._spans()
         self.spans = self._replaced()
         self.axes = {name: axes for name in self._shapes if (axes := self._row_axes(name))}
@@ -69,7 +77,7 @@ class Change:
         integers = {
             name: (int(old), int(self.new[name]))
             for name, old in self.old.items()
-            if _is_integer(old) and _is_integer(self.new[name])
+            if is_integer(old) and is_integer(self.new[name])
         }
         self.counts = {name: span for name, span in integers.items() if span in self.spans}
         if self.counts and self.has_same_length():
@@ -215,6 +223,11 @@ class Change:
             return axes if tables.equal(old, old.swapaxes(0, 1)) else {0: axes[0]}
         return axes
 
+    @cached_property
+    def given(self) -> Arguments:
+        """The arguments of the prediction, as the model would be called with them."""
+        return self.training.call(self.arguments)
+
     @property
     def names(self) -> str:
         """The arguments that have other rows, for a message."""
@@ -309,7 +322,7 @@ class Change:
 
     def has_gaps(self) -> bool:
         """Whether any of the new numbers is missing."""
-        return any(has_gaps(array) for _, array in self.training.call(self.arguments).arrays())
+        return any(has_gaps(array) for _, array in self.given.arrays())
 
     def has_other_flags(self) -> bool:
         """Whether the new rows have gaps elsewhere, or other integers, flags or labels."""
@@ -329,11 +342,15 @@ class Change:
         self, *layout: Rows, reverted: Collection[str] = (), others: Named | None = None
     ) -> Named:
         """The arguments with these rows, with the training values of the `reverted` leaves, and
-        with any `others` in place of the given leaves."""
-        settings = self.completed_tables | {name: self.old[name] for name in reverted}
+        with any `others` in place of the given leaves. For the training rows alone, `GROUPS` can
+        be reverted too."""
+        settings = self.completed_tables | {n: self.old[n] for n in reverted if n != GROUPS}
         settings |= others or {}
+        narrow = self._narrow if GROUPS in reverted else {}
 
         def leaf(name: str, value: Any) -> Any:
+            if name in narrow:
+                return narrow[name]
             if name in self.axes:
                 return self._laid_out(name, layout)
             if name in self.counts:
@@ -341,4 +358,7 @@ class Change:
                 return sum(len(range(n)[i] if isinstance(i, slice) else i) for n, i in lengths)
             return settings.get(name, value)
 
-        return tables.map_leaves(leaf, self.arguments)
+        arguments = {
+            n: own for n, own in self.arguments.items() if n != GROUPS or n not in reverted
+        }
+        return tables.map_leaves(leaf, arguments)

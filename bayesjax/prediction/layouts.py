@@ -79,10 +79,17 @@ class Layouts:
         self.local: list[str] = []
         self.error: Exception | None = None
 
+    def _with_room(self, probe: Probe) -> Probe:
+        """A model that counts the groups in its rows finds too few if some have none."""
+        for site, _ in self.change.groups.short(probe.shapes) if self.change.groups else ():
+            raise DataError(f"These rows give site '{site}' no element for a new group.")
+        return probe
+
     def probe(self, *layout: Rows, **known: Any) -> Probe | None:
         """The model on these rows; None if it fails."""
         try:
-            return self.training.probe(self.change.laid_out(*layout), **known)
+            found = self.training.probe(self.change.laid_out(*layout), **known)
+            return self._with_room(found) if any(rows is NEW for rows in layout) else found
         except Exception as error:  # A model may insist on a size, an order or known labels.
             self.error = error
             return None
@@ -90,7 +97,8 @@ class Layouts:
     @remembered
     def _alone(self, redrawn: frozenset[str]) -> Probe | Exception:
         try:
-            return self.training.probe(self.change.arguments, redrawn=redrawn, observed={})
+            alone = self.training.probe(self.change.arguments, redrawn=redrawn, observed={})
+            return self._with_room(alone)
         except Exception as error:  # It may lack some of the groups, or a statistic.
             return error
 

@@ -95,6 +95,7 @@ def _plan_later_rows(
     if differing(once, twice, trailing):
         return None
     layouts.comparison.check_factors(joined, layouts.local, [Role.PRIOR])
+    layouts.comparison.check_factors(joined, joined.grown, (Role.PRIOR, Role.UNLABELLED))
     shapes = {
         name: tuple(2 * a - b for a, b in zip(node.shape, again.shapes[name]))
         for name, node in joined.simulation.outputs.items()

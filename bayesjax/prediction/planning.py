@@ -15,12 +15,13 @@ from bayesjax.graph.nodes import ancestors
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import OLD, Change
+from bayesjax.prediction.groups import matched, naming_groups, with_groups
 from bayesjax.prediction.growth import Comparison, Plan
 from bayesjax.prediction.layouts import Layouts
 from bayesjax.prediction.new_rows import plan_new_rows
 from bayesjax.prediction.omissions import completed
 from bayesjax.prediction.probes import Probe, broadcast, differing
-from bayesjax.prediction.training import Training, named
+from bayesjax.prediction.training import GROUPS, Training, named
 from bayesjax.runtime.errors import DataError
 
 type Call = tuple[tuple[Any, ...], Mapping[str, Any]]
@@ -28,7 +29,8 @@ type Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 def _sizes(change: Change) -> list[str]:
     """The changed arguments that give a site another shape."""
-    training, settings = change.training, [*change.extended, *change.integers]
+    training, grown = change.training, change.extended + [GROUPS] * bool(change.groups)
+    settings = [*grown, *change.integers]
 
     def shapes(reverted: Collection[str]) -> Any:
         try:
@@ -36,7 +38,7 @@ def _sizes(change: Change) -> list[str]:
         except Exception:  # This size must change together with another.
             return None
 
-    return change.extended + [
+    return grown + [
         name
         for name in change.integers
         if change.is_length(name) or shapes(set(settings) - {name}) != shapes(settings)
@@ -129,7 +131,8 @@ def _with_settings(change: Change, comparison: Comparison) -> Plan:
     after = trace(arguments)
     if after.simulation.forecast - before.simulation.forecast:
         before = training.reference(anchor, kept=after.simulation.forecast)
-    cause = ", ".join(f"`{name}`" for name in sizes if name not in training.responses)
+    inputs = [name for name in sizes if name not in training.responses]
+    cause = ", ".join("groups" if name == GROUPS else f"`{name}`" for name in inputs)
     return comparison.extension(before, after, cause or f"`{sizes[0]}`", bool(change.extended))
 
 
@@ -217,21 +220,36 @@ def plan(
     wanted: Collection[str] | None,
 ) -> Plan:
     """How to predict the `wanted` sites, by default all, for the arguments in `call`."""
+    return planned(model, draws, call, wanted)[0]
+
+
+def planned(
+    model: BoundModel,
+    draws: Mapping[str, np.ndarray],
+    call: Call,
+    wanted: Collection[str] | None,
+) -> tuple[Plan, Change | None]:
+    """The `plan`, and how the arguments differ from the training ones, if there are any."""
     function = model.definition.function
     example = {name: draws[name][0, 0] for name in model.trace.unknowns}
     if not any(call):
         simulation = simulate(function, model.arguments, Known(example))
         simulation.check(example)
-        return Plan(simulation)
+        return Plan(simulation), None
     training = Training.of(model, draws)
-    given = Arguments.snapshot(function, *call).coded_like(model.arguments)
+    given, added = matched(model, Arguments.snapshot(function, *call))
     comparison = Comparison(training, wanted)
-    with np.errstate(all="ignore"):  # One row may have no standard deviation, say.
-        change = _with_read_responses(Change(training, completed(training, named(given))))
-        found = _plan_change(model, change, comparison)
-    comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
-    _check_ignored(change, found.simulation, wanted)
-    found.simulation.check(example)
+    with naming_groups(added):
+        with np.errstate(all="ignore"):  # One row may have no standard deviation, say.
+            if added:
+                arguments = with_groups(model, training, given, added)
+            else:
+                arguments = completed(training, named(given))
+            change = _with_read_responses(Change(training, arguments))
+            found = _plan_change(model, change, comparison)
+        comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
+        _check_ignored(change, found.simulation, wanted)
+        found.simulation.check(example)
     if change.has_gaps():
         _check_gaps(training, found.simulation)
-    return found
+    return found, change

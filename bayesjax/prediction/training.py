@@ -24,6 +24,8 @@ from bayesjax.prediction import tables
 from bayesjax.prediction.probes import Probe
 from bayesjax.prediction.tables import Named
 
+# New groups go wherever the arguments go, as a setting under a name that no parameter can have.
+GROUPS = "new groups"
 _SAMPLE = 200  # rows, whose mean is far from that of all rows by the standard of `probes.TOLERANCE`
 _NARROW = 16  # columns, up to which each is searched for its extremes
 _SEARCHED = 10**7  # elements of a site's draws, whose extremes take milliseconds
@@ -33,7 +35,8 @@ _trainings: WeakKeyDictionary[BoundModel, Training] = WeakKeyDictionary()
 
 
 def named(arguments: Arguments) -> Named:
-    return {**dict(zip(arguments.names, arguments.args)), **arguments.kwargs}
+    groups = {GROUPS: arguments.handler} if arguments.handler else {}
+    return {**dict(zip(arguments.names, arguments.args)), **arguments.kwargs, **groups}
 
 
 def stem(site: str) -> str:
@@ -182,7 +185,8 @@ class Training:
                 break
             positional.append(name)
         positional += [name for name in rest if name.startswith("argument ")]  # as in `*args`
-        return Arguments(tuple(map(rest.pop, positional)), rest, tuple(positional), self._given)
+        args, groups = tuple(map(rest.pop, positional)), rest.pop(GROUPS, None)
+        return Arguments(args, rest, tuple(positional), self._given, groups)
 
     def probe(self, arguments: Named, **known: Any) -> Probe:
         """The model on these arguments. The options are the fields of `Known`."""
