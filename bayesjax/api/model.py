@@ -62,8 +62,9 @@ class Model(Stored):
     def batch(self, /, *args: Any, **kwargs: Any) -> Batch:
         """Bind many data sets, for `find_map`, `laplace` or `nuts` to fit together.
 
-        Every argument has a leading axis over the data sets, or is a list with an item for each,
-        whose lengths may differ. Wrap one that all of them share in `bj.shared`.
+        Every argument has an item for each data set, and their lengths may differ. It is a list or
+        an array; or a `groupby`, a pandas frame or series, or a dict, whose labels the results then
+        carry. Wrap an argument that all of them share in `bj.shared`.
         """
         return Batch(self.definition, args, kwargs)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from bayesjax.frontend import roster
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import to_array
+from bayesjax.frontend.roster import Roster
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.runtime.errors import DataError
 
@@ -31,26 +33,30 @@ def _is_numbers(item: Any) -> bool:
     return isinstance(item, np.ndarray | np.generic | jax.Array) and item.dtype.kind in "biuf"
 
 
-class _Each:
-    """An item for each data set: an array, or a list."""
+def _snapshot(name: str, value: Any) -> Any:
+    """A copy of an argument's items: an array, or a list."""
+    if not isinstance(value, list | tuple):
+        value = to_array(name, value) if np.ndim(value) else None
+        if value is None:
+            raise DataError(
+                f"`{name}` has no axis over the data sets. If they share it, pass "
+                f"`bj.shared({name})`."
+            )
+    own = list(value) if isinstance(value, tuple) else value
+    return Arguments((own,), {}, (name,)).copied().args[0]
 
-    def __init__(self, name: str, value: Any) -> None:
-        if not isinstance(value, list | tuple):
-            value = to_array(name, value) if np.ndim(value) else None
-            if value is None:
-                raise DataError(
-                    f"`{name}` has no axis over the data sets. If they share it, pass "
-                    f"`bj.shared({name})`."
-                )
-        own = list(value) if isinstance(value, tuple) else value
-        self.items: Any = Arguments((own,), {}, (name,)).copied().args[0]
-        self._given = self.items  # A data set's own list stays one.
-        if isinstance(own, list) and all(isinstance(x, list | int | float) for x in self.items):
-            arrays = (np.array(x, float if None in np.ravel(x) else None) for x in self.items)
+
+class _Each:
+    """An item for each data set."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        self.items = self.given = given  # A data set's own list stays one.
+        if isinstance(given, list) and all(isinstance(x, list | int | float) for x in given):
+            arrays = (np.array(x, float if None in np.ravel(x) else None) for x in given)
             self.items = [np.asarray(to_array(name, array)) for array in arrays]
 
     def __getitem__(self, index: int) -> Any:
-        item = self._given[index]
+        item = self.given[index]
         return item.item() if isinstance(item, np.generic | np.ndarray) and not item.ndim else item
 
     @property
@@ -76,37 +82,75 @@ class _Each:
         return array.astype(int) if array.dtype == bool and array.ndim == 1 else array
 
 
+def key_sets(value: Any) -> Iterator[frozenset[Any]]:
+    """Those of a dict and of the dicts inside it, any of which may be the labels of data sets."""
+    if isinstance(value, dict) and value:
+        yield frozenset(value)
+        for item in value.values():
+            yield from key_sets(item)
+
+
 class Datasets:
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._parts: dict[str, _Each] = {}
-        names = Arguments.snapshot(function, (None,) * len(args), {}).names
+    """`given` has None where `items` has, under that name, something for each data set."""
 
-        def wrap(name: str, value: Any) -> Any:
-            if value is None or isinstance(value, Shared):
-                return value and value.value
-            if isinstance(value, dict):
-                return {key: wrap(f"{name}[{key!r}]", item) for key, item in value.items()}
-            return self._parts.setdefault(name, _Each(name, value))
-
-        given = tuple(map(wrap, names, args)), {name: wrap(name, v) for name, v in kwargs.items()}
-        self._given = Arguments.snapshot(function, *given)
-        counts = {name: len(part.items) for name, part in self._parts.items()}
-        if len(set(counts.values())) != 1 or 0 in counts.values():
-            found = ", ".join(f"`{name}` has {count}" for name, count in counts.items())
-            raise DataError(
-                "A batch needs one item for each data set in every argument, and "
-                f"{found or 'none has any'}. Wrap an argument that they share in `bj.shared`."
-            )
-        self.count = next(iter(counts.values()))
+    def __init__(self, given: Arguments, items: dict[str, Any], labels: Roster) -> None:
+        self._given, self.roster, self.count = given, labels, len(labels.labels)
+        self._parts = {name: _Each(name, own) for name, own in items.items()}
         patterns = [part.lengths for part in self._parts.values()]
         ragged = [lengths for lengths in patterns if lengths is not None and lengths.any()]
         self.lengths = ragged[0] if ragged else np.ones(self.count, int)
         self._stacks = np.all([self.lengths > 0, *(own == self.lengths for own in ragged)], axis=0)
         self._stacks &= all(lengths is not None for lengths in patterns)
 
+    @classmethod
+    def read(
+        cls, function: Callable[..., Any], args: Any, kwargs: Any, keys: Collection[Any] = ()
+    ) -> Datasets:
+        """A dict with these `keys` has an item for each data set. Any other holds arguments."""
+        names = Arguments.snapshot(function, (None,) * len(args), {}).names
+        items, rosters = dict[str, Any](), dict[str, Roster]()
+
+        def taken_out(name: str, value: Any) -> Any:
+            if value is None or isinstance(value, Shared):
+                return value and value.value
+            if isinstance(value, dict) and not (keys and value.keys() == keys):
+                return {key: taken_out(f"{name}[{key!r}]", item) for key, item in value.items()}
+            labels, own = roster.read(name, value)
+            items[name] = _snapshot(name, own)
+            rosters.update({name: labels} if labels else {})
+            return None
+
+        given = (*map(taken_out, names, args),), {k: taken_out(k, v) for k, v in kwargs.items()}
+        labels, orders = roster.agreed(rosters)
+        counts = {name: len(own) for name, own in items.items()}
+        if len(set(counts.values())) != 1 or 0 in counts.values():
+            found = ", ".join(f"`{name}` has {count}" for name, count in counts.items())
+            raise DataError(
+                "A batch needs one item for each data set in every argument, and "
+                f"{found or 'none has any'}. Wrap an argument that they share in `bj.shared`."
+            )
+        for name, order in orders.items():
+            own = items[name]
+            items[name] = [own[at] for at in order] if isinstance(own, list) else own[order]
+        labels = labels or Roster(range(max(counts.values())))
+        return cls(Arguments.snapshot(function, *given), items, labels)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """As plain values, but for the roster."""
+        items = {name: part.given for name, part in self._parts.items()}
+        return {"given": self._given.stored(), "items": items}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any], labels: Roster) -> Datasets:
+        return cls(Arguments(**state["given"]), state["items"], labels)
+
+    def _filled(self, fill: Callable[[_Each], Any]) -> Arguments:
+        parts = self._parts
+        return self._given.mapped(lambda name, leaf: fill(parts[name]) if name in parts else leaf)
+
     def arguments(self, index: int) -> Arguments:
-        own = self._given.mapped(lambda _, leaf: leaf[index] if isinstance(leaf, _Each) else leaf)
-        return own.checked()
+        return self._filled(lambda part: part[index]).checked()
 
     def stackable(self) -> Iterator[np.ndarray]:
         """Sets of data sets, in order, that are alike enough to be padded to one shape."""
@@ -124,13 +168,11 @@ class Datasets:
         data: dict[Node, np.ndarray] = {}
         padded = []
 
-        def declare(name: str, leaf: Any) -> Any:
-            if not isinstance(leaf, _Each):
-                return leaf
+        def declare(leaf: _Each) -> Any:
             array = leaf.stacked(indices)
             data[node := variable(array.shape[1:], array.dtype)] = array
             if np.any(leaf.lengths) and np.ptp(self.lengths[indices]):
                 padded.append(node)
             return node
 
-        return self._given.mapped(declare), data, padded
+        return self._filled(declare), data, padded

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +19,26 @@ from bayesjax.core.density import Density, log_window, nearest_turn
 from bayesjax.core.factors import Dense
 from bayesjax.mcmc.chains import Window
 from bayesjax.mcmc.integrator import Geometry, Point
-from bayesjax.mcmc.kernel import Control, pack, run_chunk, unpack
+from bayesjax.mcmc.kernel import Control, Stats, pack, run_chunk, unpack
 from bayesjax.mcmc.lockstep import run_chains
+from bayesjax.mcmc.tuning import Tuning
 from bayesjax.mcmc.warmup import Settings, Stage, Warmup
 
 CAPACITY = 50  # transitions in one call
 _TARGET = 0.85  # a little cautious, since a divergence means fitting again
 _WINDOWS = 2  # at most, since the slowest data set holds up the others
+
+
+class Run(NamedTuple):
+    """Draws by (data set, chain, draw), and what their chains would need to go on."""
+
+    positions: np.ndarray
+    stats: Stats
+    last: Point
+    tuning: Tuning
+    warmup: int
+    gradient_evaluations: np.ndarray
+    centres: np.ndarray | None = None  # that confine the angles
 
 
 @dataclass(frozen=True)
@@ -74,11 +87,11 @@ def sample_batch(
     points: Point,
     factors: np.ndarray,
     settings: Settings,
-) -> Window:
-    """Draws by (data set, chain, draw). `advance(packed, factors)` is the
-    compiled `Advance`, and `points` are the starts."""
+) -> Run:
+    """`advance(packed, factors)` is the compiled `Advance`, and `points` are the starts."""
     count, chains, size = points.position.shape
     seeds, done = rng.integers(2**53, size=(count, chains)), 0
+    gradients = np.zeros(count, int)
     settings = replace(settings, target_accept=settings.target_accept or _TARGET)
     warmup = Warmup.begin(settings, Dense(factors), size)
     warmup = replace(warmup, most_windows=_WINDOWS)
@@ -93,8 +106,12 @@ def sample_batch(
             rows = advance(pack(points, control, seeds, done, momenta), *metric)
             parts.append(rows[:, :, : control.count])
             (points, _, steps), done = unpack(parts[-1][:, :, -1], size), done + control.count
-        return Window.of(np.concatenate(parts, axis=2), size)
+        window = Window.of(np.concatenate(parts, axis=2), size)
+        gradients[:] += window.stats.n_steps.sum(axis=(1, 2)).astype(int)
+        return window
 
     while warmup.stage is not Stage.DONE:
         warmup = warmup.after(run(*warmup.next_window()))
-    return run(settings.draws, 0.0)
+    positions, _, stats, _ = run(settings.draws, 0.0)
+    last = Point(*map(np.array, points))
+    return Run(positions, stats, last, warmup.tuning, warmup.transitions, gradients)

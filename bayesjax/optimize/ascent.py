@@ -240,12 +240,13 @@ def ascend(
     memory: Any,
     propose: Callable[[Density, Search], Proposal],
     limits: Limits,
+    recorded: int = HISTORY,
 ) -> Search:
     """`climb` a density, keeping a history. Pure, so it can be jitted and vmapped."""
     # Rounding to float32 leaves about a thousandth of a standard deviation in each coordinate.
     rounding = 1e-5 * position.size * density.traits.single
     limits = limits._replace(tolerance=jnp.maximum(limits.tolerance, rounding))
-    start = unstarted(position, memory)._replace(history=jnp.zeros((HISTORY, 3)))
+    start = unstarted(position, memory)._replace(history=jnp.zeros((recorded, 3)))
     # Each trial would be a pass over many rows, or be blurred by rounding.
     spares = density.traits.thins or density.traits.single
     return climb(density, start, lambda search: propose(density, search), limits, spares)

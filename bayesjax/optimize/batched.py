@@ -14,6 +14,8 @@ from bayesjax.core.density import tangents
 from bayesjax.optimize.ascent import Limits, Status
 from bayesjax.optimize.newton import newton
 
+STEPS = 40  # A data set that needs more would hold up its whole chunk.
+
 
 class Found(NamedTuple):
     """For one data set. `sites` and `errors` are the reported sites and their standard errors."""
@@ -24,6 +26,9 @@ class Found(NamedTuple):
     factor: Any
     sites: Any
     errors: Any
+    starts: Any
+    steps: Any  # from the first start
+    history: Any  # of those
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,8 @@ class Solve:
         )(*rows)
 
     def _one(self, member: Any, starts: Array, limits: Limits) -> Found:
-        search = jax.vmap(lambda start: newton(member.density, start, limits))
-        ends = search(starts)._replace(history=None)
+        search = jax.vmap(lambda start: newton(member.density, start, limits, STEPS + 1))
+        ends = search(starts)
         first = jax.tree.map(lambda array: array[0], ends)
         position, spread, factor = first.position, first.spread, first.memory.factor
         # What `classification` would probe, or a second mode, is left to a fit of its own.
@@ -66,4 +71,5 @@ class Solve:
         errors = [
             jnp.sqrt(jnp.sum(slope**2, axis=0)) + 0 * site for slope, site in zip(slopes, sites)
         ]
-        return Found(clean, position, first.log_density, factor, sites, errors)
+        record = len(starts), first.steps, first.history
+        return Found(clean, position, first.log_density, factor, sites, errors, *record)

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from bayesjax.core.density import Density
-from bayesjax.optimize.ascent import STEADY, Limits, Proposal, Search, ascend, newton_step
+from bayesjax.optimize.ascent import HISTORY, STEADY, Limits, Proposal, Search, ascend, newton_step
 
 _FLOOR = 1e-12  # smaller eigenvalues of an equilibrated matrix are mostly rounding error
 # Rounding alone leaves an exactly singular direction with a standard deviation about 1e15 times
@@ -30,10 +30,10 @@ class Curvature(NamedTuple):
     keep: Array  # whether the next step should differentiate along it
 
 
-def newton(density: Density, position: Array, limits: Limits) -> Search:
+def newton(density: Density, position: Array, limits: Limits, recorded: int = HISTORY) -> Search:
     """Find a mode. The result's `memory` is the `Curvature` there."""
     start = Curvature(jnp.eye(position.size), *[jnp.array(False)] * 3)
-    return ascend(density, position, start, _propose, limits)
+    return ascend(density, position, start, _propose, limits, recorded)
 
 
 def hessian_products(density: Density, position: Array, rows: Array) -> tuple[Array, Array, Array]:

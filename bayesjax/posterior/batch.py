@@ -13,7 +13,6 @@ import contextlib
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -23,19 +22,21 @@ import numpy as np
 from bayesjax.compiler.compilation import Compilation
 from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding, warning
-from bayesjax.frontend.datasets import Datasets
+from bayesjax.frontend.datasets import Datasets, key_sets
 from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.indices import varying_indices
 from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.overflow import largest, may_overflow
+from bayesjax.frontend.roster import Indexed
 from bayesjax.frontend.sites import Trace
 from bayesjax.frontend.terms import holds
+from bayesjax.frontend.tracing import bind
 from bayesjax.graph.capture import apply
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.graph.mapping import Static
 from bayesjax.graph.nodes import Node, variable, varying
-from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.bound import BoundModel, Labels
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import ModelTarget
@@ -43,6 +44,7 @@ from bayesjax.runtime.errors import DataError, Error, InferenceWarning, ModelErr
 from bayesjax.runtime.execution import serial_blas
 
 _COMPARED = 3  # data sets of each length, since the values of one might hide a difference
+_TRIED = 20  # data sets, in a search for one that is sound
 _NUDGES = (0.1, 2.0, -2.0)  # of the positions compared, since a threshold might hide one too
 
 
@@ -148,9 +150,39 @@ def _require_same_sites(trace: Trace, other: Trace) -> None:
         raise ModelError("The sites depend on the data set.")
 
 
-class Batch:
-    """A model bound to a snapshot of many data sets. Call `model.batch` to get one. `batch[i]` is
-    the posterior of one."""
+def _runs(definition: Definition, data: Datasets) -> Datasets:
+    """The data, if the model runs on any of the first few. Otherwise raises the first's error."""
+    errors: list[Exception] = []
+    for index in range(min(data.count, _TRIED)):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                bind(definition, data.arguments(index))
+            return data
+        except Exception as error:  # The model's own code may raise anything.
+            errors.append(error)
+    raise errors[0]
+
+
+def _read(definition: Definition, args: Any, kwargs: Any) -> Datasets:
+    """The keys of a dict name the model's own fields if it runs so, and otherwise data sets."""
+    choices = dict.fromkeys(keys for value in (*args, *kwargs.values()) for keys in key_sets(value))
+    if not choices:
+        return Datasets.read(definition.function, args, kwargs)
+    errors: list[Exception] = []
+    for keys in (frozenset(), *choices):
+        try:
+            return _runs(definition, Datasets.read(definition.function, args, kwargs, keys))
+        except Exception as error:
+            errors.append(error)
+    raise DataError(
+        f"No data set can be bound. With a dict's keys as the model's own: {errors[0]} With them "
+        f"as the labels of the data sets: {errors[1]}"
+    ) from errors[0]
+
+
+class Batch(Indexed[Posterior]):
+    """A model bound to a snapshot of many data sets. Call `model.batch` to get one. `batch[label]`
+    or `batch[i]` is the posterior of one. If labels are numbers, an integer is always a label."""
 
     @serial_blas
     def __init__(self, definition: Definition, args: Any, kwargs: Any) -> None:
@@ -158,13 +190,15 @@ class Batch:
             raise Error(
                 "A batch shares out data sets, in float64. Leave out `shard` and `precision`."
             )
-        self._definition, self._data = definition, Datasets(definition.function, args, kwargs)
+        self.definition, self.data = definition, _read(definition, args, kwargs)
+        self.roster = self.data.roster
+        self._labels: list[tuple[Labels, list[int]]] = []
         self.groups: list[Group] = []
         self.failures: dict[int, str] = {}
         self.findings: dict[int, list[Finding]] = {}
         self.unstacked: list[int] = []  # to be fitted one by one
         left = np.ones(len(self), bool)
-        for indices in self._data.stackable():
+        for indices in self.data.stackable():
             with contextlib.suppress(Error):  # Binding each will say what is wrong, if anything is.
                 self.groups.append(self._abstract(indices))
                 left[self.groups[-1].indices] = False
@@ -172,25 +206,29 @@ class Batch:
         if len(self.failures) == len(self):
             raise DataError(f"No data set can be bound. The first: {self.failures[0]}")
 
-    def __len__(self) -> int:
-        return self._data.count
+    def _member(self, position: int) -> Posterior:
+        return Posterior(self._target(position))
 
-    def __getitem__(self, index: int) -> Posterior:
-        if not isinstance(index, Integral):
-            raise Error(
-                f"A batch is indexed by one integer, not by {index!r}. For several data sets, pass "
-                "them to `model.batch`."
-            )
-        return Posterior(self._target(range(len(self))[index]))
+    def _sound(self) -> list[int]:
+        return [index for index in range(len(self)) if index not in self.failures]
 
     def _target(self, index: int) -> ModelTarget:
-        return ModelTarget(BoundModel(self._definition, self._data.arguments(index)))
+        return ModelTarget(BoundModel(self.definition, self.data.arguments(index)))
+
+    def _label(self, labels: Labels, indices: list[int]) -> None:
+        if not self._labels or self._labels[-1][0] != labels:
+            self._labels.append((labels, []))
+        self._labels[-1][1].extend(indices)
+
+    def site_labels(self) -> list[tuple[Labels, list[int]]]:
+        """The labels along the axes of the sites, each with the data sets that have them."""
+        return list(self._labels)
 
     def __reduce__(self) -> Any:
         raise Error("A batch does not pickle. Its model, its posteriors and its results do.")
 
     def __repr__(self) -> str:
-        name = getattr(self._definition.function, "__name__", "a model")
+        name = getattr(self.definition.function, "__name__", "a model")
         return f"<Batch of {len(self):,} data sets for {name}>"
 
     @contextlib.contextmanager
@@ -207,9 +245,9 @@ class Batch:
 
     def _examples(self, indices: np.ndarray) -> list[tuple[int, ModelTarget]]:
         """The shortest sound data set, the longest, and one between."""
-        order, found = indices[np.argsort(self._data.lengths[indices], kind="stable")], {}
+        order, found = indices[np.argsort(self.data.lengths[indices], kind="stable")], {}
         for candidates in (order, order[len(order) // 2 :], order[::-1]):
-            for index in candidates[:20]:
+            for index in candidates[:_TRIED]:
                 with contextlib.suppress(Error):
                     found[index] = quiet_member(self, index)
                     break
@@ -219,9 +257,9 @@ class Batch:
 
     def _abstract(self, indices: np.ndarray) -> Group:
         (_, shortest), *_ = examples = self._examples(indices)
-        arguments, data, ragged = self._data.abstract(indices)
+        arguments, data, ragged = self.data.abstract(indices)
         length = variable((), np.int64)
-        data[length] = self._data.lengths[indices]
+        data[length] = self.data.lengths[indices]
         trace = shortest.model.rebind(arguments)
         padding = _Padding(shortest.model.trace, length, int(data[length].max()))
         masked = padding.masked(trace)
@@ -251,6 +289,7 @@ class Batch:
         leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), padding.site))
         shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
         rows = [array[sound] for array in data.values()]
+        self._label(_common(*(own.model.labels for _, own in examples)), indices[sound].tolist())
         return Group(indices[sound], rows, Template(shared, treedef), shortest, density)
 
     def _unpadded(
@@ -258,10 +297,10 @@ class Batch:
     ) -> Iterator[tuple[int, Trace, dict[Node, np.ndarray]]]:
         """A few data sets of every length, each with the model's trace at that length and the
         values of its data. A model may do anything with `len(y)`, so each length is checked."""
-        lengths = self._data.lengths[indices]
+        lengths = self.data.lengths[indices]
         for length in np.setdiff1d(lengths, [padded]):
             chosen = indices[lengths == length][:_COMPARED]
-            arguments, data, _ = self._data.abstract(chosen)
+            arguments, data, _ = self.data.abstract(chosen)
             trace = example.model.rebind(arguments)
             for row, index in enumerate(chosen):
                 yield index, trace, {node: array[row] for node, array in data.items()}
@@ -285,6 +324,7 @@ class Batch:
             with self._noting(index):
                 target = self._target(index)
                 model = target.model
+                self._label(model.labels, [index])
                 leaves, treedef = jax.tree.flatten(_member(model.compilation, target.density, ()))
                 key = treedef, tuple(model.trace.reported), *((a.shape, a.dtype) for a in leaves)
                 found.setdefault(key, []).append((index, list(map(np.asarray, leaves))))
@@ -302,11 +342,25 @@ class Batch:
             self.groups.append(Group(np.array(own), rows, template, example, example.density))
 
 
+def quietly() -> warnings.catch_warnings:
+    """Without repeating the warnings of binding, which the batch has recorded."""
+    return warnings.catch_warnings(action="ignore", category=InferenceWarning)
+
+
 def quiet_member(batch: Batch, index: int) -> ModelTarget:
-    """One data set, without repeating the warnings that the batch has recorded."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", InferenceWarning)
+    with quietly():
         return batch._target(index)
+
+
+def _common(labels: Labels, *others: Labels) -> Labels:
+    """Without the labels of any axis on which these models disagree."""
+    return {
+        site: [
+            axis if all(own.get(site, [])[k : k + 1] == [axis] for own in others) else None
+            for k, axis in enumerate(axes)
+        ]
+        for site, axes in labels.items()
+    }
 
 
 def _in_range(indices: Any, size: Any) -> Any:

@@ -99,7 +99,7 @@ def upgraded(kind: str, old: dict[str, Any]) -> dict[str, Any]:
     if "warnings" in state:
         state["findings"] = _findings(state.pop("warnings"))
     if kind in ("BatchFit", "BatchMode"):
-        said = state["messages"].items()
+        state["messages"] = dict(said := sorted(state["messages"].items()))
         state["findings"] = [f for i, m in said for f in labelled(i, _findings([m]), data_set=i)]
     if state.get("sampler") is not None:
         state["sampler"] = _sampler(state["sampler"])

@@ -1,0 +1,50 @@
+"""Laplace's approximation for a chunk of data sets."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bayesjax.approximate import accuracy, importance
+from bayesjax.core.factors import Dense
+from bayesjax.core.gaussian import Gaussian
+from bayesjax.inference.chunks import Answers, Chunk
+from bayesjax.inference.laplace import USE_NUTS, check_weights
+from bayesjax.posterior.quantities import Quantities
+from bayesjax.posterior.target import Init
+
+_BLOCK = importance.CHECKED // 4  # points, so that draws and probes share their compiled code
+
+
+@np.errstate(all="ignore")
+def gaussians(chunk: Chunk, draws: int, init: Init) -> Answers:
+    found, layout = chunk.modes(True, init), chunk.group.example.layout
+    factors = np.where(found.clean[:, None, None], found.factor, np.eye(layout.size))
+    gaussian, quantities = (
+        Gaussian(np.nan_to_num(found.position), Dense(factors)),
+        Quantities(layout),
+    )
+    positions, logs = gaussian.sample(chunk.rng, max(draws, importance.CHECKED))
+
+    def estimator(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        total = points.shape[1]
+        padded = np.pad(points, [(0, 0), (0, -total % _BLOCK), (0, 0)], "edge")
+        blocks = np.split(padded, padded.shape[1] // _BLOCK, axis=1)
+        return np.hstack([*map(chunk.values, blocks)])[:, :total], points
+
+    checked = slice(importance.CHECKED)
+    sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
+    weights = [*map(importance.weigh, sample.log_ratios)]
+    probed = accuracy.Prober(chunk.rng, (gaussian, estimator), sample, quantities)(sample)
+    findings = {
+        row: check_weights(layout, weights[row], sample.points[row])
+        or quantities.findings(probed.errors[row], "Laplace", USE_NUTS)
+        for row in np.flatnonzero(found.clean)
+    }
+    checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
+    warned = [bool(findings.get(row)) for row in range(len(logs))]
+    settled = found.clean & (~probed.is_vague.any(axis=1) | warned)
+    record = checks | {
+        "method": "laplace", "mode": chunk.mode_record(found, True),
+        "log_ratios": sample.log_ratios[:, :draws],
+    }  # fmt: skip
+    return Answers(settled, [chunk.draws(positions[:, None, :draws]), checks], record, findings)
