@@ -393,6 +393,20 @@ def test_new_rows_get_the_training_statistics_and_new_groups_their_population():
         fit.log_likelihood(x, group, 9, np.array([1.0, np.nan, 2]))
 
 
+def test_a_factor_without_a_label_is_a_prior_unless_it_has_data():
+    @bj.model
+    def model(y, censored):
+        mean = bj.sample("mean", dist.ImproperUniform(dist.constraints.real, (), ()))
+        bj.factor("extra", dist.Normal(mean, 10).log_prob(censored).sum())
+        bj.sample("y", dist.Normal(mean, 2), obs=y)
+
+    result = bj.loo(bj.nuts(model(Y, 0.0), seed=0))
+    agrees(result, gaussian(Y, 4 * np.eye(40)[None] + 100, np.zeros(1), ROWS))
+    assert codes(result) == ["factor_as_prior"]
+    with pytest.raises(bj.ModelError, match="whether the factor 'extra' holds observations"):
+        bj.kfold(model(Y, X))
+
+
 def test_loo_streams():
     x = np.random.default_rng(0).normal(size=(2, 20_000))
     fit = bj.nuts(conjugate(x[0], x.sum(axis=0)), seed=0, draws=400)

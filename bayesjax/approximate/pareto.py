@@ -92,10 +92,16 @@ def _fit_generalised_pareto(excess: np.ndarray, counts: np.ndarray) -> tuple[Any
     points = 30 + math.isqrt(length)
     quartile = np.take_along_axis(excess, length - counts + (counts + 2) // 4 - 1, axis=1)
     grid = 1 / excess[:, -1:] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
-    terms = -grid[:, :, None] * excess[:, None]
-    shapes = np.log1p(terms, out=terms).sum(axis=2) / counts
+    # One logarithm serves four points. The cap keeps their product finite, and binds only where k
+    # is in the tens.
+    padded = np.pad(np.minimum(excess, 1e70 * quartile), [(0, 0), (-length % 4, 0)])
+    fours = padded.reshape(len(excess), 4, 1, -1).swapaxes(0, 1)
+    products = math.prod(1 - grid[:, :, None] * part for part in fours)
+    shapes = np.log(products).sum(axis=2) / counts
     # The profile likelihood is 0/0 at zero, which equal excesses can hit.
-    profile = np.where(grid != 0, counts * (np.log(-grid / shapes) - shapes - 1), -np.inf)
+    profile = np.where(
+        np.abs(shapes) > 1e-10, counts * (np.log(-grid / shapes) - shapes - 1), -np.inf
+    )
     theta = np.sum(grid * softmax(profile, axis=1), axis=1, keepdims=True)
     shape = np.log1p(-theta * excess).sum(axis=1, keepdims=True) / counts
     return (counts * shape + _PRIOR_COUNT * _PRIOR_K) / (counts + _PRIOR_COUNT), -shape / theta

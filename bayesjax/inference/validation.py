@@ -31,6 +31,7 @@ from bayesjax.runtime.execution import in_parallel
 
 _CHUNK = 2**17  # values, which stay in the cache
 _REFIT_DRAWS = 2000
+_FITTED_DRAWS = 250  # for the effective number of parameters, which need only be rough
 _RUNGS, _STEP_ERROR = 12, 0.1  # posteriors for one observation at most; the error of a good bridge
 _FEW = 20  # effective draws, under which a mean of likelihoods is biased and its error unknown
 _NOISY = 0.25  # the share of the standard error past which the Monte Carlo error matters
@@ -65,8 +66,8 @@ def _leave_one_out(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @np.errstate(all="ignore")
 def _predicted(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Likewise: the log of the mean likelihood and its effective draws; and the influence."""
-    top = logs.max(axis=1)
-    weights = np.nan_to_num(np.exp(logs - top[:, None]), copy=False)
+    top = np.fmax(logs.max(axis=1), -1e300)
+    weights = np.exp(logs - top[:, None])
     means = weights.mean(axis=1)
     effective = np.nan_to_num(weights.sum(axis=1) ** 2 / np.vecdot(weights, weights))
     influence = np.where(effective >= _FEW, 1 / means, 0.0) @ weights
@@ -102,6 +103,9 @@ class _Run:
         self.observations = Observations(fit.source.get().model, fit.positions, sites)
         self.pointwise = np.full(self.observations.size, np.nan)
         self.findings = labelled("The fit", (f for f in fit.findings if f.is_warning))
+        for name in self.observations.unlabelled:
+            text = f"The factor '{name}' has no label and hardly any data, so it counts as a prior."
+            self.findings.append(decision("factor_as_prior", text, [name]))
         self.variance, self.refitted, self.doubted = 0.0, list[int](), list[int]()
 
     @cached_property
@@ -290,6 +294,6 @@ def kfold(
         for number in failed[:allowed]:
             run.bridge(number, own, {0.0: refit.positions})
         missed += [*failed[allowed:]]
-    thinned = fit.positions[:, :: max(fit.positions[..., 0].size // draws, 1)]
+    thinned = fit.positions[:, :: max(fit.positions[..., 0].size // _FITTED_DRAWS, 1)]
     fitted = run.over_draws(_predicted, thinned, numbers, False)[0][0]
     return run.result(fitted, np.array(missed), "Ask for more `draws`.", groups, folds=folds)

@@ -21,7 +21,7 @@ from bayesjax.core.findings import listed
 from bayesjax.frontend.sites import Role, Term, element_name
 from bayesjax.graph.capture import apply
 from bayesjax.graph.evaluate import evaluate, value_of
-from bayesjax.graph.nodes import Node, owned, varying
+from bayesjax.graph.nodes import Node, compact, owned, varying
 from bayesjax.graph.program import frontier
 from bayesjax.graph.rows import NotRowWise, Rows
 from bayesjax.posterior import series
@@ -86,15 +86,28 @@ class Part:
     elements: np.ndarray
 
 
+def unlabelled_priors(model: BoundModel, purpose: str) -> list[str]:
+    """The factors without a label, if none reads more data than parameters. One that does may hold
+    observations, and is refused."""
+    terms = [term for term in model.trace.terms if term.role is Role.UNLABELLED]
+    for term in terms:
+        unknowns = sum(node.size for node in varying([term.elements]) if not node.inputs)
+        data = (compact(value_of(node)).size for node in frontier([term.elements]))
+        if max(data, default=0) > unknowns:
+            raise ModelError(
+                f"{purpose} depends on whether the factor '{term.name}' holds observations. Say "
+                f"so with bj.model(fn, factors={{'{term.name}': 'likelihood'}}), or else 'prior'."
+            )
+    return [term.name for term in terms]
+
+
 def _chosen_terms(model: BoundModel, sites: Collection[str] | None) -> dict[str, Term]:
     model.require_all_rows("Cross-validation")
     terms = {term.name: term for term in model.trace.terms if term.role is Role.LIKELIHOOD}
-    if sites is None:
+    if not (terms and terms.keys() >= set(sites or ())):
         model.require_roles("Cross-validation")
-    for name in sites or ():
-        if name not in terms:
-            model.require_roles("Cross-validation")
-            raise Error(f"{name!r} is not an observed site. {suggestion(name, terms)}")
+    for name in (name for name in sites or () if name not in terms):
+        raise Error(f"{name!r} is not an observed site. {suggestion(name, terms)}")
     return {name: term for name, term in terms.items() if sites is None or name in sites}
 
 
@@ -135,6 +148,7 @@ class Observations:
         self, model: BoundModel, positions: np.ndarray, sites: Collection[str] | None
     ) -> None:
         self.model, self._terms = model, _chosen_terms(model, sites)
+        self.unlabelled = [] if sites else unlabelled_priors(model, "Cross-validation")
         self._nodes, known = model.compilation.pointwise(), observations(model, positions)
         for name in (name for name in self._terms if name not in known):
             raise shared_discrete(name)

@@ -20,7 +20,7 @@ from bayesjax.frontend.sites import Role
 from bayesjax.graph.nodes import variable
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.draws import at_draws
-from bayesjax.posterior.observations import observations, shared_discrete
+from bayesjax.posterior.observations import observations, shared_discrete, unlabelled_priors
 from bayesjax.prediction.drawing import Draws, run_simulation
 from bayesjax.prediction.growth import FROM_ALL_ROWS
 from bayesjax.prediction.planning import Call, plan
@@ -98,7 +98,8 @@ def log_likelihood(
     seed: np.random.SeedSequence,
 ) -> Draws:
     """By observed site, shaped (chain, draw, ...)."""
-    model.require_roles("The log likelihood")
+    unlabelled_priors(model, "The log likelihood")
     if not _sites(model):
+        model.require_roles("The log likelihood")
         raise ModelError(f"No site of {model.name} is observed, so it has no likelihood.")
     return _of_new_rows(model, draws, call, seed) if any(call) else _of_own_rows(model, positions)

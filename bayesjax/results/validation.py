@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -28,11 +29,8 @@ def standard_error(pointwise: np.ndarray, groups: np.ndarray | None) -> float:
 
 
 @functools.cache
-def _known_to_arviz(cls: type) -> type:
-    """ArviZ compares only instances of a class of its own, which takes a second to import."""
-    from arviz_stats.utils import ELPDData
-
-    return cls if issubclass(cls, ELPDData) else type(cls.__name__, (cls, ELPDData), {})
+def _joined(*bases: type) -> type:
+    return type(bases[0].__name__, bases, {})
 
 
 def _by_observation(values: np.ndarray | None) -> Any:
@@ -71,13 +69,6 @@ class CrossValidation(Result, Displayed):
 
     scale = "log"
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return object.__new__(_known_to_arviz(cls))
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
-
     @property
     def elpd(self) -> float:
         """The expected log predictive density: the sum of `pointwise`. Larger is better."""
@@ -101,15 +92,14 @@ class CrossValidation(Result, Displayed):
         row = {"elpd": f"{self.elpd:.1f}", "se": self.se, "mcse": self.mcse, "p": self.p}
         return pd.DataFrame(row, ["total"]), title, [finding.text for finding in self.findings]
 
-    def __str__(self) -> str:
-        return repr(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    __hash__ = object.__hash__
-
     # The rest is what ArviZ reads.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """ArviZ compares only instances of a class of its own, and `isinstance` asks here. To
+        inherit from that would import ArviZ, which takes longer than a small fit."""
+        arviz = sys.modules.get("arviz_stats.utils")
+        return _joined(CrossValidation, arviz.ELPDData) if arviz else CrossValidation
 
     @property
     def kind(self) -> str:
