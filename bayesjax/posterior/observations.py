@@ -321,4 +321,5 @@ class Observations:
 
     def name(self, number: int) -> str:
         part, flat = self.locate(number)
-        return element_name(part.sites[0], part.shape, flat)
+        site, axes = part.sites[0], self.model.labels.get(part.sites[0], [])
+        return element_name(site, part.shape, flat, {site: axes[: len(part.shape)]})
