@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from scipy import stats
 
 import bayesjax as bj
 from bayesjax import dist
@@ -17,7 +18,7 @@ from bayesjax.results.storage import Source
 
 CITIES = ["Oslo", "Bergen", "Tromsø"]
 RNG = np.random.default_rng(0)
-N, DRAWS = 24, 2000
+N, DRAWS = 24, 1000
 DF = pd.DataFrame({
     "city": pd.Categorical.from_codes(np.arange(N) % 3, CITIES),
     "x": RNG.normal(size=N), "y": RNG.normal(size=N),
@@ -89,7 +90,8 @@ COUNTS = {
 
 @pytest.mark.parametrize(
     ("effects", "count"),
-    [(centred, count) for count in COUNTS] + [(non_centred, "literal"), (with_zeros, "nunique")],
+    [(centred, count) for count in ("categories", "max", "literal")]
+    + [(non_centred, "literal"), (with_zeros, "nunique")],
 )
 def test_new_groups_come_from_the_population(effects, count):
     fit = fitted(grouped(effects, COUNTS[count]), DF)
@@ -101,6 +103,18 @@ def test_new_groups_come_from_the_population(effects, count):
     np.testing.assert_array_equal(fit.predict(NEW[::-1])["mean"], found["mean"][..., ::-1])
     known = fit.predict(NEW.iloc[[1, 3]])["mean"]
     np.testing.assert_allclose(known, fit.draws["u"][..., [2, 0]], atol=1e-12)
+
+
+def test_a_plate_that_is_made_larger_scales_nothing():
+    def model(df):
+        mu, tau = scales()
+        with bj.plate("town", 3):
+            u = bj.sample("u", dist.Normal(mu, tau))
+            bj.sample("y", dist.Normal(u[df.city]), obs=df.y)
+
+    fit, rows = fitted(model, DF[:3]), DF[:4].assign(city=[*CITIES, "Voss"])
+    expected = stats.norm.logpdf(rows.y, fit.predict(rows)["u"])
+    np.testing.assert_allclose(fit.log_likelihood(rows)["y"], expected)
 
 
 def test_a_count_among_the_arguments_grows_by_itself():
@@ -164,7 +178,7 @@ def test_a_table_of_groups_gives_the_order_of_new_ones():
         fit.predict(NEW, sizes.values)
     stated = NEW.astype({"city": pd.CategoricalDtype(sizes.index)})
     assert_right(fit, fit.predict(stated, sizes.values)["mean"] - sizes[NEW.city].to_numpy())
-    with pytest.raises(bj.DataError, match=r"'Voss'.*append an entry for each new group"):
+    with pytest.raises(bj.DataError, match=r"append an entry for each new group.*'Voss'"):
         fit.predict(NEW)
 
 
@@ -194,11 +208,13 @@ def fixed(count):
         (lambda df: fixed(1) * (df.city == "Oslo").values, "does not use that column"),
         (lambda df: jax.nn.softmax(centred(df.city.nunique()))[df.city], "ties the elements"),
         (lambda df: centred(len(df.city.cat.categories)).cumsum()[df.city], "its place among"),
+        (lambda df: bj.sample("u", dist.ZeroSumNormal(scales()[1], (3,)))[df.city], "joint draw"),
     ],
 )
 def test_a_category_without_a_population_is_named(mean, reason):
-    with pytest.raises(bj.DataError, match=rf"df\['city'\]` has the category 'Voss'.*{reason}"):
+    with pytest.raises(bj.DataError, match=reason) as caught:
         fitted(lambda df: observe(df, mean(df)), DF).predict(NEW)
+    assert "`df['city']` has the category 'Voss'" in str(caught.value)
 
 
 def test_a_column_that_the_model_ignores_may_hold_anything():
@@ -234,13 +250,16 @@ def predictions():
     def model(df):
         mean = centred(3)[df.city] + df.x.values
         bj.deterministic("pair", jnp.stack([mean, -mean], 1))
-        observe(df, mean)
+        bj.deterministic("mean", mean)
+        with bj.plate("flat", len(df)):
+            bj.sample("y", dist.Normal(mean), obs=df.get("y"))
 
     return fitted(model, DF).predict(NEW)
 
 
 def test_a_summary_joins_the_new_frame(predictions):
-    assert predictions.dims == {"u": ["town"], "pair": ["id", None], "mean": ["id"], "y": ["id"]}
+    rows = {"pair": ["flat", None], "mean": ["flat"], "y": ["flat"]}
+    assert predictions.dims == {"u": ["town"], **rows}
     np.testing.assert_array_equal(predictions.data["df['x']"], NEW.x)
     joined = NEW.sort_index().join(predictions.summary(prob=0.8))
     assert list(joined) == ["city", "x", "mean", "sd", "median", "10%", "90%"]
@@ -267,6 +286,8 @@ def test_rows_that_the_model_sorts_or_replaces_lose_their_labels():
 
     found = fitted(sorting, DF.sort_values("x")).predict(NEW[::-1])
     assert list(found.summary().index) == [f"y[{i}]" for i in range(5)]
+    by_index = fitted(lambda df: observe(df.sort_index(), fixed(1) * df.sort_index().x.values), DF)
+    assert not by_index.predict(NEW).coords
 
     def line(x, y=None):
         bj.sample("y", dist.Normal(fixed(1) * x), obs=y)

@@ -13,7 +13,8 @@ from numpyro.contrib.control_flow import scan
 import bayesjax as bj
 from bayesjax import dist, sample
 from bayesjax.posterior.draws import at_draws
-from bayesjax.prediction import drawing, training
+from bayesjax.prediction import training
+from bayesjax.results.predictions import from_draws
 from tests.problems import assert_moments, flat
 
 N = dist.Normal
@@ -41,9 +42,7 @@ class Draws:
 
     def predict(self, *args, sites=None, **kwargs):
         seed = np.random.SeedSequence(0)
-        return drawing.from_draws(
-            self.posterior.target().model, self.draws, (args, kwargs), seed, sites
-        )
+        return from_draws(self.posterior.target().model, self.draws, (args, kwargs), seed, sites)
 
 
 def observe(mean, y):

@@ -130,6 +130,11 @@ class Groups(Messenger):
     ) -> None:
         super().__init__()
         self.added, self.sizes, self.forced, self.plates = added, sizes or {}, forced, plates or {}
+        self._shares: dict[str, float] = {}
+
+    def __enter__(self) -> None:
+        self._shares.clear()
+        super().__enter__()
 
     def __eq__(self, other: object) -> bool:
         fields = "added", "sizes", "forced", "plates"
@@ -153,8 +158,13 @@ class Groups(Messenger):
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "plate" and msg["args"][0] < self.plates.get(msg["name"], 0):
+            self._shares[msg["name"]] = msg["args"][0] / self.plates[msg["name"]]
             msg["args"] = self.plates[msg["name"]], None
             msg["value"] = jnp.arange(self.plates[msg["name"]])
+        # A plate that finds more indices than its size takes them for a subsample, and scales.
+        for frame in msg["cond_indep_stack"] if msg["type"] == "sample" else ():
+            if frame.name in self._shares and msg["scale"] is not None:
+                msg["scale"] = msg["scale"] / self._shares[frame.name]
         axes = [axis for site, axis in self.forced if site == msg.get("name")]
         if msg["type"] == "sample" and axes:
             base, _, event_dims = terms.unwrap(msg["fn"])

@@ -63,7 +63,14 @@ def _shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) 
             moved = _taken(leaf, np.roll(np.arange(length), 1))
         return moved.set_axis(leaf.index) if containers.is_pandas(leaf) else moved
 
-    return arguments.mapped(shuffle)
+    def reindex(name: str, leaf: Any) -> Any:
+        """The model may sort by the index. All of one length keep one, since pandas aligns them."""
+        if not containers.is_pandas(leaf) or len(leaf) not in lengths:
+            return leaf
+        return leaf.set_axis(leaf.index[np.roll(np.arange(len(leaf)), 1)])
+
+    shuffled = arguments.mapped(shuffle)
+    return shuffled.mapped(reindex) if only is None else shuffled
 
 
 def _is_unmoved(leaf: Any, moved: Any) -> bool:

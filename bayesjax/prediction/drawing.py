@@ -75,20 +75,6 @@ def from_prior(
     return run_simulation(simulation, sites, {}, seed, (1, count), "Ask for fewer draws.")
 
 
-def from_draws(
-    model: BoundModel,
-    draws: Mapping[str, np.ndarray],
-    call: Call,
-    seed: np.random.SeedSequence,
-    sites: Collection[str] | None,
-) -> Draws:
-    """The observed and deterministic sites, for the arguments in `call` or the training data."""
-    simulation = plan(model, draws, call, sites).simulation
-    remedy = "Use `fit.predictor(draws=..., sites=...)` for fewer draws or sites, or fewer rows."
-    shape = draws[model.trace.unknowns[0]].shape[:2]
-    return run_simulation(simulation, sites, draws, seed, shape, remedy)
-
-
 def in_closed_form(
     model: BoundModel, call: Call, draws: Mapping[str, np.ndarray]
 ) -> dict[str, Any]:

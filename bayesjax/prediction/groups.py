@@ -26,7 +26,7 @@ from bayesjax.prediction.omissions import completed
 from bayesjax.prediction.probes import broadcast, differing
 from bayesjax.prediction.tables import Named
 from bayesjax.prediction.training import GROUPS, Training, named
-from bayesjax.runtime.errors import DataError, Error, warn
+from bayesjax.runtime.errors import DataError, Error, ModelError, warn
 
 type Shapes = dict[str, tuple[int, ...]]
 
@@ -57,7 +57,8 @@ def naming_groups(added: Mapping[str, Added]) -> Iterator[None]:
         subjects = [_subject(column, own) for column, own in added.items() if own.names]
         if not subjects or isinstance(error, matching.NewCategory):
             raise
-        raise DataError(f"{subjects[0]}, and it cannot be predicted. {error}") from error
+        kind = ModelError if isinstance(error, ModelError) else DataError
+        raise kind(f"{error} Note that {subjects[0]}.") from error
 
 
 def matched(model: BoundModel, given: Arguments) -> tuple[Arguments, dict[str, Added]]:
@@ -156,12 +157,17 @@ class _Search:
                 GROUPS: Groups(self._added, groups.sizes, forced, named_plates)
             }
             shapes = self._shapes(arguments)
-        if shapes is None or lacking(shapes):
+        if shapes is None:
             raise DataError(
-                "The model fails with more groups. Take their number from the column or from an "
-                "argument, and append an entry for each new group to any array that has one for "
-                f"each group. It said: {self._error}"
+                f"{str(self._error).rstrip('.')}. If that is about the number of groups, take it "
+                "from the column or from an argument, and append an entry for each new group to "
+                "any array that has one for each group."
             ) from self._error
+        for site, _ in groups.short(shapes):
+            raise DataError(
+                f"Site '{site}' is one joint draw for all its groups, and cannot gain another. Fit "
+                "again with the new groups among the categories; they need no rows."
+            )
         return arguments, shapes
 
     def _with_count(self, arguments: Named, name: str, size: int) -> Named:

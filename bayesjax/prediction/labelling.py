@@ -92,26 +92,30 @@ def labelling(
 ) -> Labelling:
     """For sites of these shapes, predicted for the `given` arguments. Without a `change`, those
     are the training arguments."""
-    labeller, found = _Labeller(model, given, change), Labelling({}, {}, [])
-    known: dict[str, tuple[int, Sequence[Any] | None]] = {}
-    taken = {dim for axes in model.dims.values() for dim in axes if dim}
-    for site, shape in shapes.items():
-        found.dims[site] = [None] * len(shape)
-        for axis, size in enumerate(shape if len(model.dims.get(site, ())) == len(shape) else ()):
-            dim, labels, is_rows = labeller.axis((site, axis), size)
-            if dim is None:
-                continue
-            if model.dims[site][axis] is None:
-                dim = unused(dim, taken)
-            # Two sets of rows, say, cannot share a dimension.
-            options = [dim, *(own for own in known if own.startswith(f"{dim}_"))]
-            fits = (own for own in options if own in known and known[own][0] == size)
-            dim = next((own for own in fits if _is_same(known[own][1], labels)), None) or (
-                unused(dim, {*known, *taken}) if dim in known else dim
-            )
-            known[dim], found.dims[site][axis] = (size, labels), dim
-            if labels is not None:
-                found.coords[dim] = labels
-            if is_rows and dim not in found.rows:
-                found.rows.append(dim)
+    labeller = _Labeller(model, given, change)
+    found = Labelling({site: [None] * len(shape) for site, shape in shapes.items()}, {}, [])
+    places = [
+        (site, axis)
+        for site, shape in shapes.items()
+        if len(model.dims.get(site, ())) == len(shape)
+        for axis in range(len(shape))
+    ]
+    taken, sizes = {dim for axes in model.dims.values() for dim in axes if dim}, dict[str, int]()
+    # Rows without a dimension of their own come last, and share one that has their labels.
+    for site, axis in sorted(places, key=lambda place: model.dims[place[0]][place[1]] is None):
+        size, declared = shapes[site][axis], model.dims[site][axis]
+        dim, labels, is_rows = labeller.axis((site, axis), size)
+        if dim is None:
+            continue
+        options = [dim] if declared else found.rows
+        same = (
+            d for d in options if sizes.get(d) == size and _is_same(found.coords.get(d), labels)
+        )
+        is_free = declared and dim not in sizes
+        dim = dim if is_free else next(same, None) or unused(dim, {*sizes, *taken})
+        sizes[dim], found.dims[site][axis] = size, dim
+        if labels is not None:
+            found.coords[dim] = labels
+        if is_rows and dim not in found.rows:
+            found.rows.append(dim)
     return found

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from bayesjax.core.pickling import Stored
+from bayesjax.posterior.bound import BoundModel
 from bayesjax.prediction.drawing import Draws, run_simulation
 from bayesjax.prediction.labelling import labelling
-from bayesjax.prediction.planning import planned
+from bayesjax.prediction.planning import Call, planned
 from bayesjax.results.summary import element_labels, summarise
 from bayesjax.runtime.execution import serial_blas
 from bayesjax.runtime.lazy import pd
@@ -113,6 +114,27 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
+def from_draws(
+    model: BoundModel,
+    draws: Mapping[str, np.ndarray],
+    call: Call,
+    seed: np.random.SeedSequence,
+    sites: Collection[str] | None,
+) -> Predictions:
+    """The observed and deterministic sites, for the arguments in `call` or the training data."""
+    plan, change = planned(model, draws, call, sites)
+    shape = draws[model.trace.unknowns[0]].shape[:2]
+    drawn = run_simulation(plan.simulation, sites, draws, seed, shape, _REMEDY)
+    given = change.given if change else model.arguments
+    shapes = {name: array.shape[2:] for name, array in drawn.items()}
+    dims, coords, rows = labelling(model, given, change, shapes)
+    found = Predictions(drawn, dims, coords, dict(given.numbers))
+    found.observed, found.rows = [name for name in drawn if name in model.observed], rows
+    added = change.groups.added if change and change.groups else {}
+    found.new_groups = {column: own.names for column, own in added.items() if own.names}
+    return found
+
+
 @dataclass(frozen=True, eq=False)
 class Predictor(Stored):
     """What `Fit.predictor` returns: `predict`, at these `draws` of the fit."""
@@ -125,18 +147,7 @@ class Predictor(Stored):
     @serial_blas
     def __call__(self, /, *args: Any, **kwargs: Any) -> Predictions:
         model, random = self.fit.source.get().model, stream(self.seed, Stream.PREDICT)
-        plan, change = planned(model, self.draws, (args, kwargs), self.sites)
-        shape = self.draws[model.trace.unknowns[0]].shape[:2]
-        draws = run_simulation(plan.simulation, self.sites, self.draws, random, shape, _REMEDY)
-        given = change.given if change else model.arguments
-        shapes = {name: array.shape[2:] for name, array in draws.items()}
-        dims, coords, rows = labelling(model, given, change, shapes)
-        found = Predictions(draws, dims, coords, dict(given.numbers))
-        found.observed, found.rows = [name for name in draws if name in model.observed], rows
-        if change and change.groups:
-            added = change.groups.added.items()
-            found.new_groups = {column: own.names for column, own in added if own.names}
-        return found
+        return from_draws(model, self.draws, (args, kwargs), random, self.sites)
 
     def with_model(self, model: Any) -> Predictor:
         """This predictor with its model's code given again, as `Fit.with_model` does it."""
