@@ -57,7 +57,7 @@ def test_masked_rows_stay_out_of_the_log_likelihood(likelihood):
         likelihood(bj.sample("mu", dist.Normal(0, 10)), y)
 
     fit = bj.laplace(model(np.where(SEEN, Y, np.nan)), draws=500, seed=0)
-    data = fit.to_arviz()
+    data = fit.to_arviz(prior=False)
     found = data.log_likelihood["y"]
     np.testing.assert_allclose(found, stats.norm(fit.draws["mu"][..., None]).logpdf(Y[SEEN]))
     np.testing.assert_array_equal(found[found.dims[-1]], np.flatnonzero(SEEN))
@@ -69,7 +69,7 @@ def test_masked_rows_stay_out_of_the_log_likelihood(likelihood):
 def test_observations_and_predictions_pair_with_the_log_likelihood(likelihood):
     model = bj.model(lambda y: likelihood(bj.sample("mu", dist.Normal(0, 10)), y))
     fit = bj.laplace(model(np.where(SEEN, Y, np.nan)), draws=2000, seed=0)
-    data, whole = fit.to_arviz(posterior_predictive=True, masked=False), fit.predict()["y"]
+    data, whole = fit.to_arviz(prior=False), fit.predict()["y"]
     np.testing.assert_array_equal(data.observed_data["y"], Y[SEEN])
     np.testing.assert_array_equal(
         data.posterior_predictive["y"], whole.reshape(1, -1, 24)[..., SEEN]
@@ -80,8 +80,8 @@ def test_observations_and_predictions_pair_with_the_log_likelihood(likelihood):
         total, precision = total + Y.sum(), precision + Y.size
     exact = stats.norm((total - Y[SEEN]) / precision, (1 + 1 / precision) ** 0.5).cdf(Y[SEEN])
     np.testing.assert_allclose(az.loo_pit(data)["y"], exact, atol=4 * 0.5 / 2000**0.5)
-    unpaired = fit.to_arviz(posterior_predictive=True)
+    unpaired = fit.to_arviz(posterior_predictive=True, prior=False)
     np.testing.assert_array_equal(unpaired.posterior_predictive["y"], whole)
     assert unpaired.observed_data["y"].size == Y.size
-    with pytest.raises(bj.Error, match="`masked=False`"):
-        fit.to_arviz(log_likelihood=False, masked=False)
+    light = fit.to_arviz(log_likelihood=False, posterior_predictive=True, prior=False, masked=False)
+    assert light.posterior_predictive["y"].equals(data.posterior_predictive["y"])

@@ -8,6 +8,7 @@ from matplotlib.path import Path
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.results import plots
 from tests.problems import EFFECTS, ERRORS, X, Y, exact_line, line, schools, skewed
 
 
@@ -105,3 +106,17 @@ def test_the_contours_of_a_nuts_fit_compile_nothing(compilations):
     inside = [Path(c.get_xydata()).contains_points(points.get_xydata()).mean() for c in curves]
     assert inside == pytest.approx([0.5, 0.9], abs=4 * 0.5 / 1500**0.5)
     assert not compilations
+
+
+def test_many_groups_shrink_along_a_diagonal_and_pairs_mark_divergences():
+    draws = np.random.default_rng(0).normal(size=(1, 50, 101))
+    unpooled = np.where(np.arange(101) == 7, 9.0, 0.0)
+    (axes,) = plots.shrinkage("u", draws, unpooled, None).axes
+    np.testing.assert_allclose(axes.lines[0].get_data(), [unpooled, draws[0].mean(axis=0)])
+    assert axes.texts[0].get_text() == "u[7]"
+
+    sites, bad = {"u": draws[..., 0], "z": (draws[..., 1] > 0) * 1}, draws[..., 2] > 1
+    points, marked = plots.pairs(plots.elements(sites, {}, None), sites, None, bad).axes[0].lines
+    np.testing.assert_array_equal(np.rint(points.get_ydata()), sites["z"][0])
+    np.testing.assert_array_equal(marked.get_xydata(), points.get_xydata()[bad[0]])
+    assert len(set(points.get_ydata())) == 50

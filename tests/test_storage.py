@@ -73,10 +73,12 @@ def test_a_predictor_pickles_with_its_options(fit):
 
 def test_draws_of_another_python_export_and_go_on(foreign):
     fit = foreign["groups", "nuts"]
-    exported = fit.to_arviz(log_likelihood=False).posterior
+    with pytest.warns(UserWarning, match="leaves out `log_prior`"):
+        exported = fit.to_arviz(log_likelihood=False).posterior
     np.testing.assert_array_equal(exported["u"].sel(group="c"), fit.draws["u"][..., 2])
-    with pytest.warns(bj.InferenceWarning, match="leaves out the log likelihood"):
-        assert "log_likelihood" not in fit.to_arviz().children
+    with pytest.warns(bj.InferenceWarning, match="leaves out the log likelihood, `log_") as said:
+        assert set(fit.to_arviz().children) <= {"posterior", "sample_stats", "observed_data"}
+    assert [str(warning.message).count("This needs the model") for warning in said] == [1]
     whole = fit.with_model(models()["groups"])
     exported = whole.to_arviz()
     np.testing.assert_array_equal(exported.observed_data["y"], Y)

@@ -6,6 +6,7 @@ xarray and netCDF accept fewer names than a model does, so some change on the wa
 - A dimension named like a site, or `chain`, `draw` or `sample`, gains the suffix `_dim`.
 - A dimension repeated within a site is numbered: `(school, school_2)`, with the same labels.
 - A site named `chain` or `draw` gains a trailing underscore.
+- Constant data named like one of their group's dimensions gain the suffix `_data`.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from bayesjax.results.predictions import Predictions
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.lazy import pd, xarray
 
 _SAMPLE_DIMS = ("chain", "draw")
-_PAIRED = ("log_likelihood", "observed_data", "posterior_predictive")  # element by element
+_REPLICATED = ("posterior_predictive", "prior_predictive")
+_PAIRED = ("log_likelihood", "observed_data", *_REPLICATED, "constant_data")  # element by element
+_CONSTANT = {"constant_data": "observed_data", "predictions_constant_data": "predictions"}
 
 
 def to_arviz(
@@ -32,60 +36,123 @@ def to_arviz(
 ) -> Any:
     """An `xarray.DataTree` for ArviZ.
 
-    `groups` maps ArviZ's group names to arrays by site, shaped `(chain, draw, ...)` except in
-    `observed_data`. Empty groups are left out. `dims[site]` names the axes after chain and draw,
-    from the left, and `coords[dim]` labels a dimension. An unnamed axis is `<site>_dim_<i>`.
-    `attrs` go on the result and each group, as text. The arrays are shared, not copied. The
-    log likelihood of a site keeps only its `counted` elements. Unless `masked`, so do its
-    observations and predictions.
+    `groups` maps ArviZ's group names to arrays by site, shaped `(chain, draw, ...)` except for
+    data. Empty groups are left out. `dims[site]` names the axes after chain and draw, from the
+    left, and `coords[dim]` labels a dimension; `predictions` may bring their own. An unnamed axis
+    is `<site>_dim_<i>`. `attrs` go on the result and each group, as text. The arrays are shared,
+    not copied. The log likelihood of a site keeps only its `counted` elements. Unless `masked`, so
+    do its observations, its replicates and the constant data beside it.
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
+    by_site = {group: arrays for group, arrays in groups.items() if group not in _CONSTANT}
     # Sampler statistics are not sites, even where a model has a site called `energy`.
-    sites = _site_names(s for g, arrays in groups.items() if g != "sample_stats" for s in arrays)
+    sites = _site_names(s for g, arrays in by_site.items() if g != "sample_stats" for s in arrays)
     # ArviZ stacks chain and draw into a dimension called `sample`.
     reserved = {*_SAMPLE_DIMS, "sample", *sites.values()}
-    axes = _Axes(dims, coords, reserved)
-    datasets = {
-        group: _dataset(group, arrays, _site_names(arrays), _Axes({}, {}, ()))
-        if group == "sample_stats"
-        else _dataset(group, arrays, sites, axes)
-        for group, arrays in groups.items()
-    }
+    axes, datasets = _Axes(dims, coords, reserved), {}
+    for group, arrays in by_site.items():
+        names, own = sites, axes
+        if group == "sample_stats":
+            names, own = _site_names(arrays), _Axes({}, {}, ())
+        elif group == "predictions" and isinstance(arrays, Predictions):
+            own = _Axes(arrays.dims, arrays.coords, reserved)
+        datasets[group] = _dataset(group, arrays, names, own)
+    for group in (group for group in _CONSTANT if groups.get(group)):
+        datasets[group] = _constants(groups[group], datasets[_CONSTANT[group]])
     if counted:
         cut = {g: datasets[g] for g in (_PAIRED[:1] if masked else _PAIRED) if g in datasets}
         datasets |= _without_gaps(cut, {sites[site]: kept for site, kept in counted.items()})
+    for group in (group for group in _REPLICATED if group in datasets):
+        datasets["observed_data"] = _typed_like(datasets["observed_data"], datasets[group])
     # netCDF has no integers beyond 64 bits, and a seed may be one.
     stored = {key: str(value) for key, value in attrs.items()}
     children = {group: own.assign_attrs(stored) for group, own in datasets.items() if own.data_vars}
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **children})
 
 
+def _constants(arrays: Mapping[str, np.ndarray], sites: Any) -> Any:
+    """Arguments, on the leading dimensions of the first of these `sites` that has their lengths.
+    Real vectors along those come first, since `az.plot_lm` takes the first for its `x`."""
+    shapes = [
+        {dim: size for dim, size in site.sizes.items() if dim not in _SAMPLE_DIMS}
+        for site in sites.values()
+    ]
+    variables, coords = {}, {}
+    for given, array in arrays.items():
+        name, rows = given.replace("/", "."), _shared_dims(array.shape, shapes)
+        own = [f"{name}_dim_{axis}" for axis in range(len(rows), array.ndim)]
+        variables[name] = (*rows, *own), array
+        coords |= {dim: sites[dim] for dim in rows}
+        coords |= dict(zip(own, map(np.arange, array.shape[len(rows) :])))
+
+    def rank(name: str) -> tuple[bool, ...]:
+        dims, array = variables[name]
+        return not (dims and dims[0] in sites.dims), len(dims) > 1, array.dtype.kind != "f"
+
+    taken, named = {*coords, *_SAMPLE_DIMS, "sample"}, {}
+    for name in sorted(variables, key=rank):
+        free = name
+        while free in taken or (free != name and free in variables):
+            free += "_data"
+        named[free] = variables[name]
+    return xarray.Dataset(named, coords)
+
+
+def _shared_dims(shape: Sequence[int], sites: Iterable[Mapping[str, int]]) -> list[str]:
+    """The dimensions of the first site whose leading lengths are these, as far as both go."""
+    for sizes in sites:
+        if sizes and shape and all(a == b for a, b in zip(shape, sizes.values())):
+            return list(sizes)[: len(shape)]
+    return []
+
+
 def _without_gaps(datasets: Mapping[str, Any], counted: Mapping[str, np.ndarray]) -> dict[str, Any]:
     """These groups, each with the same elements left out.
 
     A vector keeps its dimension, with fewer labels, unless another site needs it whole. Any other
-    site gets a dimension of its own, labelled by the flat indices of what is left.
+    site gets a dimension of its own, labelled by the flat indices of what is left. Constant data
+    follow, unless the sites on their dimensions disagree.
     """
     paired = {group: dict(dataset) for group, dataset in datasets.items()}
-    users = [(name, set(array.dims)) for own in paired.values() for name, array in own.items()]
+    constants = paired.get("constant_data", {})
+    users = [
+        (name, tuple(dim for dim in array.dims if dim not in _SAMPLE_DIMS))
+        for arrays in paired.values()
+        for name, array in arrays.items()
+        if arrays is not constants
+    ]
     for name, kept in counted.items():
-        if kept.all():
+        dims = max((own for user, own in users if user == name), key=len, default=())[: kept.ndim]
+        if kept.all() or len(dims) < kept.ndim:
             continue
-        dims = datasets["log_likelihood"][name].dims[2:]
-        others = [counted.get(other) for other, own in users if own.intersection(dims)]
-        keeps_dim = kept.ndim == 1 and all(np.array_equal(kept, own) for own in others)
+        others = [counted.get(other) for other, own in users if set(own).intersection(dims)]
+        is_agreed = all(np.array_equal(kept, own) for own in others)
         labels = {f"{name}_observation": np.flatnonzero(kept)}
         index = {d: xarray.DataArray(i, labels) for d, i in zip(dims, np.argwhere(kept).T)}
-        for arrays in (own for own in paired.values() if name in own):
-            array = arrays[name]
-            if not kept.any():
+        places = [(arrays, name) for arrays in paired.values() if name in arrays]
+        if not kept.any():
+            for arrays, _ in places:
                 del arrays[name]
-            elif tuple(map(array.sizes.get, dims)) == kept.shape:  # Observations may be broadcast.
-                arrays[name] = (
-                    array.isel({dims[0]: kept}) if keeps_dim else array.isel(index).drop_vars(dims)
-                )
+            continue
+        for arrays, key in places + [(constants, key) for key in constants if is_agreed]:
+            array = arrays[key]
+            if tuple(map(array.sizes.get, dims)) != kept.shape:  # Observations may be broadcast.
+                continue
+            keeps_dim = is_agreed and kept.ndim == 1
+            arrays[key] = (
+                array.isel({dims[0]: kept}) if keeps_dim else array.isel(index).drop_vars(dims)
+            )
     return {group: xarray.Dataset(arrays) for group, arrays in paired.items()}
+
+
+@np.errstate(invalid="ignore")
+def _typed_like(observed: Any, replicated: Any) -> Any:
+    """ArviZ takes integers for discrete data, and anything else for continuous. So observations
+    get the type of their replicates, whatever column they came in, if that loses nothing."""
+    shared = [name for name in observed.data_vars if name in replicated]
+    cast = {name: observed[name].astype(replicated[name].dtype) for name in shared}
+    return observed.assign({n: a for n, a in cast.items() if (a == observed[n]).all()})
 
 
 def _site_names(sites: Iterable[str]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,15 +15,13 @@ from bayesjax.conjugacy.solution import distribution
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding, warning
 from bayesjax.core.gaussian import Gaussian
-from bayesjax.graph.nodes import variable
 from bayesjax.optimize.outcome import log_densities
 from bayesjax.posterior.bound import Labels
-from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
 from bayesjax.prediction.drawing import Draws, in_closed_form
 from bayesjax.prediction.likelihood import log_likelihood
-from bayesjax.results import export, plots
+from bayesjax.results import groups, plots, predictive_plot
 from bayesjax.results.convergence import unwrapped
 from bayesjax.results.diagnostics import Diagnostics, check_chains, diagnose
 from bayesjax.results.external import check_density, checked_positions
@@ -40,7 +37,6 @@ from bayesjax.runtime.options import (
     Stream,
     checked_names,
     require_count,
-    require_flag,
     require_names,
     resolve_seed,
     select,
@@ -228,9 +224,9 @@ class Fit(WithModel, Displayed):
         interval of mass `prob`, equal-tailed ("eti") or of highest density ("hdi"). Chains add the
         Monte Carlo error of the mean, effective sample sizes and R-hat."""
         draws = self.unwrapped_draws(sites)
-        mcmc, groups = self.diagnostics is not None, getattr(self.diagnostics, "superchains", 0)
+        mcmc, nests = self.diagnostics is not None, getattr(self.diagnostics, "superchains", 0)
         return summarise(
-            draws, prob=prob, interval=interval, labels=self.labels, mcmc=mcmc, superchains=groups
+            draws, prob=prob, interval=interval, labels=self.labels, mcmc=mcmc, superchains=nests
         )
 
     def predict(self, /, *args: Any, **kwargs: Any) -> Draws:
@@ -256,9 +252,8 @@ class Fit(WithModel, Displayed):
         seed = self.seed if seed is None else resolve_seed(seed)
         values = self.draws
         if draws is not None:
-            available = self.positions.shape[1]
-            kept = np.linspace(0, available - 1, min(require_count("draws", draws), available))
-            values = {name: array[:, kept.astype(int)] for name, array in values.items()}
+            kept = groups.spaced(self.positions.shape[1], require_count("draws", draws))
+            values = {name: array[:, kept] for name, array in values.items()}
         sites = None if sites is None else require_names("sites", sites)
         return Predictor(self, values, seed, sites)
 
@@ -277,9 +272,9 @@ class Fit(WithModel, Displayed):
     def plot_pairs(self, *, sites: Collection[str] | None = None) -> plots.Figure:
         """The draws of each pair of elements of `sites`, which may name single ones, as "b[3]". If
         the fit has a `mode`, curves enclose 50% and 90% of the Laplace approximation there, for
-        the sites that are among its coordinates."""
-        draws = self.unwrapped_draws()
-        return plots.pairs(plots.elements(draws, self.labels, sites), draws, self._curves())
+        the sites that are among its coordinates. Divergent transitions are red."""
+        draws, bad = self.unwrapped_draws(), self.sample_stats.get("diverging")
+        return plots.pairs(plots.elements(draws, self.labels, sites), draws, self._curves(), bad)
 
     def _curves(self) -> plots.Ellipses | None:
         mode = self.mode
@@ -295,14 +290,13 @@ class Fit(WithModel, Displayed):
     def plot_predictive(
         self, site: str, x: Any = None, predictions: Draws | None = None
     ) -> plots.Figure:
-        """The median and the 50% and 90% bands of a vector site against `x`: from the result of
-        `predict`, or by default for replicated data, with the observations on top. Counts show
-        their mean, and a site of zeros and ones only that."""
-        if predictions is None and site not in list(self.draws):
-            draws = plots.vector(self.predictor(sites=[site])(), site)
-            return plots.bands(site, draws, x, self.source.get().model.unmasked(site))
-        draws = plots.vector(self.draws if predictions is None else predictions, site)
-        return plots.bands(site, draws, x, None)
+        """The median and the 50% and 90% intervals of a vector site against `x`: from the result
+        of `predict`, or by default for replicated data, with the observations on top.
+
+        `x` holds numbers, dates or labels, or names a column of the data; by default it is the
+        site's labels. The intervals are joined into bands only where they are a smooth function of
+        `x`. Otherwise each category or row has its own. Counts show their mean."""
+        return predictive_plot.figure(self, site, x, predictions)
 
     def plot_shrinkage(self, site: str, unpooled: Any) -> plots.Figure:
         """For each group of a vector site, how far its posterior lies from an `unpooled` estimate,
@@ -311,56 +305,31 @@ class Fit(WithModel, Displayed):
         return plots.shrinkage(site, draws, unpooled, self.labels.get(site, [None])[0])
 
     @checked_names
+    @serial_blas
     def to_arviz(
         self,
         *,
+        predictions: Draws | None = None,
         log_likelihood: bool = True,
-        posterior_predictive: bool = False,
-        masked: bool = True,
+        log_prior: bool | str | None = None,
+        posterior_predictive: bool | None = None,
+        prior: bool | None = None,
+        constant_data: bool | None = None,
+        masked: bool | None = None,
     ) -> Any:
-        """The fit as a `DataTree` for ArviZ, with named dimensions, sample statistics and observed
-        data; the pointwise log likelihood; and, if asked, replicated data. Only the last two need
-        the model. The log likelihood omits masked elements. With `masked=False` the observed and
-        replicated data do too, as `az.loo_pit` requires."""
-        if not (require_flag("masked", masked) or log_likelihood):
-            raise Error("`masked=False` pairs the data with the log likelihood, so it needs that.")
-        dims, coords, observed = self.source.export(self.labels)
-        groups = dict(posterior=self.draws, sample_stats=self.sample_stats, observed_data=observed)
-        if require_flag("posterior_predictive", posterior_predictive):
-            groups["posterior_predictive"] = self.predictor(sites=list(observed))()
-        pointwise = self._pointwise() if require_flag("log_likelihood", log_likelihood) else {}
-        groups["log_likelihood"] = pointwise
-        counted = {name: self._counted(name, array) for name, array in pointwise.items()}
-        attrs = {"inference_library": "bayesjax", "method": self.method, "seed": self.seed}
-        return export.to_arviz(groups, dims, coords, attrs, counted, masked)
+        """The fit as a `DataTree` for ArviZ: the draws, sample statistics, observed and constant
+        data, the pointwise log likelihood, the log prior, replicated data, draws from the prior
+        and its predictive, and any `predictions`, which are what `predict` returned.
 
-    def _counted(self, site: str, pointwise: np.ndarray) -> np.ndarray:
-        """Which elements are observations. One that is masked or padded has a log likelihood of
-        zero at every draw, or of rounding error if a discrete site was summed out of it."""
-        counted, mask = pointwise.any(axis=(0, 1)), self.source.get().model.mask(site)
-        if mask is not None:
-            with contextlib.suppress(ValueError):  # It is a mask of elements within an event.
-                return counted & np.broadcast_to(mask, counted.shape)
-        return counted
+        False omits a group. None includes it if it can be had, with fewer draws if it is large,
+        and warns of what is missing. True gives it whole, or raises. `log_prior="top_level"` has
+        only the priors that are no level of a hierarchy, for `az.psense_summary`.
 
-    def _pointwise(self) -> Draws:
-        """The log likelihood of each observation at each draw, with a warning of any left out."""
-        if problem := self.source.problem():
-            warn(f"The export leaves out the log likelihood. {problem}")
-            return {}
-        target = self.source.get()
-        pointwise = target.model.compilation.pointwise()
-        for name in target.model.observed.keys() - pointwise.keys():
-            warn(
-                f"The observations of '{name}' share a discrete site, so they have no separate "
-                "log likelihoods, and the export leaves them out."
-            )
-        return at_draws(
-            pointwise,
-            # A purely discrete model has no variable that would give the shape of the draws.
-            target.model.variables_at(self.positions) or {variable((0,)): self.positions},
-            "That is the pointwise log likelihood; `to_arviz(log_likelihood=False)` omits it.",
-        )
+        The log likelihood omits masked elements. So do the data and their replicates, unless
+        `masked` is true, as it is by default with `posterior_predictive=True`.
+        """
+        options = log_likelihood, log_prior, posterior_predictive, prior, constant_data, masked
+        return groups.to_arviz(self, groups.Wanted(*options), predictions)
 
     def _display(self) -> tuple[pd.DataFrame, str, list[str]]:
         chains, length, _ = self.positions.shape

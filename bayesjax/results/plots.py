@@ -19,12 +19,13 @@ if TYPE_CHECKING:
 
 _MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
 CONTOURED = 500  # coordinates, past which contours would take longer than a fit
-_NAMED = 40  # groups, past which their labels would overlap
+NAMED = 40  # groups, past which their labels would overlap
+_STACKED, _MOVED = 100, 3  # groups: the most that get a line each, and those named beyond that
 
 type Elements = dict[str, tuple[str, tuple[int, ...]]]  # by label, a site and an index into it
 
 
-def _subplots(rows: int, columns: int, size: tuple[float, float], **options: Any) -> Any:
+def subplots(rows: int, columns: int, size: tuple[float, float], **options: Any) -> Any:
     from matplotlib import pyplot
 
     figsize = size[0] * columns, size[1] * rows
@@ -33,7 +34,7 @@ def _subplots(rows: int, columns: int, size: tuple[float, float], **options: Any
     )
 
 
-def _text(label: str) -> str:
+def text(label: str) -> str:
     """Matplotlib reads what lies between dollar signs as a formula."""
     return label.replace("$", r"\$")
 
@@ -80,7 +81,7 @@ def comparison(
 ) -> Figure:
     count = min(len(found), _MARGINALS)
     columns = min(count + 1, 4 if count > 5 else 3)
-    figure, grid = _subplots(count // columns + 1, columns, (3.2, 2.6))
+    figure, grid = subplots(count // columns + 1, columns, (3.2, 2.6))
     colours = {method: f"C{i}" for i, method in enumerate(methods.index)}
     for axes, (label, (name, index)) in zip(grid.flat[:count], found.items()):
         truth = _column(results[reference].draws, name, index)
@@ -95,7 +96,8 @@ def comparison(
             heights = np.histogram(values, edges)[0] / len(values) / np.diff(edges)
             filled = method == reference
             axes.stairs(heights, edges, fill=filled, alpha=0.35 if filled else 1, **style)
-        axes.set(xlabel=_text(label), yticks=[])
+        axes.set(xlabel=text(label), yticks=[])
+        axes.locator_params("x", nbins=4)
     grid.flat[0].legend(fontsize="small")
     axes, errors = grid.flat[count], methods[["estimate_error", "interval_error"]].max(axis=1)
     for method in results:
@@ -113,7 +115,7 @@ def comparison(
 
 
 def history(table: pd.DataFrame) -> Figure:
-    figure, ((height, distance),) = _subplots(1, 2, (3.8, 2.8))
+    figure, ((height, distance),) = subplots(1, 2, (3.8, 2.8))
     for solver, rows in table.groupby("solver", sort=False):
         height.plot(rows["log_density"], ".-", label=solver)
         distance.semilogy(rows["distance"].where(rows["distance"] > 0), ".-")
@@ -148,24 +150,44 @@ class Ellipses:
         return [values(self._at(np.sqrt(-2 * np.log1p(-mass)) * circle)) for mass in (0.5, 0.9)]
 
 
-def pairs(found: Elements, draws: Mapping[str, np.ndarray], curves: Ellipses | None) -> Figure:
+def _spread(draws: Mapping[str, np.ndarray], name: str, index: tuple[int, ...]) -> np.ndarray:
+    """A discrete element is jittered, since its draws would fall on one another."""
+    values = _column(draws, name, index)
+    if draws[name].dtype.kind == "f":
+        return values
+    rng = np.random.default_rng([*name.encode(), *index])
+    return values + rng.uniform(-0.3, 0.3, len(values))
+
+
+def pairs(
+    found: Elements,
+    draws: Mapping[str, np.ndarray],
+    curves: Ellipses | None,
+    diverging: np.ndarray | None = None,
+) -> Figure:
     shown: list[Any] = list(found.items())[:_PAIRED]
     if (size := len(shown) - 1) < 1:
         raise Error("A pair view needs two elements or more. Name further `sites`.")
     side = 2.4 if size > 1 else 4
-    figure, grid = _subplots(size, size, (side, side), sharex="col", sharey="row")
+    figure, grid = subplots(size, size, (side, side), sharex="col", sharey="row")
     for row, column in itertools.product(range(size), repeat=2):
         axes, (labels, pair) = grid[row, column], zip(shown[column], shown[row + 1])
         if column > row:
             axes.remove()
             continue
-        x, y = (_column(draws, *element) for element in pair)
+        x, y = (_spread(draws, *element) for element in pair)
         step = -(-len(x) // _POINTS)
         axes.plot(x[::step], y[::step], ".", markersize=2, alpha=0.25, rasterized=True)
         for curve in curves.of(pair) if curves else ():
             axes.plot(*curve.T, color="C1")
-        axes.set(xlabel=_text(labels[0]), ylabel=_text(labels[1]))
+        if diverging is not None and (bad := diverging.ravel()).any():
+            axes.plot(x[bad], y[bad], ".", color="C3", markersize=4, label="divergent")
+        for axis, (name, _) in zip("xy", pair):
+            axes.locator_params(axis, nbins=3, integer=draws[name].dtype.kind != "f")
+        axes.set(xlabel=text(labels[0]), ylabel=text(labels[1]))
         axes.label_outer()
+    if diverging is not None and diverging.any():
+        figure.legend(handles=grid[0, 0].lines[-1:], loc="upper right")
     _first(figure, found, len(shown))
     return figure
 
@@ -180,38 +202,14 @@ def vector(draws: Any, site: str) -> np.ndarray:
     return array
 
 
-def _along(name: str, values: Any, site: str, draws: np.ndarray) -> np.ndarray:
-    """An argument with a number or a time for each element of a vector site."""
-    dtype = getattr(values, "dtype", None)
-    if isinstance(dtype, pd.PeriodDtype):
-        values = pd.PeriodIndex(values).to_timestamp()
-    if isinstance(dtype, pd.DatetimeTZDtype):
-        values = pd.DatetimeIndex(values).tz_localize(None)
-    array = np.asarray(to_array(name, values))
-    if array.shape != draws.shape[2:] or array.dtype.kind not in "biufM":
+def _estimates(values: Any, site: str, draws: np.ndarray) -> np.ndarray:
+    array = np.asarray(to_array("unpooled", values))
+    if array.shape != draws.shape[2:] or array.dtype.kind not in "biuf":
         raise Error(
-            f"`{name}` must hold a number for each of the {draws.shape[2]} elements of '{site}', "
+            f"`unpooled` must hold a number for each of the {draws.shape[2]} elements of '{site}', "
             f"and has shape {array.shape} and type {array.dtype}."
         )
     return array
-
-
-def bands(site: str, draws: np.ndarray, x: Any, observed: np.ndarray | None) -> Figure:
-    label = str(getattr(x, "name", None) or ("element" if x is None else "x"))
-    x = _along("x", np.arange(draws.shape[2]) if x is None else x, site, draws)
-    figure, ((axes,),) = _subplots(1, 1, (6, 3.6))
-    order, discrete = np.argsort(x, kind="stable"), draws.dtype.kind != "f"
-    if not (discrete and draws.min() >= 0 and draws.max() <= 1):
-        levels = _quantiles(draws, [0.05, 0.95, 0.25, 0.75, 0.5])[:, order]
-        axes.fill_between(x[order], *levels[:2], color="C0", alpha=0.2, linewidth=0, label="90%")
-        axes.fill_between(x[order], *levels[2:4], color="C0", alpha=0.4, linewidth=0, label="50%")
-    centre = draws.mean(axis=(0, 1))[order] if discrete else levels[4]
-    axes.plot(x[order], centre, color="C0", label="mean" if discrete else "median")
-    if observed is not None:
-        axes.plot(x, np.broadcast_to(observed, x.shape), "k.", markersize=3, label="observed")
-    axes.set(xlabel=_text(label), ylabel=_text(site))
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    return figure
 
 
 def _quantiles(draws: np.ndarray, shares: list[float]) -> np.ndarray:
@@ -235,16 +233,39 @@ def _by_label(values: Any, site: str, groups: Sequence[Any] | None, size: int) -
 
 def shrinkage(site: str, draws: np.ndarray, unpooled: Any, groups: Sequence[Any] | None) -> Figure:
     labels = element_labels(site, draws.shape[2:], [groups])
-    unpooled = _along("unpooled", _by_label(unpooled, site, groups, len(labels)), site, draws)
-    figure, ((axes,),) = _subplots(1, 1, (6, float(np.clip(1 + 0.2 * len(labels), 3, 9))))
-    order, rows = np.argsort(unpooled, kind="stable"), np.arange(len(labels))
+    unpooled = _estimates(_by_label(unpooled, site, groups, len(labels)), site, draws)
     means, ends = draws.mean(axis=(0, 1)), _quantiles(draws, [0.05, 0.95])
+    if len(labels) > _STACKED:
+        return _shrinkage_of_many(site, labels, unpooled, means, ends)
+    figure, ((axes,),) = subplots(1, 1, (6, float(np.clip(1 + 0.2 * len(labels), 3, 9))))
+    order, rows = np.argsort(unpooled, kind="stable"), np.arange(len(labels))
     axes.hlines(rows, *ends[:, order], color="C0", alpha=0.3, linewidth=4, label="90% interval")
     axes.hlines(rows, unpooled[order], means[order], color="grey", linewidth=0.7)
     axes.plot(unpooled[order], rows, "o", color="C1", fillstyle="none", label="unpooled")
     axes.plot(means[order], rows, "o", color="C0", label="posterior mean")
-    named = order if len(order) <= _NAMED else order[:0]
-    axes.set_yticks(rows[: len(named)], [_text(labels[i]) for i in named])
-    axes.set(xlabel=_text(site))
+    named = order if len(order) <= NAMED else order[:0]
+    axes.set_yticks(rows[: len(named)], [text(labels[i]) for i in named])
+    axes.set(xlabel=text(site))
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return figure
+
+
+def _shrinkage_of_many(
+    site: str, labels: list[str], unpooled: np.ndarray, means: np.ndarray, ends: np.ndarray
+) -> Figure:
+    """One estimate against the other, with the names of the groups that moved most."""
+    figure, ((axes,),) = subplots(1, 1, (6, 5))
+    style = {"color": "C0", "rasterized": True}
+    axes.vlines(unpooled, *ends, alpha=0.2, linewidth=0.7, label="90% interval", **style)
+    axes.plot(unpooled, means, ".", markersize=3, label="posterior mean", **style)
+    axes.axline((means.mean(),) * 2, slope=1, color="C1", linewidth=1, label="no shrinkage")
+    for rank, i in enumerate(np.argsort(-np.abs(unpooled - means))[:_MOVED]):
+        side = np.sign(means[i] - unpooled[i])  # away from the diagonal
+        axes.annotate(
+            text(labels[i]), (unpooled[i], means[i]), (0, side * 16 * (rank + 1)),
+            textcoords="offset points", ha="center", va="center", fontsize="small",
+            arrowprops={"arrowstyle": "-", "linewidth": 0.5},
+        )  # fmt: skip
+    axes.set(xlabel=f"unpooled {text(site)}", ylabel=text(site))
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure

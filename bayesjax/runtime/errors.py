@@ -34,13 +34,13 @@ class InferenceWarning(UserWarning):
     """A result was returned, but a check says that it may not be trustworthy."""
 
 
-def warn(*messages: str) -> None:
-    """Issue the messages, if any, as one `InferenceWarning` that points at the user's line."""
+def warn(*messages: str, category: type[Warning] = InferenceWarning) -> None:
+    """Issue the messages, if any, as one warning that points at the user's line."""
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     decorators = contextlib.__file__.removesuffix(".py")  # A prefix must be shorter than the path.
     if messages:
         text = " ".join(messages)
-        warnings.warn(text, InferenceWarning, 2, skip_file_prefixes=(package, decorators))
+        warnings.warn(text, category, 2, skip_file_prefixes=(package, decorators))
 
 
 def suggestion(given: object, known: Collection[str]) -> str:
