@@ -18,7 +18,7 @@ suite = shared_module("suite/models.py")
 # Rare excursions decide the sd of `a`: long chains give from 0.94 to 1.3 for one element.
 QUANTILES_ONLY = {"election88": True, "irt_2pl": ["a"]}
 # The reference is an importance sample whose tail in `sigma_e` is too light. It puts the 95% point
-# at 2.46, and 24,000 draws of this release or of 0.2 put it at 2.7.
+# at 2.46; 24,000 draws put it at 2.7, and an integration that shares no code with ours at 3.0.
 MEDIANS_ONLY = {"election88": ["e", "sigma_e"]}
 
 

@@ -40,6 +40,7 @@ _SETTLING = 20  # transitions, or three times the fit's autocorrelation time if 
 _SHORTEST = 50  # draws of a chain, below which its halves could not be compared
 _EFFECTIVE = 100  # draws, at least, of the slowest coordinate
 _USUAL_TIME = 1.5  # of autocorrelation: half of what the limit on R-hat allows for
+_PATIENCE = 2  # refits in a row that need tuning again, after which all get it at once
 _AFRESH = 400  # draws of each chain: the fewest for which a slow run is lengthened
 _REDRAWS = 8  # of the effects that no data inform, for each draw of the rest
 
@@ -70,6 +71,7 @@ class Refits:
         self._target, self._state = fit.source.get(), fit.sampler
         self._samples = Samples.restored(fit.sampler["samples"])
         self._seeds = stream(seed, Stream.REFITS)
+        self._failures = 0
         self._rng = np.random.default_rng(self._seeds)
         self.budget = policy.refits(self._target.density, fit.diagnostics.gradient_evaluations)
         chains, length, _ = fit.positions.shape
@@ -121,12 +123,17 @@ class Refits:
         if not np.isfinite(chains.points.log_density).all():
             return None
         doubling = tuning.with_turns(0.0)
-        settling = int(min(max(_SETTLING, 3 * self._time), self._settings.draws)) * old.thinning
-        window = chains.adapt(settling, doubling, 0.0)
-        tuning = recentred(tuning, jax.tree.map(lambda array: array[:, settling // 4 :], window))
-        sampler = Sampler.following(chains, replace(old.first(0), tuning=tuning))
-        if self._is_sound(samples := _finished(sampler.extended(self._settings.draws))):
-            return samples
+        if self._failures < _PATIENCE:
+            length = int(min(max(_SETTLING, 3 * self._time), self._settings.draws)) * old.thinning
+            window = jax.tree.map(
+                lambda a: a[:, length // 4 :], chains.adapt(length, doubling, 0.0)
+            )
+            begun = replace(old.first(0), tuning=recentred(tuning, window))
+            samples = _finished(Sampler.following(chains, begun).extended(self._settings.draws))
+            if self._is_sound(samples):
+                self._failures = 0
+                return samples
+            self._failures += 1
         warmup = Warmup.of(self._settings, tuning.metric, chains.density)
         depth = warmup.tuning.max_depth
         sampler = Sampler(chains, replace(warmup, tuning=doubling._replace(max_depth=depth)))

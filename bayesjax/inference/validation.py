@@ -33,7 +33,7 @@ _CHUNK = 2**17  # values, which stay in the cache
 _REFIT_DRAWS = 2000
 _FITTED_DRAWS = 250  # for the effective number of parameters, which need only be rough
 _RUNGS, _STEP_ERROR = 12, 0.1  # posteriors for one observation at most; the error of a good bridge
-_FEW = 20  # effective draws, under which a mean of likelihoods is biased and its error unknown
+_FEW = 8  # effective draws, under which a mean of likelihoods is biased and its error unknown
 _NOISY = 0.25  # the share of the standard error past which the Monte Carlo error matters
 
 
@@ -185,7 +185,7 @@ class _Run:
             names, sites = self._about(unreliable)
             text = (
                 f"The predictive density of {count:,} of {self.pointwise.size:,} observations "
-                f"rests on a few draws, so the total cannot be trusted: {names}. {remedy}"
+                f"rests on a few draws, so the total may be off: {names}. {remedy}"
             )
             findings.append(warning("unreliable_elpd", text, sites, observations=count))
         elif not (error := self.variance**0.5) <= _NOISY * max(se, 1):
