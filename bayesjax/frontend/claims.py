@@ -135,7 +135,7 @@ def _coefficients(columns: Columns, matrix: np.ndarray) -> list[Claim]:
     """The columns of frames that those of a matrix are. They may be standardised, but only if all
     of them are found, since the first of an orthogonal basis is a standardised column too."""
     rows, is_whole = columns.telling_rows(len(matrix)), True
-    exact, rescaled = [], []
+    exact, rescaled = list[Claim](), list[Claim]()
     for place, vector in enumerate(matrix.T):
         names = [n for n in columns.rising_with(vector) if n in columns.headers]
         names = [n for n in names if n not in columns.codes and len(names) <= _TIES]
@@ -212,7 +212,7 @@ def _aligned_sites(trace: Trace, dims: dict[str, list[str | None]]) -> Alignment
 def _looked_up(columns: Columns, alignment: Alignment) -> Iterator[tuple[Key, Claim]]:
     lengths, count = {len(codes) for codes in columns.codes.values()}, 0
     for key, indices, column in alignment.lookups if lengths else ():
-        index, size = squeezed(evaluate([indices])[0][..., column]), key[0].shape[key[1]]  # type: ignore[index]
+        index, size = squeezed(evaluate([indices])[0][..., column]), key[0].shape[key[1]]
         if index.size > 1:
             count += index.size in lengths
             lookup = count if index.size in lengths else None

@@ -55,7 +55,7 @@ def added_categories(
     They come in the order of any list of categories or table that starts with the fitted ones.
     Otherwise they are sorted, so that the order of the rows changes nothing.
     """
-    pools, found = defaultdict(list), {}
+    pools, found = defaultdict(list), dict[str, Added]()
     for name, labels in columns.categories.items():
         pools[tuple(labels)].append(name)
     for key, members in pools.items():
@@ -63,10 +63,9 @@ def added_categories(
         names = {n: matching.unseen(own, fitted) for n, own in given.items() if own is not None}
         if not (new := {label: None for own in names.values() for label in own}):
             continue
-        series = map(containers.as_series, given.values())
-        declared = [
-            containers.declared_categories(s) for s in series if containers.is_categorical(s)
-        ]  # type: ignore[arg-type]
+        series = (containers.as_series(own) for own in given.values())
+        coded = (own for own in series if own is not None and containers.is_categorical(own))
+        declared = map(containers.declared_categories, coded)
         orders = [*_listings(arguments, training, len(fitted)), *filter(None, declared)]
         stated = [
             own

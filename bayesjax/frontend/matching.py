@@ -82,17 +82,15 @@ def _flags(frame: nw.DataFrame[Any], keys: Iterable[Any]) -> dict[str, np.ndarra
 def _check_dummies(name: str, new: nw.DataFrame[Any], old: nw.DataFrame[Any]) -> None:
     """Refuse to drop the dummy column of a new category, whose rows would pass for the baseline.
     Where the fit had a baseline, the column may be that one's, and is if it sorts first."""
-    extra = _flags(new, [key for key in new.columns if key not in set(old.columns)])
-    fitted = _flags(old, old.columns) if any(map(np.any, extra.values())) else {}
-    for key, rows in extra.items() if fitted else ():
+    fitted, given = set(old.columns), set(new.columns)
+    names = [key for key in old.columns if isinstance(key, str)]
+    for key, rows in _flags(new, [key for key in new.columns if key not in fitted]).items():
         prefixes = [key[: place + 1] for place, letter in enumerate(key) if letter == "_"]
-        sets = [[k for k in fitted if k.startswith(prefix)] for prefix in prefixes[::-1]]
-        siblings = next(
-            filter(None, sets if prefixes else [[k for k in fitted if "_" not in k]]), []
-        )
-        totals = sum((fitted[k].astype(int) for k in siblings), np.zeros(len(old), int))
-        present = _flags(new, set(siblings) & set(new.columns)).values()
-        if not (siblings and rows.any()) or totals.max() > 1 or any(a[rows].any() for a in present):
+        sets = [[k for k in names if k.startswith(prefix)] for prefix in prefixes[::-1]]
+        sets = sets or [[k for k in names if "_" not in k]]
+        siblings = next(filter(None, (_flags(old, own) for own in sets if rows.any())), {})
+        totals, present = np.sum([*siblings.values()], axis=0), _flags(new, given & {*siblings})
+        if not siblings or totals.max() > 1 or any(own[rows].any() for own in present.values()):
             continue
         text = f"`{name}` has the dummy column {key!r}, and the fit has no coefficient for it."
         if totals.all() and len(siblings) > 1:

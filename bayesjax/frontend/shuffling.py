@@ -59,7 +59,7 @@ def _shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) 
         if only is not None and name not in only:
             return leaf
         moved = _taken(leaf, rng.permutation(length))
-        if length < _MANY and _is_unmoved(leaf, moved):
+        if containers.as_series(leaf) is not None and length < _MANY and _is_unmoved(leaf, moved):
             moved = _taken(leaf, np.roll(np.arange(length), 1))
         return moved.set_axis(leaf.index) if containers.is_pandas(leaf) else moved
 
@@ -75,9 +75,8 @@ def _shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) 
 
 def _is_unmoved(leaf: Any, moved: Any) -> bool:
     """A few rows may fall back into their order, which would prove nothing."""
-    if (column := containers.as_series(leaf)) is None:
-        return False
-    return repr(column.to_list()[:64]) == repr(containers.as_series(moved).to_list()[:64])  # type: ignore[union-attr]
+    first, second = (copies.values(own).tolist() for own in (leaf, moved))
+    return repr(first) == repr(second)  # A NaN equals nothing.
 
 
 def _experiments(

@@ -31,7 +31,7 @@ class Meeting(NamedTuple):
 class Lookup(NamedTuple):
     """The positions along `key` are picked by one `column` of the last axis of some data."""
 
-    key: Key
+    key: tuple[Node, int]
     indices: Node
     column: int
 

@@ -63,10 +63,7 @@ class Predictions(Stored, dict[str, np.ndarray]):
         shape, dims = np.shape(self[site])[2:], self.dims.get(site, ())
         if len(dims) != len(shape):
             return [None] * len(shape)
-        return [
-            d if d in self.coords and len(self.coords[d]) == n else None
-            for d, n in zip(dims, shape)
-        ]
+        return [d if len(self.coords.get(d or "", ())) == n else None for d, n in zip(dims, shape)]
 
     @checked_names
     def summary(
