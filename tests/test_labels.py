@@ -218,6 +218,7 @@ def test_labels_cost_nothing_until_they_are_read():
     assert found["z"] == [CITIES] and 0 < max(calls[before:]) < 300
 
 
+@pytest.mark.filterwarnings("ignore:The export leaves out")
 def test_labels_reach_results_and_outlive_the_model():
     posterior = bj.model(hierarchy)(DF)
     fit = bj.laplace(posterior, seed=0)

@@ -217,6 +217,17 @@ def test_a_category_without_a_population_is_named(mean, reason):
     assert "`df['city']` has the category 'Voss'" in str(caught.value)
 
 
+@pytest.mark.parametrize("family", [dist.Normal, dist.NegativeBinomial2, dist.LogNormal])
+def test_the_noise_of_the_observations_is_no_population(family):
+    def model(df):
+        means = bj.sample("means", dist.HalfNormal(10).expand([3]))
+        noise = bj.sample("noise", dist.HalfNormal())
+        bj.sample("y", family(means[df.city], noise), obs=df.get("y"))
+
+    with pytest.raises(bj.DataError, match="'means' has no population"):
+        fitted(model, DF.assign(y=1 + np.arange(N))).predict(NEW)
+
+
 def test_a_column_that_the_model_ignores_may_hold_anything():
     found = fitted(lambda df: observe(df, fixed(1) * df.x.values), DF).predict(NEW)
     assert found["y"].shape == (1, DRAWS, 5) and not found.new_groups

@@ -150,17 +150,20 @@ class _Scales(Flow):
 def is_pooled(trace: Trace, name: str) -> bool:
     """Whether the elements of a latent site come from a population that the fit has learnt about:
     their prior has unknown parameters, or the model multiplies them by an unknown scale."""
-    bit, term = next((bit, term) for bit, term in enumerate(trace.terms) if term.name == name)
+    term = next(term for term in trace.terms if term.name == name)
     site = next((latent for latent in trace.latents if latent.name == name), None)
     own = site.position if site else trace.reported[name]
     if any(node.op == "variable" and node is not own for node in varying([term.elements])):
         return True
-    return bool(site and any(_scales(trace).met({site.value}, own.size, 1 << bit)))
+    # Not the formulas of the other terms, in which a dispersion may divide a mean.
+    others = (other for other in trace.terms if other is not term)
+    outputs = [node for t in others for node in [*t.arguments.values()] or [t.elements]]
+    return bool(site and any(_scales(trace, outputs).met({site.value}, own.size)))
 
 
-def _scales(trace: Trace) -> _Scales:
+def _scales(trace: Trace, outputs: Sequence[Node]) -> _Scales:
     positive = {s.position for s in trace.latents if s.kinds.any() or s.initial}
-    return _Scales([term.elements for term in trace.terms], positive)
+    return _Scales(outputs, positive)
 
 
 class _Reader:
@@ -171,7 +174,7 @@ class _Reader:
 
     @cached_property
     def _flow(self) -> _Scales:
-        return _scales(self._trace)
+        return _scales(self._trace, [term.elements for term in self._trace.terms])
 
     def field(self) -> dict[str, int]:
         sites = self._trace.latents

@@ -237,8 +237,8 @@ def with_categories(column: Any, labels: list[Any], code: int | None = None) -> 
     unless all its rows are to have one `code`."""
     own: Any = as_series(column)
     codes = containers.codes(own, labels) if code is None else np.full(len(own), code)
-    dtype = getattr(own.to_native(), "dtype", None)
-    dtype = type(dtype)(labels, dtype.ordered) if hasattr(dtype, "ordered") else None  # type: ignore[misc, union-attr]
+    old: Any = getattr(own.to_native(), "dtype", None)
+    dtype = type(old)(labels, old.ordered) if hasattr(old, "ordered") else None
     return _in_place_of(column, column, _categorical(codes, labels, dtype, own))
 
 
