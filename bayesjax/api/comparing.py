@@ -13,10 +13,11 @@ from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import Init, ModelTarget
 from bayesjax.posterior.validation import target_of
 from bayesjax.results.calibration import Calibration
-from bayesjax.results.comparison import Comparison
+from bayesjax.results.comparison import Comparison, checked_tolerance, chosen_elements
 from bayesjax.results.evidence import BayesFactor, Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
+from bayesjax.results.verdicts import TOLERANCE
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.execution import serial_blas
 from bayesjax.runtime.options import (
@@ -116,19 +117,31 @@ def compare(
     posterior: Posterior,
     methods: Collection[str] = comparison.DEFAULT,
     *,
+    sites: Collection[str] | None = None,
+    tolerance: float | tuple[float, float] = TOLERANCE[0],
+    max_growth: int | None = None,
     init: Init = None,
     seed: int | None = None,
     progress: bool | None = None,
 ) -> Comparison:
     """Run several methods, and say whether each was good enough.
 
-    They are measured against the exact answer if there is one, and otherwise against NUTS. A method
-    that gives no answer is reported in the result, not raised. Code that one method compiles is
-    reused by the next, and counts towards the first.
+    They are measured against the exact answer if there is one, and otherwise against NUTS. A
+    verdict allows for the Monte Carlo error of both sides, and is "too close to call" where that
+    could decide it. The mode of a hierarchical model is the marginal one, and the components of a
+    mixture are aligned first. A method that gives no answer is reported in the result, not raised.
+    Code that one method compiles is reused by the next, and counts towards the first.
 
     Args:
         methods: Any of "map", "mle", "laplace", "variational", "metropolis", "nuts" and "exact",
             and any `method` of `find_map`, `variational` or `metropolis`.
+        sites: What to judge: continuous latent or deterministic sites, or elements such as "b[2]".
+            By default all continuous latent sites.
+        tolerance: The error allowed in each estimate, in posterior standard deviations. The ends
+            of its 90% interval are allowed 1.75 times as much. A pair sets the two apart, and
+            infinity ignores either.
+        max_growth: How many times their usual draws the methods may make, where that promises to
+            settle a close call. By default 16 for a quick model, and down to 2 for a slow one.
 
     Example:
         >>> print(bj.compare(coin([1, 0, 1] * 100), ["map", "laplace"]).verdict)
@@ -136,16 +149,21 @@ def compare(
         Laplace is good enough: it agrees with the exact answer.
     """
     target = target_of(posterior)
-    target.model.require_continuous()
+    model = target.model
+    model.require_continuous()
     runs = comparison.runs(target, resolve_seed(seed), init, progress)
     methods = require_names("methods", methods)
     for method in methods:
         require_choice("method", method, runs)
-    whole = ModelTarget(target.model)
+    names = [site.name for site in model.trace.latents]
+    if sites is not None:
+        shapes = {name: node.shape for name, node in model.real_sites.items()}
+        chosen_elements(shapes, model.labels, names := require_names("sites", sites))
+    most = None if max_growth is None else require_count("max_growth", max_growth)
+    criteria = comparison.Criteria(names, checked_tolerance(tolerance), most)
+    whole = ModelTarget(model)
     whole.placed(init, whole.centre)  # A bad `init` is an error, and no failure of a method.
-    result = comparison.compare(target, runs, methods)
-    announced(result.results[result.reference])
-    return result
+    return announced(comparison.compare(target, runs, methods, criteria))
 
 
 @checked_names

@@ -285,3 +285,9 @@ def refits(density: Density, gradients: int) -> int:
 def evaluations(density: Density, seconds: float, fewest: int, most: int) -> int:
     """How many values of the density, without its gradient, take about so long on a few cores."""
     return int(np.clip(2e9 * seconds / (density.traits.work + 1), fewest, most))
+
+
+def growth_of_draws(values: int, sampling: float = 0.0) -> int:
+    """How many times its draws a fit may make to settle a close comparison: what takes a second
+    or two, but at least two. Each of its `values` is stored, checked and sorted."""
+    return int(np.clip(1e9 / (40 * values + sampling), 2, 16))

@@ -193,11 +193,11 @@ def _around(
 
 
 def _integrated(
-    target: SiteTarget, marginal: MarginalTarget, seed: int, draws: int, init: Init
+    target: SiteTarget, marginal: MarginalTarget, seed: int, draws: int, init: Init, effort: int
 ) -> Fit:
     marginal, init = marginal.started(init)
     seconds = _SECONDS / (10 if marginal.unbounded else 1)  # Most draws may be rejected.
-    affordable = policy.evaluations(marginal.density, seconds, *_NODES)
+    affordable = effort * policy.evaluations(marginal.density, seconds, *_NODES)
     each = max(1, round(draws / min(affordable, _ROUND)))
     nodes = max(-(-draws // each), _NODES[0])
     counts = nodes, nodes * max(round(min(affordable, draws) / nodes), 1)
@@ -284,7 +284,7 @@ def _inner_failures(marginal: MarginalTarget, found: hyperparameters.Integrated)
     return [warning("inner_search_failed", text, marginal.integrated, share=share)] if error else []
 
 
-def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
+def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init, effort: int) -> Fit:
     """With the fixed effects among the integrated sites, or else without them, or else with
     none. Where effects multiply, a block of them comes before all those."""
     fits: list[Fit] = []
@@ -301,7 +301,7 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
                     f"too many for so costly a density. {USE_NUTS}"
                 )
             start = target.layout.constrain(np.median(fits[0].positions[0], 0)) if fits else init
-            fits.append(_integrated(target, marginal, seed, draws, start))
+            fits.append(_integrated(target, marginal, seed, draws, start, effort))
         except (ModelError, ConvergenceError) as reason:
             reasons.append(reason)
         # A long tail is the hyperparameters' own, whatever else is integrated out.
@@ -325,14 +325,20 @@ def _hierarchical(target: SiteTarget, seed: int, draws: int, init: Init) -> Fit:
 
 
 def laplace(
-    target: SiteTarget, seed: int, draws: int = DRAWS, init: Init = None, marginalize: bool = True
+    target: SiteTarget,
+    seed: int,
+    draws: int = DRAWS,
+    init: Init = None,
+    marginalize: bool = True,
+    effort: int = 1,
 ) -> Fit:
+    """A hierarchy may take `effort` times the usual nodes."""
     target.model.require_priors()
     if not (target.integrated or target.effects):
         require_dense(target.size)
     target.model.require_room(draws)
     if target.integrated:
-        return _integrated(target, cast(MarginalTarget, target), seed, draws, init)
+        return _integrated(target, cast(MarginalTarget, target), seed, draws, init, effort)
     if marginalize and target.effects:
-        return _hierarchical(target, seed, draws, init)
+        return _hierarchical(target, seed, draws, init, effort)
     return _gaussian(target, seed, draws, init)

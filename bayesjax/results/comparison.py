@@ -2,36 +2,67 @@
 
 from __future__ import annotations
 
+import html
+import itertools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from bayesjax.core.findings import Finding, labelled
-from bayesjax.results import plots
+from bayesjax.core.findings import Finding, labelled, listed, warnings_in
+from bayesjax.results import marginals, plots, verdicts
 from bayesjax.results.fit import Fit
+from bayesjax.results.marginals import Marginals
 from bayesjax.results.mode import Mode
 from bayesjax.results.result import Result
-from bayesjax.results.summary import html_table, text_table
+from bayesjax.results.summary import element_labels, html_table, text_table
+from bayesjax.results.verdicts import BAD, CLOSE, GOOD, TOLERANCE, Errors, Ruling
+from bayesjax.runtime.errors import Error
 from bayesjax.runtime.lazy import pd
-from bayesjax.runtime.options import select
+from bayesjax.runtime.options import checked_names, require_names, select
 
-# In posterior standard deviations. An error of 0.2 in a mean costs a 90% interval under one point
-# of coverage. The ends of intervals carry about three times the Monte Carlo error of a mean.
-_ESTIMATE, _INTERVAL = 0.2, 0.35
+type Values = dict[str, np.ndarray]
+
 _INITIALS = {"map", "mle", "nuts", "lbfgs", "bfgs", "gd", "sgd"}
+_STATISTICS = ("estimate of", "5% point of", "95% point of")
+_ROWS = 30  # of estimates, which leave room on a screen for the verdict
+_FARTHEST = 64  # times the draws, past which a close call is as good as a tie
 
 
-def _shortfall(estimates: pd.DataFrame, truth: str) -> str:
-    """Why the method that made these estimates is not good enough."""
-    errors = estimates[["estimate_error", "interval_error"]].abs()
-    worst = (errors / [_ESTIMATE, _INTERVAL]).max(axis=1).idxmax()
-    estimate, interval = errors.loc[[worst]].iloc[0]
-    if estimate < _ESTIMATE and interval < _INTERVAL:
-        return f"it agrees with {truth}, but failed its own checks"
-    ends = "" if np.isnan(interval) else f", and an end of its interval by {interval:.2f}"
-    return f"its estimate of {worst} is off by {estimate:.2f} posterior standard deviations{ends}"
+def checked_tolerance(tolerance: Any) -> tuple[float, float]:
+    """The limits for an estimate and for an end of an interval, from one number or both."""
+    if isinstance(tolerance, Real) and not isinstance(tolerance, bool):
+        pair = [float(tolerance), float(f"{float(tolerance) * TOLERANCE[1] / TOLERANCE[0]:.12g}")]
+    else:
+        pair = list(tolerance) if isinstance(tolerance, tuple | list | np.ndarray) else []
+    valid = [float(n) for n in pair if isinstance(n, Real) and float(n) > 0]
+    if len(pair) != 2 or len(valid) != 2 or min(valid) == np.inf:
+        raise Error(
+            "`tolerance` must be a positive number of posterior standard deviations, or a pair of "
+            f"them for the estimates and the intervals, not {tolerance!r}."
+        )
+    return valid[0], valid[1]
+
+
+def chosen_elements(
+    shapes: Mapping[str, tuple[int, ...]], labels: Mapping[str, Any], sites: Collection[str]
+) -> dict[str, np.ndarray]:
+    """For each site that `sites` name, whole or by elements, which of its elements they do."""
+    chosen: dict[str, np.ndarray] = {}
+    for name in require_names("sites", sites):
+        site = name if name in shapes else next((s for s in shapes if name.startswith(s + "[")), "")
+        named: Any = np.ones(np.prod(select(shapes, [site or name])[site], dtype=int), bool)
+        if site != name:
+            named = np.equal(texts := element_labels(site, shapes[site], labels.get(site)), name)
+            if not named.any():
+                raise Error(f"There is no element '{name}'. Choose from: {listed(texts)}.")
+        chosen[site] = named | chosen.get(site, False)
+    if not any(named.any() for named in chosen.values()):
+        raise Error("There is nothing to compare. Name some `sites`.")
+    return chosen
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,11 +70,16 @@ class Comparison(Result):
     """The result of `compare`.
 
     Attributes:
-        results: The `Mode` or `Fit` of each method that gave one.
+        results: The `Mode` or `Fit` of each method that gave one, in the labels that it found.
         failures: The message of each method that did not.
-        seconds: For each method, its time spent compiling and running.
-        sites: The continuous latent sites, which are what is compared.
+        seconds: For each method, the time that an ordinary fit spent compiling and running.
+        sites: The sites or elements that are judged.
         reference: What they are measured against, "exact" or "nuts".
+        tolerance: The errors allowed in an estimate and in an end of its interval, in posterior
+            standard deviations.
+        aligned: For a mixture, each method's `draws` or `params` with the components in one order.
+        growth: For each method that drew more to settle a close call, how many times as many.
+        extra_seconds: The time that those draws took.
     """
 
     results: Mapping[str, Any]
@@ -51,108 +87,260 @@ class Comparison(Result):
     seconds: Mapping[str, tuple[float, float]]
     sites: list[str]
     reference: str = "nuts"
+    tolerance: tuple[float, float] = TOLERANCE
+    aligned: Mapping[str, Values] = field(default_factory=dict)
+    growth: Mapping[str, int] = field(default_factory=dict)
+    extra_seconds: float = 0.0
+    latents: list[str] = field(default_factory=list)  # the continuous ones
+    standard_errors: Mapping[str, Values] = field(default_factory=dict)  # of modes, as `aligned`
+    checks: list[Finding] | None = None  # of the reference, once its labels are aligned
+
+    def _state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Comparison:
+        return cls(**{"latents": state["sites"], **state})
 
     @property
     def seed(self) -> int:
         """The seed that reproduces every method."""
         return self.results[self.reference].seed
 
+    def _findings_of(self, method: str) -> list[Finding]:
+        is_checked = method == self.reference and self.checks is not None
+        return (self.checks or []) if is_checked else self.results[method].findings
+
     @property
     def findings(self) -> list[Finding]:
-        """Those of each method."""
-        return [f for name, own in self.results.items() for f in labelled(name, own.findings)]
+        """Those of each method. The reference's are of its aligned draws, for a mixture."""
+        return [f for name in self.results for f in labelled(name, self._findings_of(name))]
+
+    def _announcement(self) -> list[str]:
+        return warnings_in(self._findings_of(self.reference))
+
+    @property
+    def _doubts(self) -> list[str]:
+        """Why the reference is none."""
+        return warnings_in(
+            finding
+            for finding in self._findings_of(self.reference)
+            if self.reference == "nuts" and finding.code != "no_observations"
+        )
 
     def with_model(self, model: Any) -> Comparison:
         """This comparison with its model's code given again, as `Fit.with_model` does it."""
         return replace(self, results={k: v.with_model(model) for k, v in self.results.items()})
 
+    @checked_names
+    def judge(self, *, tolerance: Any = None, sites: Collection[str] | None = None) -> Comparison:
+        """The same fits, judged with another `tolerance` or on other `sites`, as `compare` takes
+        those. It draws nothing more."""
+        limits = self.tolerance if tolerance is None else checked_tolerance(tolerance)
+        names = self.sites if sites is None else require_names("sites", sites)
+        judged = replace(self, tolerance=limits, sites=names)
+        judged._chosen  # noqa: B018  (checks the names)
+        return judged
+
+    @cached_property
+    def _chosen(self) -> dict[str, np.ndarray]:
+        fit = self.results[self.reference]
+        shapes = {name: a.shape[2:] for name, a in fit.draws.items() if a.dtype == np.float64}
+        return chosen_elements(shapes, fit.labels, self.sites)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        fit, names = self.results[self.reference], list[str]()
+        for site, chosen in self._chosen.items():
+            texts = element_labels(site, fit.draws[site].shape[2:], fit.labels.get(site))
+            names += itertools.compress(texts, chosen)
+        return names
+
+    def _flat(self, values: Mapping[str, Any]) -> np.ndarray:
+        return np.concatenate([np.ravel(values[site]) for site in self._chosen])
+
+    def _measured(self, method: str) -> Marginals:
+        result, sites, aligned = self.results[method], [*self._chosen], self.aligned.get(method)
+        if isinstance(result, Fit):
+            return marginals.of_fit(result, sites, self.latents, aligned)
+        if method in self.standard_errors:
+            errors = self._flat(self.standard_errors[method])
+        else:
+            errors = result.summary(sites=sites)["std_error"].to_numpy()
+        return marginals.of_mode(self._flat(aligned or result.params), errors)
+
+    @cached_property
+    def _marginals(self) -> dict[str, Marginals]:
+        fit, found = self.results[self.reference], {m: self._measured(m) for m in self.results}
+        turns = self._flat({
+            site: np.broadcast_to(fit.source.periods.get(site, (0, np.nan))[1], array.shape[2:])
+            for site, array in select(fit.draws, self._chosen).items()
+        })  # fmt: skip
+        # Two estimates of an angle may lie on either side of its seam.
+        centre, kept = found[self.reference].estimate, np.flatnonzero(self._flat(self._chosen))
+        return {
+            m: own.moved(np.nan_to_num(turns * np.rint((centre - own.estimate) / turns))).taken(
+                kept
+            )
+            for m, own in found.items()
+        }
+
+    @cached_property
+    def _errors(self) -> dict[str, Errors]:
+        found, truth = self._marginals, self._marginals[self.reference]
+        return {m: verdicts.errors(own, truth) for m, own in found.items() if m != self.reference}
+
+    @cached_property
+    def _rulings(self) -> dict[str, Ruling]:
+        judged = {} if self._doubts else self._errors
+        return {method: verdicts.ruling(own, self.tolerance) for method, own in judged.items()}
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """For each method but the reference: "good enough", "not good enough", "too close to
+        call", "no answer", or "cannot be judged" if the reference failed its checks."""
+        found = dict.fromkeys(self.results, "cannot be judged")
+        found |= dict.fromkeys(self.failures, "no answer")
+        found |= {method: ruling.verdict for method, ruling in self._rulings.items()}
+        return {method: found[method] for method in self.seconds if method != self.reference}
+
     def summary(self, *, sites: Collection[str] | None = None) -> pd.DataFrame:
-        """The `estimates` of `sites`, by default all."""
-        return replace(self, sites=list(select(dict.fromkeys(self.sites), sites))).estimates
+        """The `estimates` of `sites`, by default those that are judged."""
+        return (self if sites is None else self.judge(sites=sites)).estimates
 
     @property
     def estimates(self) -> pd.DataFrame:
         """A row for each element and method: the estimate (mode or mean), its sd or standard
-        error, a 90% interval, and how far the estimate and the worse end of the interval are from
-        the reference, in posterior standard deviations."""
-        tables = {method: self._table(result) for method, result in self.results.items()}
-        truth = tables[self.reference]
-        turns = self._turns()
-        for method in set(tables) - {self.reference}:
-            # Two estimates of an angle may lie on either side of its seam.
-            apart = np.rint((tables[method]["estimate"] - truth["estimate"]) / turns)
-            tables[method][["estimate", "5%", "95%"]] -= np.nan_to_num(turns * apart)[:, None]
-            error = (tables[method] - truth).div(truth["sd"].where(truth["sd"] > 1e-14), axis=0)
-            tables[method]["estimate_error"] = error["estimate"]
-            tables[method]["interval_error"] = error[["5%", "95%"]].abs().max(axis=1)
-        joined = pd.concat(tables, names=["method", "parameter"]).swaplevel()
-        return joined.iloc[np.arange(len(joined)).reshape(len(tables), -1).T.ravel()]
+        error, a 90% interval, how far the estimate and the worse end of the interval are from the
+        reference, in posterior standard deviations, and the Monte Carlo errors of those two."""
+        return self._table(np.arange(len(self._names)))
 
-    def _turns(self) -> np.ndarray:
-        """For each row of a table, the length of its circle, or NaN if it is no angle."""
-        fit = self.results[self.reference]
-        turns = [
-            np.broadcast_to(fit.source.periods.get(name, (0, np.nan))[1], draws.shape[2:]).ravel()
-            for name, draws in select(fit.draws, self.sites).items()
-        ]
-        return np.concatenate([[], *turns])
-
-    def _table(self, result: Mode | Fit) -> pd.DataFrame:
-        if isinstance(result, Fit):
-            table = result.summary(sites=self.sites).rename(columns={"mean": "estimate"})
-            return table[["estimate", "sd", "5%", "95%"]].copy()
-        table = result.summary(sites=self.sites).rename(columns={"std_error": "sd"})
-        half = 1.6448536269514722 * table["sd"]  # the 95% point of a standard normal
-        return table.assign(**{"5%": table["estimate"] - half, "95%": table["estimate"] + half})
+    def _table(self, elements: np.ndarray) -> pd.DataFrame:
+        columns = ["estimate", "sd", "5%", "95%"]
+        columns += ["estimate_error", "interval_error", "estimate_mcse", "interval_mcse"]
+        cells = np.full((len(self.results), len(columns), len(elements)), np.nan)
+        for rows, (method, own) in zip(cells, self._marginals.items()):
+            rows[[0, 2, 3]], rows[1] = own.points[:, elements], own.sd[elements]
+            if errors := self._errors.get(method):
+                worse = 1 + np.abs(errors.found[1:, elements]).argmax(axis=0)
+                rows[4:6] = errors.found[0, elements], np.abs(errors.found[worse, elements])
+                rows[6:] = errors.mcse[0, elements], errors.mcse[worse, elements]
+        levels = [[self._names[element] for element in elements], list(self.results)]
+        index = pd.MultiIndex.from_product(levels, names=["parameter", "method"])
+        return pd.DataFrame(cells.transpose(2, 0, 1).reshape(len(index), -1), index, columns)
 
     @property
     def methods(self) -> pd.DataFrame:
-        """A row for each method: its times in seconds, its worst errors, and whether they are
-        small enough for it to stand in for the reference."""
-        table = pd.DataFrame(self.seconds, index=["compile_s", "run_s"]).T
-        errors = self.estimates.reindex(columns=["estimate_error", "interval_error"])
-        table = table.join(errors.abs().groupby("method").max())
-        close = (table["estimate_error"] < _ESTIMATE) & (table["interval_error"] < _INTERVAL)
-        sound = np.array([m in self.results and not self.results[m].warnings for m in table.index])
-        return table.assign(good_enough=(close | (table.index == self.reference)) & sound)
+        """A row for each method: its times in seconds, its worst errors, its verdict, whether that
+        is `good_enough`, and the element that does most to decide it."""
+        rows, found = {}, self.verdicts
+        for method, seconds in self.seconds.items():
+            errors, ruling = self._errors.get(method), self._rulings.get(method)
+            sizes = np.fmax.reduce(np.abs(errors.found), axis=1) if errors else np.full(3, np.nan)
+            verdict = found.get(method, "reference")
+            good = not self._doubts if method == self.reference else verdict == GOOD
+            element = self._names[ruling.element] if ruling else ""
+            rows[method] = [*seconds, sizes[0], np.fmax(*sizes[1:]), good, verdict, element]
+        columns = ["compile_s", "run_s", "estimate_error", "interval_error", "good_enough"]
+        return pd.DataFrame.from_dict(rows, "index", columns=[*columns, "verdict", "element"])
+
+    def _sentence(self, method: str) -> str:
+        result, name = self.results.get(method), method.upper() if method in _INITIALS else method
+        name = f"marginal {name}" if isinstance(result, Mode) and result.integrated else name
+        name = name[0].upper() + name[1:]
+        if result is None:
+            return f"{name} gave no answer. {self.failures[method]}"
+        (verdict, statistic, element), errors = self._rulings[method], self._errors[method]
+        if verdict == GOOD:
+            truth = "NUTS" if self.reference == "nuts" else "the exact answer"
+            return f"{name} is good enough: it agrees with {truth}."
+        what = f"{_STATISTICS[statistic]} {self._names[element]}"
+        size, noise = abs(errors.found[statistic, element]), errors.mcse[statistic, element]
+        if np.isnan(size):
+            return (
+                f"{name} is {verdict}: {'it' if verdict == BAD else 'the reference'} has no {what}."
+            )
+        style = f".{2 + (noise < 0.005)}f" if size < 1000 else ".2g"
+        text = (
+            f"{name} is {verdict}: its {what} is off by {size:{style}} ± {noise:{style}} "
+            f"posterior standard deviations, and {self.tolerance[statistic > 0]:g} is allowed."
+        )
+        if verdict == CLOSE and (growth := growth_to_settle(self, method, _FARTHEST)):
+            text += f" `max_growth={growth * self.growth.get(self.reference, 1)}` may settle it."
+        return text
+
+    def _verdict(self) -> list[str]:
+        if doubts := self._doubts:
+            lines = [
+                " ".join(["NUTS failed its checks, so nothing can be judged against it.", *doubts])
+            ]
+        else:
+            lines = [*map(self._sentence, self.verdicts)]
+        modes = [own for own in self.results.values() if isinstance(own, Mode)]
+        notes = [f for own in modes for f in own.findings if f.code == "marginalised"]
+        notes += [f for f in self.checks or [] if f.code == "labels_aligned"]
+        if not set(self.latents) <= set(self.sites):
+            lines.append(f"This is of {listed(self.sites)} alone.")
+        return [*lines, *dict.fromkeys(finding.text for finding in notes)]
 
     @property
     def verdict(self) -> str:
         """Whether the cheap answers were good enough, in words."""
-        methods, estimates = self.methods, self.estimates
-        if self.reference == "nuts" and (warnings := self.results["nuts"].warnings):
-            opening = "NUTS failed its checks, so nothing can be judged against it."
-            return " ".join([opening, *warnings])
-        sentences = []
-        truth = "NUTS" if self.reference == "nuts" else "the exact answer"
-        for method in (method for method in self.seconds if method != self.reference):
-            name = method.upper() if method in _INITIALS else method.capitalize()
-            if method in self.failures:
-                sentences.append(f"{name} gave no answer. {self.failures[method]}")
-            elif methods.loc[method, "good_enough"]:
-                sentences.append(f"{name} is good enough: it agrees with {truth}.")
-            else:
-                reason = _shortfall(estimates.xs(method, level="method"), truth)
-                sentences.append(f"{name} is not good enough: {reason}.")
-                sentences += self.results[method].warnings
-        return "\n".join(sentences)
+        return "\n".join(self._verdict())
+
+    def _worst(self) -> np.ndarray:
+        """The elements, from each method's worst in turn."""
+        places = np.full(len(self._names), np.inf)
+        for errors in self._errors.values():
+            sizes = np.fmax.reduce(verdicts.shares(np.abs(errors.found), self.tolerance))
+            places = np.fmin(places, np.argsort(np.argsort(-sizes, kind="stable")))
+        places[[ruling.element for ruling in self._rulings.values()]] = -1
+        return np.argsort(places, kind="stable")
 
     def plot(self, *, sites: Collection[str] | None = None) -> plots.Figure:
         """Each method's marginals over the reference's, and its time against its worst error."""
-        truth = self.results[self.reference]
-        found = plots.elements(truth.unwrapped_draws(self.sites), truth.labels, sites)
-        return plots.comparison(found, self.results, self.methods, self.reference)
+        views = dict(self.results)
+        for method, values in self.aligned.items():
+            key = "draws" if isinstance(views[method], Fit) else "params"
+            views[method] = replace(views[method], **{key: values})
+        truth = views[self.reference]
+        if sites is None and self.sites == self.latents:
+            found = plots.elements(truth.unwrapped_draws(self.sites), truth.labels, None)
+        else:
+            found = plots.elements(
+                truth.draws, truth.labels, self.sites if sites is None else sites
+            )
+        return plots.comparison(found, views, self.methods, self.reference)
 
-    def _display(self, render: Any) -> list[str]:
-        estimates = self.estimates
-        estimates.index = [f"{parameter}  {method}" for parameter, method in estimates.index]
-        return [
-            render(estimates.astype(object).where(estimates.notna(), ""), "Estimates"),
-            render(self.methods.astype(object).fillna(""), "Methods", self.verdict.splitlines()),
+    def _tables(self) -> list[tuple[pd.DataFrame, str, list[str]]]:
+        methods = self.methods[
+            ["verdict", "compile_s", "run_s", "estimate_error", "interval_error"]
         ]
+        most, seconds = max(self.growth.values(), default=1), self.extra_seconds
+        further = [f"Settling the verdict took {seconds:.2g} s more, for {most} times the draws."]
+        count, shown = len(self._names), max(_ROWS // len(self.results), 1)
+        table = self._table(self._worst()[:shown] if count > shown else np.arange(count))
+        table = table.iloc[:, :6].set_axis(["  ".join(pair) for pair in table.index])
+        title = f": the worst {shown} of {count:,} elements; `estimates` has all" * (count > shown)
+        said = set(self._doubts)
+        notes = [
+            f"{method}: {text}"
+            for method in self.results
+            for text in warnings_in(self._findings_of(method))
+            if method != self.reference or text not in said
+        ]
+        parts = (methods, "Methods", further * (most > 1)), (table, f"Estimates{title}", notes)
+        return [(own.astype(object).where(own.notna(), ""), *rest) for own, *rest in parts]  # type: ignore[misc]
 
     def __repr__(self) -> str:
-        return "\n\n".join(self._display(text_table))
+        return "\n\n".join([self.verdict, *(text_table(*parts) for parts in self._tables())])
 
     def _repr_html_(self) -> str:
-        return "".join(self._display(html_table))
+        lines = [f"<p><strong>{html.escape(line)}</strong></p>\n" for line in self._verdict()]
+        return "".join([*lines, *(html_table(*parts) for parts in self._tables())])
+
+
+def growth_to_settle(comparison: Comparison, method: str, most: float) -> int | None:
+    """How many times the draws, up to `most`, would settle a method's close call, if any would."""
+    own, truth = (comparison._marginals[name] for name in (method, comparison.reference))
+    return verdicts.growth_to_settle(own, truth, comparison.tolerance, most)

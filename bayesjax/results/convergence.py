@@ -61,12 +61,12 @@ def convergence(draws: ArrayLike, superchains: int = 0) -> Convergence:
     `MIN_DRAWS`. The R-hat of a single chain compares its two halves. It is nested R-hat if
     there are `superchains`: distinct starts, which the chains took in turn.
     """
-    return Convergence(*_by_blocks(partial(_diagnose, superchains), draws, outputs=3))
+    return Convergence(*by_blocks(partial(_diagnose, superchains), draws, outputs=3))
 
 
 def ess_mean(draws: ArrayLike) -> np.ndarray:
     """Split-chain ESS for the mean of draws shaped `(chain, draw, k)`; NaN as in `convergence`."""
-    return _by_blocks(_ess_of_values, draws, outputs=1)[0]
+    return by_blocks(_ess_of_values, draws, outputs=1)[0]
 
 
 def ebfmi(energy: ArrayLike) -> np.ndarray:
@@ -84,7 +84,7 @@ def ebfmi(energy: ArrayLike) -> np.ndarray:
         return np.mean(np.diff(energy) ** 2, axis=1) / energy.var(axis=1, ddof=1)
 
 
-def _by_blocks(
+def by_blocks(
     statistic: Callable[[np.ndarray], np.ndarray], draws: ArrayLike, outputs: int
 ) -> np.ndarray:
     """Apply `statistic` to `(column, chain, draw)` blocks of the finite, varying columns."""

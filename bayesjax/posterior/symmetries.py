@@ -1,0 +1,159 @@
+"""Relabellings that leave a posterior as it is, as those of a mixture's components do.
+
+Shapes and names only suggest where labels may be. A relabelling counts once the density has been
+seen not to change under it, to rounding, at several unrelated points.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bayesjax.core.density import Kind
+from bayesjax.graph.evaluate import evaluate
+from bayesjax.posterior.bound import BoundModel
+
+type Values = dict[str, np.ndarray]
+
+_MOST_LABELS = 50
+_MOST_SETS = 130  # of slots of one size that are tried, which is all of them for up to nine slots
+_ABSOLUTE, _RELATIVE = 1e-8, 1e-11  # the rounding of a log density whose terms are reordered
+
+
+class Slot(NamedTuple):
+    """A place for labels: an axis of a site; several sites, such as `mu1` and `mu2`; or with one
+    site and no axis, a probability and its complement. Values have a leading axis for the draws."""
+
+    sites: tuple[str, ...]
+    axis: int | None = None
+
+    @property
+    def is_complement(self) -> bool:
+        return self.axis is None and len(self.sites) == 1
+
+    def read(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        """As (draw, label, ...)."""
+        arrays = [values[name] for name in self.sites]
+        if self.axis is not None:
+            return np.moveaxis(arrays[0], self.axis + 1, 1)
+        return np.stack(arrays + [1 - arrays[0]] * self.is_complement, axis=1)
+
+    def permuted(self, values: Mapping[str, np.ndarray], orders: np.ndarray) -> Values:
+        """The values, with label `k` of each draw taken from its `orders[k]`."""
+        moved = self.read(values)[np.arange(len(orders))[:, None], orders]
+        if self.axis is not None:
+            return {**values, self.sites[0]: np.moveaxis(moved, 1, self.axis + 1)}
+        return {**values, **dict(zip(self.sites, moved.swapaxes(0, 1)))}
+
+
+class Symmetry(NamedTuple):
+    """Labels that the `slots` share. Those with the same entry in `groups` are exchangeable."""
+
+    slots: tuple[Slot, ...]
+    groups: np.ndarray
+
+    @property
+    def sites(self) -> list[str]:
+        return list(dict.fromkeys(name for slot in self.slots for name in slot.sites))
+
+
+def permuted(slots: Sequence[Slot], values: Values, orders: np.ndarray) -> Values:
+    for slot in slots:
+        values = slot.permuted(values, orders)
+    return values
+
+
+def _slots(model: BoundModel) -> dict[int, list[Slot]]:
+    """By the number of labels."""
+    found: dict[int, list[Slot]] = defaultdict(list)
+    families: dict[object, list[str]] = defaultdict(list)
+    for site in model.trace.latents:
+        if not site.value.size:
+            continue
+        for axis, size in enumerate(site.value.shape):
+            found[size].append(Slot((site.name,), axis))
+        if site.position.shape == site.value.shape and np.all(site.kinds == Kind.LOGIT):
+            found[2].append(Slot((site.name,)))
+        stem = re.sub(r"\d+", "", site.name)
+        stem = re.sub(r"_[^_]+$", "_", stem) if stem == site.name else stem
+        families[stem, site.value.shape, site.kinds.tobytes()].append(site.name)
+    for names in families.values():
+        found[len(names)].append(Slot(tuple(names)))
+    return {size: slots for size, slots in found.items() if 2 <= size <= _MOST_LABELS}
+
+
+def _sets(slots: Sequence[Slot]) -> Iterator[tuple[Slot, ...]]:
+    """The smallest first, so that two mixtures in one model are told apart."""
+    for size in range(1, len(slots) + 1):
+        if math.comb(len(slots), size) <= max(_MOST_SETS, len(slots)):
+            sets = itertools.combinations(slots, size)
+            yield from (own for own in sets if not all(slot.is_complement for slot in own))
+
+
+class _Prober:
+    """Tries exchanges of two labels at some positions. It runs in NumPy, so that a model with no
+    symmetry compiles nothing for it."""
+
+    def __init__(self, model: BoundModel, positions: np.ndarray) -> None:
+        summed, self._layout = model.compilation.summed, model.layout
+        self._terms = [*(term.elements for term in summed.terms), *summed.parts]
+        self._positions, self._known = positions, dict[int, tuple[Values, float]]()
+
+    def _height(self, position: np.ndarray) -> float:
+        if not np.isfinite(position).all():
+            return np.nan
+        return float(sum(map(np.sum, evaluate(self._terms, self._layout.point(position)))))
+
+    def _image(self, index: int, slots: Sequence[Slot], order: np.ndarray) -> np.ndarray | None:
+        """The position with its labels in this order, if the density is the same there."""
+        if index not in self._known:
+            values = self._layout.constrain(position := self._positions[index])
+            self._known[index] = {k: v[None] for k, v in values.items()}, self._height(position)
+        values, height = self._known[index]
+        moved = {name: array[0] for name, array in permuted(slots, values, order[None]).items()}
+        image = self._layout.unconstrain(moved, None)
+        gap = abs(self._height(image) - height)
+        return image if gap <= _ABSOLUTE + _RELATIVE * abs(height) else None
+
+    def valley(self, slots: Sequence[Slot], count: int, pair: tuple[int, int]) -> float | None:
+        """How far the log density falls, on average, midway to where two of `count` labels are
+        exchanged. None unless that exchange is a symmetry."""
+        order, falls = np.arange(count), []
+        order[[*pair]] = pair[::-1]
+        for index, position in enumerate(self._positions):
+            if (image := self._image(index, slots, order)) is None:
+                return None
+            falls.append(self._known[index][1] - self._height((position + image) / 2))
+        return float(np.nan_to_num(np.mean(falls), nan=np.inf))
+
+    def symmetry(self, slots: tuple[Slot, ...], count: int) -> Symmetry | None:
+        """Exchanges of neighbours generate all orders. One without a valley, as of two groups with
+        the same data, maps a mode to itself, and leaves nothing to align."""
+        valley = cache(lambda label: self.valley(slots, count, (label, label + 1)))
+        if valley(0) is None and valley(count - 2) is None:
+            return None
+        falls = [*map(valley, range(count - 1))]
+        groups = np.cumsum([0, *(fall is None for fall in falls)])
+        parted = groups[[k for k, fall in enumerate(falls) if fall is not None and fall > 0]]
+        groups = np.where(np.isin(groups, parted), groups, -1 - np.arange(count))
+        return Symmetry(slots, groups) if parted.size else None
+
+
+@np.errstate(all="ignore")
+def symmetries(model: BoundModel, positions: np.ndarray) -> list[Symmetry]:
+    """Those that hold at each of a few typical positions, and lead from one mode to another."""
+    found, prober = list[Symmetry](), _Prober(model, positions)
+    for count, slots in _slots(model).items():
+        used: set[Slot] = set()
+        for own in _sets(slots):
+            if used.isdisjoint(own) and (symmetry := prober.symmetry(own, count)):
+                found.append(symmetry)
+                used.update(own)
+    return found
