@@ -260,11 +260,12 @@ def test_what_cannot_be_had_is_left_out_with_one_warning(model, missing, reason)
 
 def test_large_groups_have_fewer_draws_or_none(fit, monkeypatch):
     monkeypatch.setattr(groups, "_MOST_REPLICATED", 30 * 100)
-    monkeypatch.setattr(groups, "_MOST_PRIOR", 32 * 49)
-    with pytest.warns(UserWarning, match="leaves out `prior`.*100 of the 1,000 draws"):
+    monkeypatch.setattr(groups, "_MOST_PRIOR", 1000)
+    with pytest.warns(UserWarning, match="prior draws of 'y'.*100 of the 1,000 draws"):
         data = fit.to_arviz()
     kept = data.posterior_predictive["draw"].values
-    assert len(kept) == 100 and kept[-1] == 999 and "prior" not in data.children
+    assert len(kept) == 100 and kept[-1] == 999
+    assert data.prior["a"].shape == (1, 500) and "prior_predictive" not in data.children
     a, b = (fit.draws[name][:, kept, None] for name in "ab")
     assert_moments((data.posterior_predictive["y"].values - a - b * X[SEEN]).reshape(1, -1), 0, 1)
     whole = fit.to_arviz(posterior_predictive=True, prior=True)

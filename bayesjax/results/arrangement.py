@@ -67,7 +67,8 @@ def arrange(x: Abscissa, draws: np.ndarray, wants_shares: bool) -> Arrangement:
     if is_alike or is_crowded:
         notes += [] if is_alike else [f"rows pooled for each {x.label}"]
         found = Arrangement(places, _members(rows, slot), room=room, ticks=ticks)
-        return _thinned(found, f"values of {x.label}", notes)
+        is_by_row = x.categories is None and len(places) == len(rows)
+        return _thinned(found, "rows" if is_by_row else f"values of {x.label}", notes)
     notes += [f"rows with the same {x.label} side by side, in order of size"] * (not notes)
     order = np.lexsort((levels[0], slot))
     places = places[slot[order]] + room * fanned(np.bincount(slot))
@@ -78,7 +79,6 @@ def _thinned(marks: Arrangement, what: str, notes: list[str]) -> Arrangement:
     """With no more marks than can be told apart, and its caption."""
     if (count := len(marks.members)) > MOST_INTERVALS:
         kept = np.linspace(0, count - 1, MOST_INTERVALS).astype(int)
-        what = "rows" if count == sum(map(len, marks.members)) and not notes else what
         marks = marks._replace(places=marks.places[kept], members=[marks.members[i] for i in kept])
         notes = [f"{MOST_INTERVALS} of {count:,} {what}", *notes]
     note = "; ".join(notes)

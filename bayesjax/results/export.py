@@ -78,7 +78,7 @@ def _constants(arrays: Mapping[str, np.ndarray], sites: Any) -> Any:
         {dim: size for dim, size in site.sizes.items() if dim not in _SAMPLE_DIMS}
         for site in sites.values()
     ]
-    variables, coords = {}, {}
+    variables, coords = {}, dict[str, Any]()
     for given, array in arrays.items():
         name, rows = given.replace("/", "."), _shared_dims(array.shape, shapes)
         own = [f"{name}_dim_{axis}" for axis in range(len(rows), array.ndim)]

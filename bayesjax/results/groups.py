@@ -203,14 +203,18 @@ class _Gatherer:
         if demanded:
             drawn = from_prior(model, count, seed, sites)
         else:
-            slow, remedy = priors.open_ended(model), "`prior=True` draws them"
-            skipped = [name for name in sites if name in slow]
-            sites = [name for name in sites if name not in slow]
-            count = _affordable(count, _MOST_PRIOR, size_of(model, sites), remedy)
-            drawn = self._bounded_prior(count, seed, sites)
-            if skipped:
-                reason = f"A solver may never finish at the prior's extremes; {remedy}."
-                self._leave_out(f"prior draws of {listed(skipped)}", reason)
+            remedy, slow = "`prior=True` draws them", priors.open_ended(model)
+            large = {name for name in sites if 2 * _FEWEST * size_of(model, [name]) > _MOST_PRIOR}
+            reasons = {
+                f"A solver may never finish at the prior's extremes; {remedy}.": slow,
+                f"They would take too much memory; {remedy}.": large - slow,
+            }
+            kept = [name for name in sites if name not in slow | large]
+            count = _affordable(count, _MOST_PRIOR, size_of(model, kept), remedy)
+            drawn = self._bounded_prior(count, seed, kept)
+            for reason, names in reasons.items():
+                if skipped := [name for name in sites if name in names]:
+                    self._leave_out(f"prior draws of {listed(skipped)}", reason)
         self.groups["prior"] = {n: a for n, a in drawn.items() if n not in self._observed}
         self.groups["prior_predictive"] = {n: a for n, a in drawn.items() if n in self._observed}
 

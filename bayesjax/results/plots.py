@@ -103,7 +103,8 @@ def comparison(
     for method in results:
         point = methods.loc[method, "run_s"], 0.0 if method == reference else errors[method]
         axes.scatter(*point, color=colours[method])
-        axes.annotate(method, point, xytext=(0, 5), textcoords="offset points", ha="center")
+        rise = -13 if method == reference else 5  # Nothing else can lie below the reference.
+        axes.annotate(method, point, xytext=(0, rise), textcoords="offset points", ha="center")
     axes.set(xlabel="seconds, once compiled", ylabel="worst error, in posterior sd")
     axes.margins(0.2)
     axes.locator_params("x", nbins=4)

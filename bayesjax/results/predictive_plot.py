@@ -46,8 +46,9 @@ def figure(fit: Fit, site: str, x: Any, predictions: Any) -> plots.Figure:
     legend = result.legend(
         handles=[*handles.values()], loc="outside upper center", ncols=4, frameon=False
     )
-    for line in legend.get_lines():  # One faint point of a crowd would be invisible.
-        line.set(alpha=1, markersize=max(line.get_markersize(), 5))
+    for label, handle in zip(handles, legend.legend_handles):
+        if label == "observed":  # One faint point of a crowd would be invisible.
+            handle.set(alpha=1, markersize=6)
     return result
 
 
@@ -64,10 +65,10 @@ def _chosen(fit: Fit, site: str, x: Any, predictions: Any, size: int) -> tuple[A
         name = getattr(x, "name", None)
         return x, "x" if name in (None, "") else str(name)
     known = predictions if isinstance(predictions, Predictions) else Predictions({})
-    dims, coords = (known.dims, known.coords)
+    dims, coords = known.dims, known.coords
     if predictions is None:
         dims, coords, _ = fit.source.export(fit.labels)
-    dim = next(iter(dims.get(site, ())), None)
+    dim = next(iter(dims.get(site, ())), None) or ""
     labels = {dim: coords[dim]} if dim in coords and len(coords[dim]) == size else {}
     if x is None:
         return labels.get(dim, np.arange(size)), dim or "element"

@@ -63,14 +63,10 @@ def _is_conditional(model: BoundModel, term: Term) -> bool:
 def open_ended(model: BoundModel) -> set[str]:
     """The sites that depend on a loop of unknown length, as an ODE's solution does. At the extreme
     values that a prior gives, it may run for hours."""
-    nodes = {term.name: term.elements for term in model.trace.terms}
     # The formula of a family may have such a loop too, but drawing needs only its parameters.
-    needs = {term.name: [*term.arguments.values()] for term in model.trace.terms}
-    return {
-        name
-        for name, node in {**model.trace.reported, **nodes}.items()
-        if "while" in operations(needs.get(name) or [node])
-    }
+    needs = {name: [node] for name, node in model.trace.reported.items()}
+    needs |= {t.name: [*t.parameters.values()] or [t.elements] for t in model.trace.terms}
+    return {name for name, nodes in needs.items() if "while" in operations(nodes)}
 
 
 def given_observations(
