@@ -29,6 +29,7 @@ from bayesjax.results.fit import Fit
 from bayesjax.results.migration import register_old_names
 from bayesjax.results.mode import Mode
 from bayesjax.results.modes import Modes
+from bayesjax.results.predictions import Predictions
 from bayesjax.results.validation import CrossValidation
 from bayesjax.runtime.compat import VERSION
 from bayesjax.runtime.errors import ConvergenceError, DataError, Error, InferenceWarning, ModelError
@@ -42,8 +43,8 @@ __all__ = [
     "Batch", "BatchFit", "BatchMode", "BayesFactor", "Calibration", "Comparison",
     "ConvergenceError", "CrossValidation", "DataError", "Diagnostics", "Error", "Evidence",
     "Finding", "Fit", "InferenceWarning", "Mode", "Model", "ModelError", "Modes", "Posterior",
-    "bayes_factor", "calibrate", "compare", "deterministic", "dist", "enable_cache", "evidence",
-    "exact", "factor", "find_map", "find_modes", "from_log_density", "jeffreys", "kfold", "laplace",
-    "loo", "marginalize", "metropolis", "model", "nuts", "plate", "prior_predictive", "sample",
-    "shared", "variational",
+    "Predictions", "bayes_factor", "calibrate", "compare", "deterministic", "dist", "enable_cache",
+    "evidence", "exact", "factor", "find_map", "find_modes", "from_log_density", "jeffreys",
+    "kfold", "laplace", "loo", "marginalize", "metropolis", "model", "nuts", "plate",
+    "prior_predictive", "sample", "shared", "variational",
 ]  # fmt: skip

@@ -128,7 +128,7 @@ class _Run:
     ) -> tuple[np.ndarray, float]:
         """What `reduce` finds for these observations, and the variance of its sum."""
         kept = self.observations.kept(numbers) if left_out else {}
-        places, found, influence = [], [], np.zeros(positions.shape[:2])
+        places, found, influence = [], list[np.ndarray](), np.zeros(positions.shape[:2])
         for own, matrix, columns in self.observations.blocks(positions, numbers, kept):
             chunks = np.array_split(columns, -(-columns.size // max(_CHUNK // len(matrix), 1)))
 
@@ -138,7 +138,7 @@ class _Run:
             parts, series = zip(*in_parallel(reduced, chunks))
             places.append(own)
             found += parts
-            influence += sum(series).reshape(influence.shape)
+            influence += np.sum(series, axis=0).reshape(influence.shape)
         return np.hstack(found)[:, np.argsort(np.concatenate(places))], _variance(influence)
 
     def refit(self, what: str, left_out: np.ndarray, extra: tuple | None = None) -> Refit:

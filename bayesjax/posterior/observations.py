@@ -317,7 +317,7 @@ class Observations:
                 if least.min() < least.std():
                     indices = zip(*np.unravel_index(np.unique(places).astype(int), margin.shape))
                     found |= {self._number(name, index) for index in indices}
-        return np.array(sorted(found - {None}), int)
+        return np.array(sorted(number for number in found if number is not None), int)
 
     def name(self, number: int) -> str:
         part, flat = self.locate(number)
