@@ -177,6 +177,15 @@ def chain():
         bj.sample(f"y{step}", dist.Normal(means[state], 1), obs=value)
 
 
+def among_many_pairs():
+    """Too many axes of two to try every set of them."""
+    shift = sum(vector(name, 2) @ np.array([1.0, 2]) for name in "abcdefgh")
+    scales = [bj.sample(name, dist.Uniform(0.2, 0.4).expand([2])) for name in ("s", "t")]
+    bj.sample("correlation", dist.LKJCholesky(2))
+    weights = bj.sample("w", dist.Dirichlet(np.ones(2)))
+    blend(weights, vector("means", 2) + shift / 20, scales[0] + scales[1])
+
+
 def two_mixtures():
     blend(np.ones(2) / 2, vector("a", 2))
     blend(np.ones(2) / 2, vector("b", 2), y=POINTS[::7])
@@ -200,6 +209,7 @@ def like_groups():
         (scalars, [({(("p",), None), (("mu_a", "mu_b"), None)}, 2)]),
         (beside_a_regression, [({(("means",), 0)}, 2)]),
         (chain, [({(("moves",), 0), (("moves",), 1), (("means",), 0)}, 3)]),
+        (among_many_pairs, [({((name,), 0) for name in ("s", "t", "w", "means")}, 2)]),
         (two_mixtures, [({(("a",), 0)}, 2), ({(("b",), 0)}, 2)]),
         (background, [({(("means",), 0)}, 2)]),
         (unlike_priors, []),

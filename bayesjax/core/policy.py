@@ -288,6 +288,8 @@ def evaluations(density: Density, seconds: float, fewest: int, most: int) -> int
 
 
 def growth_of_draws(values: int, sampling: float = 0.0) -> int:
-    """How many times its draws a fit may make to settle a close comparison: what takes a second
-    or two, but at least two. Each of its `values` is stored, checked and sorted."""
-    return int(np.clip(1e9 / (40 * values + sampling), 2, 16))
+    """How many times its draws a fit may make to settle a close comparison: what takes a second or
+    two. Skewed tails often need four times, so only a slow fit is held to twice. Each of its
+    `values` is stored, checked and sorted."""
+    cost = 40 * values + sampling
+    return int(np.clip(1e9 / cost, 4 if cost < _COMPILING else 2, 16))

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesjax.compiler.passes import attempt
+from bayesjax.core.density import has_edges
 from bayesjax.core.findings import Finding, decision, listed, warning
 from bayesjax.inference.multimodality import missed_modes
 from bayesjax.inference.optimisation import MAX_STEPS, search
@@ -145,10 +146,14 @@ class Alignment:
             self._model.layout.unconstrain(values, None), posinf=700, neginf=-700
         )
         rest = {name: np.full(array.shape, np.nan) for name, array in errors.items()}
-        if mode.kind == "interior" and self._model.real_sites.keys() - values.keys():
-            kept = position[~self._model.layout.coordinates_of(mode.integrated)]
+        if mode.kind in ("interior", "boundary") and self._model.real_sites.keys() - values.keys():
+            kept = ~self._model.layout.coordinates_of(mode.integrated)
+            edge = (
+                has_edges(self._model.layout.kinds) & (abs(position) > 30) & any(mode.on_boundary)
+            )
             with contextlib.suppress(Error):
-                rest = replace(mode, position=kept, factor=None).standard_errors
+                there = replace(mode, position=position[kept], on_boundary=edge[kept], factor=None)
+                rest = there.standard_errors
         return self._model.params(position) | values, rest | moved
 
     def _modes(self, fit: Fit) -> list[tuple[float, np.ndarray]]:

@@ -24,6 +24,7 @@ type Values = dict[str, np.ndarray]
 
 _MOST_LABELS = 50
 _MOST_SETS = 130  # of slots of one size that are tried, which is all of them for up to nine slots
+_FEW = 3  # slots, whose sets take no longer to try than to screen
 _ABSOLUTE, _RELATIVE = 1e-8, 1e-11  # the rounding of a log density whose terms are reordered
 
 
@@ -97,6 +98,17 @@ def _sets(slots: Sequence[Slot]) -> Iterator[tuple[Slot, ...]]:
             yield from (own for own in sets if not all(slot.is_complement for slot in own))
 
 
+def _exchange(count: int, label: int) -> np.ndarray:
+    """The order, for one draw, in which a label and the next have changed places."""
+    order = np.arange(count)
+    order[[label, label + 1]] = label + 1, label
+    return order[None]
+
+
+def _agree(one: float, other: float) -> bool:
+    return abs(one - other) <= _ABSOLUTE + _RELATIVE * abs(one)
+
+
 class _Prober:
     """Tries exchanges of two labels at some positions. It runs in NumPy, so that a model with no
     symmetry compiles nothing for it."""
@@ -111,32 +123,54 @@ class _Prober:
             return np.nan
         return float(sum(map(np.sum, evaluate(self._terms, self._layout.point(position)))))
 
-    def _image(self, index: int, slots: Sequence[Slot], order: np.ndarray) -> np.ndarray | None:
-        """The position with its labels in this order, if the density is the same there."""
+    def _position(self, values: Values) -> np.ndarray:
+        return self._layout.unconstrain({name: array[0] for name, array in values.items()}, None)
+
+    def _at(self, index: int) -> tuple[Values, float]:
         if index not in self._known:
             values = self._layout.constrain(position := self._positions[index])
             self._known[index] = {k: v[None] for k, v in values.items()}, self._height(position)
-        values, height = self._known[index]
-        moved = {name: array[0] for name, array in permuted(slots, values, order[None]).items()}
-        image = self._layout.unconstrain(moved, None)
-        gap = abs(self._height(image) - height)
-        return image if gap <= _ABSOLUTE + _RELATIVE * abs(height) else None
+        return self._known[index]
 
-    def valley(self, slots: Sequence[Slot], count: int, pair: tuple[int, int]) -> float | None:
-        """How far the log density falls, on average, midway to where two of `count` labels are
-        exchanged. None unless that exchange is a symmetry."""
-        order, falls = np.arange(count), []
-        order[[*pair]] = pair[::-1]
+    def plausible(self, slots: Sequence[Slot], count: int) -> list[Slot]:
+        """The slots that could be part of a symmetry, which spares trying most sets. Where all the
+        others hold equal values under two labels, one that is can exchange those by itself."""
+        values, kept = self._at(0)[0], set[Slot]()
+        for order in (_exchange(count, label) for label in {0, count - 2}):
+            free = [
+                s for s in slots if np.isfinite(self._position(s.permuted(values, order))).all()
+            ]
+            for slot in free:
+                even = values
+                for other in (other for other in free if other != slot):
+                    moved = other.permuted(even, order)
+                    even = {
+                        **even,
+                        **{name: (even[name] + moved[name]) / 2 for name in other.sites},
+                    }
+                heights = [
+                    self._height(self._position(v)) for v in (even, slot.permuted(even, order))
+                ]
+                if _agree(*heights) or not np.isfinite(heights[0]):
+                    kept.add(slot)
+        return [slot for slot in slots if slot in kept]
+
+    def valley(self, slots: Sequence[Slot], order: np.ndarray) -> float | None:
+        """How far the log density falls, on average, midway to where the labels have this order.
+        None unless that is a symmetry."""
+        falls = []
         for index, position in enumerate(self._positions):
-            if (image := self._image(index, slots, order)) is None:
+            values, height = self._at(index)
+            image = self._position(permuted(slots, values, order))
+            if not _agree(height, self._height(image)):
                 return None
-            falls.append(self._known[index][1] - self._height((position + image) / 2))
+            falls.append(height - self._height((position + image) / 2))
         return float(np.nan_to_num(np.mean(falls), nan=np.inf))
 
     def symmetry(self, slots: tuple[Slot, ...], count: int) -> Symmetry | None:
         """Exchanges of neighbours generate all orders. One without a valley, as of two groups with
         the same data, maps a mode to itself, and leaves nothing to align."""
-        valley = cache(lambda label: self.valley(slots, count, (label, label + 1)))
+        valley = cache(lambda label: self.valley(slots, _exchange(count, label)))
         if valley(0) is None and valley(count - 2) is None:
             return None
         falls = [*map(valley, range(count - 1))]
@@ -152,7 +186,7 @@ def symmetries(model: BoundModel, positions: np.ndarray) -> list[Symmetry]:
     found, prober = list[Symmetry](), _Prober(model, positions)
     for count, slots in _slots(model).items():
         used: set[Slot] = set()
-        for own in _sets(slots):
+        for own in _sets(prober.plausible(slots, count) if len(slots) > _FEW else slots):
             if used.isdisjoint(own) and (symmetry := prober.symmetry(own, count)):
                 found.append(symmetry)
                 used.update(own)

@@ -333,7 +333,9 @@ class Comparison(Result):
         return [(own.astype(object).where(own.notna(), ""), *rest) for own, *rest in parts]  # type: ignore[misc]
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.verdict, *(text_table(*parts) for parts in self._tables())])
+        return "\n\n".join(
+            [self.verdict, *(text_table(*parts) for parts in self._tables())]
+        ).lstrip()
 
     def _repr_html_(self) -> str:
         lines = [f"<p><strong>{html.escape(line)}</strong></p>\n" for line in self._verdict()]
