@@ -53,6 +53,11 @@ def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]
     if (old := as_frame(known.get(name))) is not None:
         places = {column: place for place, column in enumerate(frame.columns)}
         kept = [places[column] for column in old.columns if column in places]
+        if not places:
+            raise DataError(
+                f"`{name}` has no columns, but was fitted with {listed(old.columns)}. Pass those; "
+                "zeros will do for a response."
+            )
         if not kept:
             raise DataError(
                 f"`{name}` has the columns {listed(frame.columns)}, but was fitted with "

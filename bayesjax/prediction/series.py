@@ -14,10 +14,11 @@ from bayesjax.graph.mapping import downstream
 from bayesjax.prediction.changes import NEW, OLD
 from bayesjax.prediction.growth import Plan
 from bayesjax.prediction.layouts import Layouts
-from bayesjax.prediction.probes import Probe, differing, leading, trailing
-from bayesjax.prediction.training import stem
+from bayesjax.prediction.probes import Probe, Values, broadcast, differing, leading, trailing
+from bayesjax.prediction.training import named, stem
 from bayesjax.runtime.errors import DataError
 
+_SKIP = 1.75  # times the longest training step: more than a long month or weekend, less than two
 _JITTER = 0.1  # the share by which a kernel's jitter may part a process's values at equal inputs
 
 
@@ -42,6 +43,45 @@ def _appended(layouts: Layouts) -> Plan:
     }
     reason = "The new rows depend on the training rows"
     return layouts.later_rows(Probe(simulation, after.points), shapes, reason)
+
+
+def _steps_heed(layouts: Layouts, name: str, times: np.ndarray) -> bool:
+    """Whether the steps from row to row change when this column takes these other values."""
+    training, arguments = layouts.training, layouts.change.laid_out(OLD, NEW)
+    other = named(training.call(arguments).with_columns({name: times}))
+    redrawn = [own for own in layouts.local if not layouts.settled.sites[own].in_loop]
+
+    def steps(probe: Probe) -> Values:
+        """Without a trend, which reads the times too."""
+        names = [own for own in probe.simulation.outputs if own not in redrawn]
+        first, second = (probe.at(names, 0, probe.stand_ins(redrawn, i)) for i in (0, 1))
+        effects = {n: [a - 1.0 * b for a, b in zip(first[n], second[n])] for n in names}
+        return effects | probe.values(redrawn, redrawn) if redrawn else first
+
+    probes = (training.probe(own, redrawn=redrawn) for own in (arguments, other))
+    return bool(differing(*map(steps, probes), broadcast))
+
+
+def _require_next_rows(layouts: Layouts) -> None:
+    """Refuse new rows that skip some times, if the model takes one step for each row. Any column
+    that rises may be the time."""
+    change, skips = layouts.change, []
+    counts = {count + more: count for count, more in change.spans if count > 2}
+    for name, times in layouts.training.call(change.laid_out(OLD, NEW)).numbers.items():
+        is_input = times.ndim == 1 and times.size in counts and name not in change.responses
+        if is_input and np.all(times[1:] > times[:-1]):
+            gaps = np.diff(times)
+            usual = gaps[: counts[times.size] - 1].max()
+            long = gaps / usual > _SKIP
+            closed = times[0] + np.append(0 * usual, np.where(long, usual, gaps).cumsum())
+            if not long.any() or _steps_heed(layouts, name, closed):
+                return
+            skips.append((name, *times[long.argmax() :][:2]))
+    for name, before, after in skips:
+        raise DataError(
+            f"`{name}` skips from {before} to {after}, but the model takes one step for each row, "
+            "however far apart they are. Pass a row for every time in between too."
+        )
 
 
 def _restarted(layouts: Layouts, redrawn: list[str]) -> Plan:
@@ -84,8 +124,10 @@ def plan_joint(layouts: Layouts) -> Plan:
     if layouts.is_same_units:
         return _restarted(layouts, [])
     for term in layouts.training.trace.terms:
-        if term.distribution == "GaussianRandomWalk" and not layouts.change.continues():
-            raise _ambiguity(layouts, term.name)
+        if term.distribution == "GaussianRandomWalk":
+            if not layouts.change.continues():
+                raise _ambiguity(layouts, term.name)
+            _require_next_rows(layouts)
     return _appended(layouts)
 
 
@@ -115,7 +157,10 @@ def plan_series(layouts: Layouts, joined: Probe) -> Plan:
     change, names = layouts.change, layouts.comparison.sites(layouts.settled, joined)
     if layouts.is_same_units:
         return _restarted(layouts, [])
-    if change.continues() or (layouts.local and _is_process(layouts, names)):
+    if layouts.local and _is_process(layouts, names):
+        return _appended(layouts)
+    if change.continues():
+        _require_next_rows(layouts)
         return _appended(layouts)
     for name in layouts.local:
         if name not in layouts.training.discretes or not joined.sites[name].in_loop:
