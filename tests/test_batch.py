@@ -95,7 +95,7 @@ def assert_same_modes(batch, modes):
         (centred, (ragged(XS)[:2] * 2, ragged(YS)[:2] + ragged(-YS)[:2]), False),
         (counted, (ragged(XS)[:2], ragged(YS)[:2]), False),
         (concrete, (XS, YS), False),
-        (robust, ([*map(pd.Series, XS)], [*map(pd.Series, YS)]), False),
+        (robust, ([*map(pd.Series, XS)], [*map(pd.Series, YS)]), True),
     ],
 )
 def test_modes_agree_with_single_fits(model, data, together, alone):

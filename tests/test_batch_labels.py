@@ -11,6 +11,7 @@ import xarray as xr
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.graph.evaluate import evaluate
 from tests.problems import assert_moments, exact_line, line
 
 rng = np.random.default_rng(0)
@@ -18,7 +19,7 @@ SIZES = {"Oslo": 12, "Bergen": 30, "Tromsø": 21}
 FRAME = pd.DataFrame({"city": np.repeat(list(SIZES), list(SIZES.values()))})
 FRAME = FRAME.assign(year=2020 + np.arange(63) % 2, x=rng.normal(size=63))
 FRAME = FRAME.assign(y=1 + FRAME.x + rng.normal(size=63)).sample(frac=1, random_state=0)
-CITIES = FRAME.groupby("city")
+CITIES, KEYS = FRAME.groupby("city"), ["city", "year"]
 
 
 @bj.model
@@ -35,6 +36,18 @@ def shrunk(y, width=1.0):
     return np.sum(np.asarray(y)) / (len(y) + width**-2)
 
 
+def modes_of(batch):
+    """By label, from three heights of each posterior's parabola, which compiles nothing."""
+    found = {}
+    for label, posterior in batch.items():
+        model = posterior.target().model
+        terms = [term.elements for term in model.trace.terms]
+        points = (model.layout.point(np.array([mu])) for mu in (-1.0, 0.0, 1.0))
+        low, middle, high = (sum(map(np.sum, evaluate(terms, point))) for point in points)
+        found[label] = (high - low) / (2 * (2 * middle - low - high))
+    return found
+
+
 def again(value):
     return pickle.loads(pickle.dumps(value))
 
@@ -47,7 +60,7 @@ def fits(request):
 @pytest.mark.parametrize(
     "options",
     [
-        {"by": "city"}, {"by": ["city"]}, {"by": ["city", "year"]}, {"by": "year", "sort": False},
+        {"by": "city"}, {"by": ["city"]}, {"by": KEYS}, {"by": "year", "sort": False},
         {"by": ["year", "city"], "as_index": False}, {"by": FRAME.x > 0},
     ],
 )  # fmt: skip
@@ -55,10 +68,13 @@ def test_a_groupby_labels_the_results(options):
     expected = FRAME.groupby(**options | {"as_index": True})["y"].apply(shrunk)
     groups = FRAME.groupby(**options)
     for batch in (framed.batch(groups), framed.batch(groups[["y"]]), level.batch(groups["y"])):
+        pd.testing.assert_index_equal(batch.index, expected.index)
+        assert modes_of(batch) == pytest.approx(expected.to_dict())
+    if options["by"] is KEYS:
         modes = bj.find_map(batch, seed=0)
         pd.testing.assert_series_equal(modes.summary()["mu"], expected, check_names=False)
-    for label, value in expected.items():
-        assert label in modes and modes[label].params["mu"] == pytest.approx(value)
+        assert modes["Oslo", 2021].params["mu"] == pytest.approx(expected["Oslo", 2021])
+        assert modes.summary(long=True).index.names == [*KEYS, "element"]
 
 
 def test_other_containers_are_paired_by_their_labels():
@@ -67,19 +83,16 @@ def test_other_containers_are_paired_by_their_labels():
     expected = {city: shrunk(y, widths[city]) for city, y in ys.items()}
     for y in (ys, pd.Series(ys), CITIES["y"], CITIES["y"].agg(list)):
         for width in (widths, widths.to_dict(), widths[list(ys)].tolist()):
-            modes = bj.find_map(level.batch(y, width), seed=0)
-            assert modes.summary()["mu"].to_dict() == pytest.approx(expected)
+            assert modes_of(level.batch(y, width)) == pytest.approx(expected)
     wide = pd.DataFrame({city: y[:5] for city, y in ys.items()}).T
     for y in (wide, xr.DataArray(wide)):
-        assert bj.find_map(level.batch(y))["Oslo"].params["mu"] == pytest.approx(
-            shrunk(ys["Oslo"][:5])
-        )
-    modes = bj.find_map(framed.batch(pl.DataFrame(FRAME.to_dict("list")).group_by("city")))
-    assert modes.summary()["mu"].to_dict() == pytest.approx(CITIES["y"].apply(shrunk).to_dict())
+        assert modes_of(level.batch(y))["Oslo"] == pytest.approx(shrunk(ys["Oslo"][:5]))
+    batch = framed.batch(pl.DataFrame(FRAME.to_dict("list")).group_by("city"))
+    assert modes_of(batch) == pytest.approx(CITIES["y"].apply(shrunk).to_dict())
 
 
 def test_a_dict_that_the_model_reads_by_key_is_not_taken_for_labels():
-    rows = rng.normal(size=(2, 4))
+    rows = np.ones((2, 4))
     assert list(framed.batch({"y": rows, "x": rows}).index) == [0, 1]
     assert list(framed.batch({"y": {"a": rows[0], "b": rows[1]}}).index) == ["a", "b"]
     assert list(framed.batch({"a": {"y": rows[0]}, "b": {"y": rows[1]}}).index) == ["a", "b"]
@@ -110,12 +123,12 @@ def test_an_integer_is_never_a_position_where_it_could_be_a_label():
         for key in (1, -1):
             with pytest.raises(KeyError, match=r"use `\.iloc`"):
                 whole[key]
-    named = bj.find_map(level.batch({"a": 2.0, "b": 4.0}), seed=0)
+    named = bj.find_map(level.batch({"a": 2.0, "c": 0.0, "b": 4.0}), seed=0)
     assert named[-1].params == named["b"].params and 0 not in named
-    with pytest.raises(bj.Error, match=r"labelled 'c'.*'a', 'b'"):
-        named["c"]
+    with pytest.raises(bj.Error, match=r"labelled 'd'.*'a', 'c', 'b'"):
+        named["d"]
     with pytest.raises(IndexError):
-        named[2]
+        named[3]
 
 
 def test_messages_and_iteration_go_by_label():
@@ -135,19 +148,20 @@ def test_messages_and_iteration_go_by_label():
         list(modes)
 
 
-def test_a_mode_is_that_of_a_single_fit():
+def test_a_mode_has_its_own_rows_and_errors():
     batch = line.batch(CITIES["x"], CITIES["y"])
     modes = bj.find_map(batch, seed=0)
-    for mode, posterior in zip(again(modes), batch, strict=True):
-        single = bj.find_map(posterior, seed=0)
-        pd.testing.assert_frame_equal(again(mode).summary(), single.summary(), rtol=1e-6)
-        assert len(mode.history) == mode.iterations > 0 and "log density" in repr(mode)
+    for mode, (_, rows) in zip(again(modes), CITIES, strict=True):
+        mean, covariance = exact_line(rows.x.to_numpy(), rows.y.to_numpy())
+        table, variances = again(mode).summary(), covariance.diagonal()
+        np.testing.assert_allclose(table[:2], np.column_stack([mean, variances**0.5]))
+        assert len(table) == 2 + len(rows) and len(mode.history) == mode.iterations > 0
     pd.testing.assert_frame_equal(
         modes.summary(long=True).loc["Oslo"].drop(columns="status"),
         modes["Oslo"].summary().rename_axis("element"),
     )
-    likeliest = again(bj.find_map(level.batch(CITIES["y"]), prior=False))["Oslo"]
-    assert again(likeliest).params["mu"] == pytest.approx(CITIES["y"].mean()["Oslo"])
+    likeliest = again(bj.find_map(level.batch({"Oslo": 2.0}), prior=False))["Oslo"]
+    assert again(likeliest).params["mu"] == pytest.approx(2)
 
 
 def test_a_fit_has_its_own_rows_and_does_all_that_a_fit_does(fits):
@@ -190,13 +204,18 @@ def test_a_stored_batch_checks_its_model(fits):
 def test_each_data_set_keeps_the_labels_of_its_own_sites():
     @bj.model
     def means(data):
-        mu = bj.sample("mu", dist.Normal().expand([len(data)]))
-        bj.sample("y", dist.Normal(mu), obs=data.to_numpy())
+        mu = bj.sample("mu", dist.Normal().expand([2]))
+        bj.sample("y", dist.Normal(bj.deterministic("mean", mu[data["kind"]])), obs=data["y"])
 
-    table = bj.find_map(means.batch({"a": pd.Series([2.0]), "b": pd.Series([4.0, 6.0])}))
-    assert table.summary(long=True)["estimate"].to_dict() == pytest.approx(
-        {("a", "mu[0]"): 1, ("b", "mu[0]"): 2, ("b", "mu[1]"): 3}
-    )
+    def frame(kinds, first):
+        rows = [first, first + 1]
+        return pd.DataFrame({"kind": pd.Categorical([*kinds]), "y": np.multiply(2.0, rows)}, rows)
+
+    modes = bj.find_map(means.batch([frame("pq", 1), *(frame("qr", 3 + 2 * k) for k in range(11))]))
+    wide, long = modes.summary(), modes.summary(long=True)["estimate"]
+    expected = [[1, 2, np.nan, 1], [np.nan, 3, 4, 3]]
+    np.testing.assert_allclose(wide[["mu[p]", "mu[q]", "mu[r]", "mean[#0]"]][:2], expected)
+    assert long[1].to_dict() == pytest.approx({"mu[q]": 3, "mu[r]": 4, "mean[3]": 3, "mean[4]": 4})
 
 
 def test_results_of_release_0_2_open():

@@ -142,11 +142,11 @@ def laplace(
         (1, 4000)
     """
     draws, marginalize = require_count("draws", draws), require_flag("marginalize", marginalize)
-    if isinstance(posterior, Batch):
-        return announced(batch_laplace(posterior, resolve_seed(seed), draws, init, marginalize))
-    target = target_of(posterior)
+    target = posterior if isinstance(posterior, Batch) else target_of(posterior)
     if target.integrated and not marginalize:
         raise Error("This posterior is already marginal. Pass the one that the model gave.")
+    if isinstance(target, Batch):
+        return announced(batch_laplace(target, resolve_seed(seed), draws, init, marginalize))
     return announced(run_laplace(target, resolve_seed(seed), draws, init, marginalize))
 
 

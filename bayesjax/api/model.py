@@ -19,7 +19,7 @@ from bayesjax.frontend.layout import nudged
 from bayesjax.frontend.running import inside_model
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.inference.hierarchies import marginalised
-from bayesjax.posterior.batch import Batch
+from bayesjax.posterior.batch import Batch, quietly
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.target import ModelTarget
@@ -199,11 +199,12 @@ def prior_predictive(
 
 @checked_names
 @serial_blas
-def marginalize(posterior: Posterior, sites: Collection[str] | None = None) -> Posterior:
+def marginalize(posterior: Posterior | Batch, sites: Collection[str] | None = None) -> Any:
     """Integrate latent sites out of a posterior by Laplace's method, as lme4 and TMB do.
 
     Every method accepts the result, and its modes and fits hold the integrated sites again, with
-    their uncertainty. The integral is exact where those sites are Gaussian given the rest.
+    their uncertainty. The integral is exact where those sites are Gaussian given the rest. A batch
+    gives a batch.
 
     Args:
         sites: By default the random effects: Normal, multivariate Normal, log-normal and random
@@ -215,6 +216,10 @@ def marginalize(posterior: Posterior, sites: Collection[str] | None = None) -> P
     Example:
         >>> mode = bj.find_map(bj.marginalize(schools(effects, errors)))
     """
+    if isinstance(posterior, Batch):
+        with quietly():
+            _, first = next(posterior.items())
+        return posterior.marginalised(marginalize(first, sites).target().integrated)
     target = target_of(posterior)
     model = target.model
     if not (names := model.effects if sites is None else require_sites(model, sites)):

@@ -15,6 +15,8 @@ from bayesjax.runtime.compat import Joining
 _CALL = 400  # what a gradient costs beyond its arrays
 _SOLVER = 3e4  # A model without forward mode may hold an adaptive solver, of uncounted steps.
 _COMPILING = 4e9  # to compile, fit and try other coordinates: ten seconds of one core
+_BINDING = 4e6  # to trace, check and rewrite a small model
+_ABSTRACT = 2  # Data that are variables count as work both where they are made and read.
 _HOST_STEP = 2e5  # a call of compiled code from NumPy, with a step of a search around it
 
 
@@ -152,8 +154,34 @@ def newton_steps(density: Density) -> int:
 
 
 def stacks(density: Density) -> bool:
-    """Whether many data sets can be fitted together, each with Hessians and a dense metric."""
+    """Whether many data sets can share a warm-up, each with a dense metric and plain steps."""
     return _affords_hessian(density, 100, 4e5)
+
+
+def searches_in_step(density: Density) -> bool:
+    """Whether all the searches of a batch should take Newton's steps at once. Each step then pays
+    for an eigendecomposition too, which on a CPU only a few coordinates can afford."""
+    return stacks(density) and (density.traits.accelerated or density.size <= 8)
+
+
+def repays_rewriting(abstract: Density, own: Density, gradients: float, compiles: bool) -> bool:
+    """Whether a data set of a batch saves more on so many gradients of its `own` density than it
+    costs to bind it, which is about ten milliseconds, and perhaps to compile it."""
+    saving = gradients * (gradient_cost(abstract) - _ABSTRACT * gradient_cost(own))
+    return saving > (_COMPILING / 4 if compiles else _BINDING)
+
+
+def repays_stacking(count: int, is_nested: bool) -> bool:
+    """Whether so many hierarchical data sets save the five seconds more that their common programs
+    take to compile. Each is spared its binding and its search, which is longer if that `is_nested`
+    and so runs in NumPy."""
+    return count * (15 if is_nested else 5) * _BINDING > _COMPILING / 2
+
+
+def integrates_together(density: Density, products: int, block: int) -> bool:
+    """Whether hundreds of inner Hessians, each of so many `products` and with dense blocks of this
+    size, cost less than a single fit takes to find and order its sparse one."""
+    return products * gradient_cost(density) + block**3 / 3 < 4e5
 
 
 def dense_metric(density: Density, whitened: bool = False) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from bayesjax.frontend import roster
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import to_array
 from bayesjax.frontend.roster import Roster
+from bayesjax.frontend.tables import Tables
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.runtime.errors import DataError
 
@@ -54,14 +57,18 @@ class _Each:
         if isinstance(given, list) and all(isinstance(x, list | int | float) for x in given):
             arrays = (np.array(x, float if None in np.ravel(x) else None) for x in given)
             self.items = [np.asarray(to_array(name, array)) for array in arrays]
+        self.tables = Tables.of(given)
 
     def __getitem__(self, index: int) -> Any:
         item = self.given[index]
         return item.item() if isinstance(item, np.generic | np.ndarray) and not item.ndim else item
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray | None:
-        """Of the items, if they are arrays of numbers that differ in nothing else."""
+        """Of the items, or zeros if all have one, if they are pandas objects or arrays of numbers
+        that differ in nothing else."""
+        if self.tables:
+            return self.tables.lengths * (np.ptp(self.tables.lengths) > 0)
         if not isinstance(self.items, list):
             return np.zeros(len(self.items), int) if _is_numbers(self.items) else None
         kinds = {(x.ndim, x.shape[1:]) if _is_numbers(x) else None for x in self.items}
@@ -80,6 +87,17 @@ class _Each:
             array = np.asarray(self.items)[indices]
         # A data set's own flag is a Python bool, which adds as an integer does.
         return array.astype(int) if array.dtype == bool and array.ndim == 1 else array
+
+
+def alike(lengths: np.ndarray, among: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of data sets, in order, whose lengths are close enough to be padded to one."""
+    left = among.copy()
+    while left.any():
+        longest = lengths[left].max()
+        even = _WASTE * lengths[left].mean() >= longest
+        chosen = left & (even | (_WASTE * lengths >= longest))
+        yield np.flatnonzero(chosen)
+        left &= ~chosen
 
 
 def key_sets(value: Any) -> Iterator[frozenset[Any]]:
@@ -101,6 +119,8 @@ class Datasets:
         self.lengths = ragged[0] if ragged else np.ones(self.count, int)
         self._stacks = np.all([self.lengths > 0, *(own == self.lengths for own in ragged)], axis=0)
         self._stacks &= all(lengths is not None for lengths in patterns)
+        for one, other in combinations(filter(None, (p.tables for p in self._parts.values())), 2):
+            self._stacks &= one.are_aligned(other)
 
     @classmethod
     def read(
@@ -154,13 +174,7 @@ class Datasets:
 
     def stackable(self) -> Iterator[np.ndarray]:
         """Sets of data sets, in order, that are alike enough to be padded to one shape."""
-        left = self._stacks.copy()
-        while left.any():
-            longest = self.lengths[left].max()
-            even = _WASTE * self.lengths[left].mean() >= longest
-            chosen = left & (even | (_WASTE * self.lengths >= longest))
-            yield np.flatnonzero(chosen)
-            left &= ~chosen
+        return alike(self.lengths, self._stacks)
 
     def abstract(self, indices: np.ndarray) -> tuple[Arguments, dict[Node, np.ndarray], list[Node]]:
         """The arguments with a variable for each array; the values of those by data set; and the
@@ -168,11 +182,32 @@ class Datasets:
         data: dict[Node, np.ndarray] = {}
         padded = []
 
-        def declare(leaf: _Each) -> Any:
-            array = leaf.stacked(indices)
+        def declare(part: _Each, array: np.ndarray) -> Node:
             data[node := variable(array.shape[1:], array.dtype)] = array
-            if np.any(leaf.lengths) and np.ptp(self.lengths[indices]):
+            if np.any(part.lengths) and np.ptp(self.lengths[indices]):
                 padded.append(node)
             return node
 
-        return self._filled(declare), data, padded
+        def fill(part: _Each) -> Any:
+            if part.tables is None:
+                return declare(part, part.stacked(indices))
+            return {key: declare(part, a) for key, a in part.tables.stacked(indices).items()}
+
+        return self._filled(fill), data, padded
+
+    def with_stand_ins(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The model as it takes `abstract` arguments, in which a pandas object is a dict."""
+        tables = {name: part.tables for name, part in self._parts.items() if part.tables}
+
+        def dressed(name: str, value: Any) -> Any:
+            if name in tables:
+                return tables[name].stand_in(value)
+            if any(own.startswith(f"{name}[") for own in tables):
+                return {key: dressed(f"{name}[{key!r}]", item) for key, item in value.items()}
+            return value
+
+        def model(*args: Any, **kwargs: Any) -> Any:
+            given = map(dressed, self._given.names, args)
+            return function(*given, **{name: dressed(name, v) for name, v in kwargs.items()})
+
+        return model if tables else function

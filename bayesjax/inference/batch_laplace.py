@@ -6,18 +6,21 @@ import numpy as np
 
 from bayesjax.approximate import accuracy, importance
 from bayesjax.core.factors import Dense
+from bayesjax.core.findings import Finding
 from bayesjax.core.gaussian import Gaussian
 from bayesjax.inference.chunks import Answers, Chunk
-from bayesjax.inference.laplace import USE_NUTS, check_weights
+from bayesjax.inference.laplace import USE_NUTS, check_gaussian, check_weights
+from bayesjax.optimize.outcome import log_density_by_rows
 from bayesjax.posterior.quantities import Quantities
 from bayesjax.posterior.target import Init
 
 _BLOCK = importance.CHECKED // 4  # points, so that draws and probes share their compiled code
+_RECHECKED = (2 * importance.CHECKED, 4 * importance.CHECKED)  # draws, as `check_gaussian` has them
 
 
 @np.errstate(all="ignore")
 def gaussians(chunk: Chunk, draws: int, init: Init) -> Answers:
-    found, layout = chunk.modes(True, init), chunk.group.example.layout
+    found, layout = chunk.modes(chunk.starts(init)), chunk.group.example.layout
     factors = np.where(found.clean[:, None, None], found.factor, np.eye(layout.size))
     gaussian, quantities = (
         Gaussian(np.nan_to_num(found.position), Dense(factors)),
@@ -35,14 +38,27 @@ def gaussians(chunk: Chunk, draws: int, init: Init) -> Answers:
     sample = importance.evaluated(estimator, positions[:, checked], logs[:, checked])
     weights = [*map(importance.weigh, sample.log_ratios)]
     probed = accuracy.Prober(chunk.rng, (gaussian, estimator), sample, quantities)(sample)
-    findings = {
-        row: check_weights(layout, weights[row], sample.points[row])
-        or quantities.findings(probed.errors[row], "Laplace", USE_NUTS)
-        for row in np.flatnonzero(found.clean)
-    }
+
+    def verdict(row: int) -> list[Finding]:
+        """Among many quantities noise alone can pass a limit, so a close call takes more draws."""
+        if unreliable := check_weights(layout, weights[row], sample.points[row]):
+            return unreliable
+        own = accuracy.Probed(probed.reference, *(array[row] for array in probed[1:]))
+        if not (doubts := quantities.findings(own.errors, "Laplace", USE_NUTS)) or own.is_clear:
+            return doubts
+        values, one = (
+            log_density_by_rows(chunk.density(row)),
+            Gaussian(gaussian.mean[row], Dense(factors[row])),
+        )
+        pair = one, lambda points: (values(points), points)
+        is_vague[row] = False
+        return check_gaussian(chunk.group.example, chunk.rng, pair, _RECHECKED)[2]
+
+    is_vague = probed.is_vague.any(axis=1)
+    findings = {int(row): verdict(row) for row in np.flatnonzero(found.clean[: len(chunk.indices)])}
     checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
     warned = [bool(findings.get(row)) for row in range(len(logs))]
-    settled = found.clean & (~probed.is_vague.any(axis=1) | warned)
+    settled = found.clean & (~is_vague | warned)
     record = checks | {
         "method": "laplace", "mode": chunk.mode_record(found, True),
         "log_ratios": sample.log_ratios[:, :draws],

@@ -2,33 +2,95 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from bayesjax.core import policy
 from bayesjax.core.density import split
-from bayesjax.core.findings import warning
+from bayesjax.core.findings import decision, warning
+from bayesjax.graph.closure import Closure
 from bayesjax.inference.chunks import Answers, Chunk
+from bayesjax.inference.reparameterisation import AGREED, ROUNDS
 from bayesjax.mcmc import batched
 from bayesjax.mcmc.batched import Run
 from bayesjax.mcmc.integrator import Point
 from bayesjax.mcmc.warmup import Settings
+from bayesjax.optimize.outcome import log_density_by_rows
+from bayesjax.posterior.groups import Group, closed, signature
+from bayesjax.posterior.reparameterised import ReparameterisedTarget, reparameterised
 from bayesjax.posterior.target import Init
 from bayesjax.results import diagnostics
 from bayesjax.results.convergence import convergence, ebfmi
-from bayesjax.results.members import Record
 
 CHECKS = ("max_r_hat", "min_ess", "divergences")
+_CAUTIOUS = 0.9  # a target acceptance for hierarchies, since a divergence means fitting again
 _PAIRS = 4  # of the starts of dispersed chains: as many as a single NUTS fit has at most
 
 
+class Rescaling(NamedTuple):
+    """The change of coordinates of a group's effects, as an example has it."""
+
+    target: ReparameterisedTarget
+    change: Closure
+
+
+def rescaling(group: Group) -> Rescaling | None:
+    """None unless one map suits all the examples, and they are enough to repay its compiling."""
+    if not policy.repays_stacking(len(group.indices), is_nested=False):
+        return None
+    coupled, found = policy.by_differences(group.density), []
+    for example in group.examples:
+        if (target := reparameterised(example, coupled)) is None:
+            return None
+        found.append(Rescaling(target, closed(target.standardisation.change, target.placement)[0]))
+    if len({signature(own.change) for own in found}) > 1:
+        return None
+    leaves = zip(*(jax.tree.leaves(own.change) for own in found))
+    return found[0] if all(np.array_equal(a, own[0]) for own in leaves for a in own) else None
+
+
+def _rescaled(chunk: Chunk, rescaling: Rescaling) -> tuple[Chunk, np.ndarray]:
+    """The chunk in coordinates that are fitted to each data set, as by `by_search`, and the starts
+    of its searches there."""
+    target, own = rescaling.target, chunk.rows
+    template = replace(chunk.group.template, change=rescaling.change)
+    group = chunk.group._replace(template=template)
+    maps = [target.standardisation] * len(own[0])
+
+    def fitted() -> Chunk:
+        data = [np.stack(column) for column in zip(*(map.data for map in maps))]
+        return chunk._replace(group=group, rows=[*own, *data])
+
+    starts = chunk.starts(None, _PAIRS)
+    starts[:, :, target.rescaled] = chunk.rng.uniform(-2, 2, starts.shape[1:])[:, target.rescaled]
+    starts[:, 0], is_open = target.hints.centre, np.arange(len(maps)) < len(chunk.indices)
+    for steps in ROUNDS:
+        end = fitted().modes(starts, steps=steps, is_near=True)
+        for row in np.flatnonzero(is_open):
+            is_open[row] = False
+            with contextlib.suppress(np.linalg.LinAlgError):
+                inverse = np.linalg.inv(end.factor[row])
+                at = end.position[row], end.gradient[row], inverse.T @ inverse
+                maps[row], starts[row, 0], change = maps[row].refined(*at)
+                is_open[row] = not (steps and end.definite[row] and change < AGREED)
+        if not is_open.any():
+            break
+    return fitted(), starts
+
+
 @np.errstate(all="ignore")
-def in_step(chunk: Chunk, settings: Settings, init: Init) -> Answers:
+def in_step(chunk: Chunk, settings: Settings, init: Init, rescaling: Rescaling | None) -> Answers:
     """All the data sets follow one short warm-up, in one call for each window."""
-    example, chains = chunk.group.example, settings.chains
+    example, chains, leaves = chunk.group.example, settings.chains, len(chunk.rows)
+    if rescaling:
+        chunk, starts = _rescaled(chunk, rescaling)
+        settings = replace(settings, target_accept=settings.target_accept or _CAUTIOUS)
     # All the chains start at one mode, so R-hat would not see a second.
-    found = chunk.modes(True, init, pairs=_PAIRS)
+    found = chunk.modes(starts if rescaling else chunk.starts(init, _PAIRS))
     count, size = found.position.shape
     factors = np.where(found.clean[:, None, None], found.factor, np.eye(size))
     offsets = 1.5 * chunk.rng.standard_normal((count, chains, size)) @ factors.mT
@@ -48,17 +110,29 @@ def in_step(chunk: Chunk, settings: Settings, init: Init) -> Answers:
         own, points = (own, centres), batched.confined(points, centres)
     function = batched.Advance(example.placement.accelerated, has_angles)
 
-    def advance(packed: Any, factors: Any) -> Any:
-        return chunk.run(function, (packed, own, factors))
+    def advance(packed: Any, gaussians: Any) -> Any:
+        return chunk.run(function, (packed, own, gaussians))
 
-    run = batched.sample_batch(chunk.rng, advance, points, factors, settings)
-    record = {"mode": chunk.mode_record(found, True)}
-    return _checked(chunk, run._replace(centres=centres), usable, settings, record)
+    def log_density(row: int) -> Any:
+        return log_density_by_rows(chunk.density(row))
+
+    # An angle may be moved by a whole turn, and chains in lockstep share one centre.
+    turns = settings.trajectory == "auto" and not (has_angles or function.lockstep)
+    run = batched.sample_batch(
+        chunk.rng, advance, points, factors, settings, log_density if turns else None
+    )
+    answers = _checked(chunk, run._replace(centres=centres), usable, settings)
+    if not rescaling:
+        return answers._replace(record=answers.record | {"mode": chunk.mode_record(found, True)})
+    target, record = rescaling.target, answers.record
+    record["chains"] |= {"coordinates": rows[leaves:], "positions": run.positions.copy()}
+    record["diagnostics"]["start"] += f", {target.description}"
+    note = decision("reparameterised", f"NUTS ran {target.description}.", target.sites)
+    findings = {row: [*answers.findings.get(row, ()), note] for row in range(count)}
+    return answers._replace(findings=findings)
 
 
-def _checked(
-    chunk: Chunk, run: Run, usable: np.ndarray, settings: Settings, more: Record
-) -> Answers:
+def _checked(chunk: Chunk, run: Run, usable: np.ndarray, settings: Settings) -> Answers:
     stats, (count, chains, length, _) = run.stats, run.positions.shape
     draws, names = (
         chunk.draws(run.positions),
@@ -83,7 +157,7 @@ def _checked(
         "ebfmi": ebfmi(stats.energy.reshape(-1, length)).reshape(count, chains),
         "start": "the mode", "max_depth_hits": cut_short, "warmup": run.warmup,
         "step_size": run.tuning.step_size, "target_accept": run.tuning.target_accept,
-        "gradient_evaluations": run.gradient_evaluations,
+        "gradient_evaluations": run.gradient_evaluations, "quarter_turns": run.tuning.turns,
     }  # fmt: skip
     # In the narrowest types, since they could otherwise outweigh the draws.
     narrow = {
@@ -93,4 +167,4 @@ def _checked(
     }  # fmt: skip
     chain = {"points": list(run.last), "tuning": run.tuning.state, "centres": run.centres}
     record = {"method": "nuts", "diagnostics": measured, "sample_stats": narrow, "chains": chain}
-    return Answers(usable & healthy, [draws, checks], record | more, findings)
+    return Answers(usable & healthy, [draws, checks], record, findings)

@@ -9,16 +9,18 @@ import jax
 import numpy as np
 from jax import lax
 
+from bayesjax.core import policy
+from bayesjax.core.density import Density
 from bayesjax.core.findings import Finding
 from bayesjax.optimize.ascent import Limits
 from bayesjax.optimize.batched import STEPS, Found, Solve
 from bayesjax.optimize.multistart import stratified
 from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
-from bayesjax.posterior.batch import Group, Template
 from bayesjax.posterior.draws import random_bits
+from bayesjax.posterior.groups import Group, Template
 from bayesjax.results.members import Arrays, Record
-from bayesjax.runtime.execution import call
+from bayesjax.runtime.execution import Compiled
 from bayesjax.runtime.options import Stream, stream
 
 
@@ -39,22 +41,35 @@ class Chunk(NamedTuple):
     rows: list[Any]
     rng: np.random.Generator
 
-    def run(self, function: Any, rows: Any, *shared: Any) -> Any:
-        """`function(rows, template, *shared)`, on all the devices."""
+    def run(self, function: Any, rows: Any, *shared: Any, **options: Any) -> Any:
+        """`function(rows, template, *shared)`, on all the devices. `options` are `Compiled`'s."""
         spread = self.group.example.placement.spread(function)
-        return call(spread, rows, self.group.template, *shared)
+        arguments = rows, self.group.template, *shared
+        return Compiled(spread, *arguments, **options)(*arguments)
 
-    def modes(self, jacobian: bool, init: Any, max_steps: int = STEPS, pairs: int = 0) -> Found:
-        """So many `pairs` of further searches start where Stan's and NumPyro's chains would."""
+    def starts(self, init: Any, pairs: int = 0) -> np.ndarray:
+        """By (data set, start). So many further `pairs` lie where Stan's and NumPyro's chains would
+        start."""
         example = self.group.example
         density, hints = self.group.density, example.hints
         starts = [example.placed(init, hints.centre)[0]]
         if not hints.concave:
             starts += dispersed(self.rng, density, hints, None)
             starts += [*2 * stratified(self.rng, pairs, density.size)] if pairs else []
-        limits = Limits(np.int32(min(max_steps, STEPS)), reach(density, hints.kinds))
-        tiled = np.tile(starts, (len(self.rows[0]), 1, 1))
-        return self.run(Solve(jacobian), (self.rows, tiled), limits)
+        return np.tile(starts, (len(self.rows[0]), 1, 1))
+
+    def modes(
+        self, starts: np.ndarray, jacobian: bool = True, steps: int = STEPS, is_near: bool = False
+    ) -> Found:
+        """If the first start `is_near` its end, that may be the only search."""
+        density, steps = self.group.density, min(steps, STEPS)
+        limits = Limits(np.int32(steps), reach(density, self.group.example.hints.kinds))
+        solve = Solve(jacobian, policy.searches_in_step(density))
+        approach, large = np.int32(0 if is_near else 10 * steps), density.size > 64
+        return self.run(solve, (self.rows, starts), limits, approach, large=large)
+
+    def mode_tables(self, found: Found) -> list[Arrays]:
+        return [self.named(found.sites), self.named(found.errors), {"": found.log_density}]
 
     def mode_record(self, found: Found, jacobian: bool) -> Record:
         return {
@@ -63,6 +78,10 @@ class Chunk(NamedTuple):
             "method": "newton", "starts": found.starts, "steps": found.history,
             "iterations": found.steps,
         }  # fmt: skip
+
+    def density(self, row: int) -> Density:
+        """Of one data set."""
+        return self.group.template.member([np.asarray(a)[row] for a in self.rows]).density
 
     def named(self, arrays: list[np.ndarray]) -> Arrays:
         return dict(zip(self.group.example.model.trace.reported, arrays))

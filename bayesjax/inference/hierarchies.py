@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
@@ -84,34 +85,50 @@ def marginal_advice(target: SiteTarget) -> str:
     )
 
 
-@np.errstate(all="ignore")
 def check_joint_mode(target: SiteTarget, solver: Solver | None, mode: Outcome) -> list[Finding]:
-    """A warning, unless a hierarchical model's joint mode is seen to be near the marginal one.
+    """A warning, unless a hierarchical model's joint mode is seen to be near the marginal one."""
+    if mode.verdict is not Verdict.MODE:
+        text = f"The joint mode is degenerate. {marginal_advice(target)}"
+        return [warning("joint_mode", text, target.effects)]
+    if solver is None or mode.factor is None:
+        return check_shifts(target, None)
+    shifts = joint_shifts(target, mode.position, mode.factor, lambda x: solver.inspect(x).factor)
+    return check_shifts(target, shifts)
+
+
+@np.errstate(all="ignore")
+def joint_shifts(
+    target: SiteTarget, position: np.ndarray, factor: np.ndarray, factor_at: Callable[..., Any]
+) -> np.ndarray | None:
+    """By how many standard deviations each coordinate that is no effect would move, from a joint
+    mode or a stack of them to the marginal one. None if they are too many to look at.
 
     The two densities differ by the log determinant of the effects' Hessian, whose slope over one
-    standard deviation is about how many of those the mode would move.
+    standard deviation is about that.
     """
-    outer = np.flatnonzero(~target.layout.coordinates_of(target.effects))
+    if len(outer := np.flatnonzero(~target.layout.coordinates_of(target.effects))) > PROBED:
+        return None
+
+    def log_volume(own: np.ndarray) -> np.ndarray:
+        """Of the effects given the rest: that of everything, less that of the rest."""
+        rest = np.linalg.qr(np.nan_to_num(own[..., outer, :].mT), "r")
+        return np.subtract(*(np.log(abs(a.diagonal(0, -2, -1))).sum(axis=-1) for a in (own, rest)))
+
+    step, rows = 0.01, factor[..., outer, :]
+    lines = rows @ factor.mT / np.linalg.norm(rows, axis=-1, keepdims=True)
+    moved = [log_volume(factor_at(position + step * line)) for line in np.moveaxis(lines, -2, 0)]
+    return np.nan_to_num(np.abs(np.array(moved) - log_volume(factor)).T / step, nan=np.inf)
+
+
+def check_shifts(target: SiteTarget, shifts: np.ndarray | None) -> list[Finding]:
+    """A warning of one mode's `joint_shifts`, unless they are all small."""
     advice = marginal_advice(target)
-    if mode.verdict is not Verdict.MODE:
-        return [warning("joint_mode", f"The joint mode is degenerate. {advice}", target.effects)]
-    if solver is None or mode.factor is None or len(outer) > PROBED:
+    if shifts is None:
         text = f"A joint mode ignores the volume of the effects, and so misleads. {advice}"
         return [warning("joint_mode", text, target.effects)]
-
-    def log_volume(factor: np.ndarray | None) -> float:
-        """Of the effects given the rest: that of everything, less that of the rest."""
-        assert factor is not None
-        rest = np.linalg.qr(factor[outer].T, "r") if np.isfinite(factor).all() else factor
-        return np.log(np.abs(np.diag(factor))).sum() - np.log(np.abs(np.diag(rest))).sum()
-
-    step = 0.01
-    lines = mode.factor[outer] @ mode.factor.T / mode.spread[outer, None]
-    moved = [log_volume(solver.inspect(mode.position + step * line).factor) for line in lines]
-    shifts = np.nan_to_num(np.abs(np.subtract(moved, log_volume(mode.factor))) / step, nan=np.inf)
     if shifts.max() < _MISLEADING:
         return []
-    worst = int(outer[shifts.argmax()])
+    worst = int(np.flatnonzero(~target.layout.coordinates_of(target.effects))[shifts.argmax()])
     text = (
         f"The joint mode misleads about '{target.layout.name(worst)}', since it ignores the volume "
         f"of the effects. {advice}"

@@ -25,8 +25,8 @@ from bayesjax.runtime.errors import Error
 type Inspect = Callable[[np.ndarray, int, Density], Outcome]
 
 # Steps between updates of the pseudo-data. With stale ones, a long search overfits the effects.
-_ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
-_AGREED = 0.2  # the change in the log of any spread below which the pseudo-data have settled
+ROUNDS = (0, 2, 3, 5, 8, 8, 8, 8, 8)
+AGREED = 0.2  # the change in the log of any spread below which the pseudo-data have settled
 _SETTLING = 1.0  # and below which a long round earns another
 _STEPS, _FAILURES = 60, 10  # of the search for a marginal mode, and of its inner searches
 _WAY = np.array([0.25, 0.5, 0.75, 1.0])  # where a valley in the marginal density is looked for
@@ -50,7 +50,7 @@ def by_search(
     multiply each other.
     """
     position = target.hints.centre
-    for steps in _ROUNDS:
+    for steps in ROUNDS:
         end = inspect(position, steps, unconfined(target))
         if not steps and end.verdict in UNUSABLE and not end.lacks_hessian:
             end = usable_nearby(target, inspect, end.position) or end
@@ -63,9 +63,9 @@ def by_search(
         except np.linalg.LinAlgError:
             break
         target = target.with_data(better.data)
-        if steps and end.definite and change < _AGREED:
+        if steps and end.definite and change < AGREED:
             return target, position
-        if steps == _ROUNDS[-1] and not (end.definite or change < _SETTLING):
+        if steps == ROUNDS[-1] and not (end.definite or change < _SETTLING):
             break
     return None
 

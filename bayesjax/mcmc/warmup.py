@@ -32,7 +32,7 @@ _TARGETS = (USUAL_ACCEPTANCE, 0.9, 0.95, 0.99)  # raised in turn by divergences
 _WINDOWS = (25, 50, 100, 200, 400)  # transitions for each of four chains
 # Mismatches with a Gaussian: below the first the metric needs no more work; above the second, steps
 # of the usual size diverge now and then; above the third, no one metric fits.
-_GAUSSIAN, _SKEWED, _FUNNEL = 0.05, 0.2, 0.5
+_GAUSSIAN, _SKEWED, FUNNEL = 0.05, 0.2, 0.5
 _DEEP = 128  # mean steps of a transition, past which a smaller step costs more than it mends
 _OVERLAP = 1.0  # Chains that differ by no more than they spread are not in different modes.
 _HALVINGS = 7  # of a step, once the chains have arrived. Past that, it has diverged.
@@ -248,7 +248,7 @@ class Warmup:
     def _turning(self, window: Window) -> Warmup:
         """The trial of quarter turns, now that doubling is tuned. In a long tail they would be
         slower than so short a trial can see."""
-        if (tuning := self.tuning).rotation is None or self.mismatch > _FUNNEL or self.heavy:
+        if (tuning := self.tuning).rotation is None or self.mismatch > FUNNEL or self.heavy:
             return replace(self, stage=Stage.DONE)
         doubling = float(tuning.step_size), float(window.stats.n_steps.mean())
         return replace(self, tuning=tuning.with_turns(1.0), stage=Stage.TURNS, doubling=doubling)
@@ -354,7 +354,7 @@ class Warmup:
             settled = change < 3 and (warp is self.tuning.warp or windows > 2)
         else:
             settled = (
-                change < 2 and windows > 1 + (mismatch > _FUNNEL) and _has_mixed(window, metric)
+                change < 2 and windows > 1 + (mismatch > FUNNEL) and _has_mixed(window, metric)
             )
         if not (settled or windows >= self.most_windows) or self.transitions < self.settings.warmup:
             return state
@@ -362,7 +362,7 @@ class Warmup:
         is_exact = mismatch < _GAUSSIAN and change < 1.5 and not state.heavy
         if is_exact and self.tuning.rotation and not _diverges(window.stats):
             return state._turning(window)  # The step has been tuned to this geometry already.
-        doubts = (mismatch > _SKEWED) + (mismatch > _FUNNEL and _diverges(window.stats))
+        doubts = (mismatch > _SKEWED) + (mismatch > FUNNEL and _diverges(window.stats))
         for _ in range(0 if tuning.halvings else doubts):
             state = state._safer(window.stats) or state
         return state

@@ -8,6 +8,7 @@ indefinite Hessian has its eigenvalues replaced by their magnitudes (Nocedal and
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -30,15 +31,26 @@ class Curvature(NamedTuple):
     keep: Array  # whether the next step should differentiate along it
 
 
-def newton(density: Density, position: Array, limits: Limits, recorded: int = HISTORY) -> Search:
-    """Find a mode. The result's `memory` is the `Curvature` there."""
+def newton(
+    density: Density,
+    position: Array,
+    limits: Limits,
+    recorded: int = HISTORY,
+    vectorised: bool = False,
+) -> Search:
+    """Find a mode. The result's `memory` is the `Curvature` there. A Hessian that is `vectorised`
+    is quicker to form, and slower to compile."""
     start = Curvature(jnp.eye(position.size), *[jnp.array(False)] * 3)
-    return ascend(density, position, start, _propose, limits, recorded)
+    return ascend(
+        density, position, start, partial(_propose, vectorised=vectorised), limits, recorded
+    )
 
 
-def hessian_products(density: Density, position: Array, rows: Array) -> tuple[Array, Array, Array]:
+def hessian_products(
+    density: Density, position: Array, rows: Array, vectorised: bool = False
+) -> tuple[Array, Array, Array]:
     """The value, the gradient, and each row times the Hessian."""
-    if density.traits.large:
+    if density.traits.large or vectorised:
         value, gradient, multiply = density.linearize(position)
         return value, gradient, lax.map(multiply, rows, batch_size=density.traits.batch(len(rows)))
     # With everything inside one loop, XLA builds a single function, and builds it much sooner.
@@ -57,7 +69,7 @@ def _made_definite(matrix: Array) -> tuple[Array, Array]:
     return root, escape * vectors[:, 0]
 
 
-def _propose(density: Density, search: Search) -> Proposal:
+def _propose(density: Density, search: Search, vectorised: bool) -> Proposal:
     identity = jnp.eye(search.position.size)
     basis = jnp.where(search.memory.keep, search.memory.factor, identity)
     reuse: Any = False
@@ -65,7 +77,7 @@ def _propose(density: Density, search: Search) -> Proposal:
         rows = density.settings.rows
         reuse = search.memory.steady & (rows.hessian_stride > 1)
         density = density.reading(rows._replace(hessian_stride=rows.hessian_stride + 1e9 * reuse))
-    value, gradient, products = hessian_products(density, search.position, basis.T)
+    value, gradient, products = hessian_products(density, search.position, basis.T, vectorised)
     curvature = jnp.where(reuse, identity, -products @ basis)
     diagonal = jnp.abs(jnp.sum(curvature * identity, axis=1))
     scale = jnp.where(diagonal > 1e-200, lax.rsqrt(diagonal), 1.0)

@@ -1,153 +1,47 @@
-"""A model bound to many data sets.
+"""A model bound to many data sets, which are put in groups that share compiled code.
 
 The model is traced once with its data abstract, and shorter data sets are padded and masked. That
 is trusted only where it gives the density that ordinary binding does, whatever the padding and at
 every length. A model that needs concrete data, couples its rows or computes with their number, and
-any data set that looks doubtful, is traced for each data set instead. Those whose programs agree
-are still fitted together.
+any data set that looks doubtful, is traced for each data set instead. The constants of those traces
+are then padded, and checked for each. Failing that, only data sets of one shape make a group.
 """
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bayesjax.compiler.compilation import Compilation
-from bayesjax.core.density import Density, split
 from bayesjax.core.findings import Finding, warning
-from bayesjax.frontend.datasets import Datasets, key_sets
+from bayesjax.frontend.datasets import Datasets, alike, key_sets
 from bayesjax.frontend.definition import Definition
-from bayesjax.frontend.indices import varying_indices
-from bayesjax.frontend.layout import Layout, nudged
 from bayesjax.frontend.overflow import largest, may_overflow
 from bayesjax.frontend.roster import Indexed
 from bayesjax.frontend.sites import Trace
-from bayesjax.frontend.terms import holds
 from bayesjax.frontend.tracing import bind
-from bayesjax.graph.capture import apply
-from bayesjax.graph.closure import Closure, close
-from bayesjax.graph.evaluate import evaluate
-from bayesjax.graph.mapping import Static
-from bayesjax.graph.nodes import Node, variable, varying
+from bayesjax.graph.nodes import variable
+from bayesjax.posterior import padding
 from bayesjax.posterior.bound import BoundModel, Labels
-from bayesjax.posterior.draws import at_draws
+from bayesjax.posterior.groups import Group, Member, Template, signature
+from bayesjax.posterior.marginal import MarginalTarget
+from bayesjax.posterior.naming import has_labels, row_labels
+from bayesjax.posterior.padding import Data, Padded, Padding
 from bayesjax.posterior.posterior import Posterior
-from bayesjax.posterior.target import ModelTarget
+from bayesjax.posterior.target import ModelTarget, SiteTarget
 from bayesjax.runtime.errors import DataError, Error, InferenceWarning, ModelError
 from bayesjax.runtime.execution import serial_blas
 
+type Bound = dict[int, ModelTarget]  # data sets by their positions, as each is bound alone
+
 _COMPARED = 3  # data sets of each length, since the values of one might hide a difference
 _TRIED = 20  # data sets, in a search for one that is sound
-_NUDGES = (0.1, 2.0, -2.0)  # of the positions compared, since a threshold might hide one too
-
-
-class Member(NamedTuple):
-    """One data set, inside compiled code."""
-
-    density: Density
-    most_probable: Closure
-    drawn: Closure
-
-    def sites(self, position: Any, bits: Any = None) -> list[Any]:
-        """The reported sites. Discrete ones are drawn with `bits`, or else are the most
-        probable."""
-        pieces = [*split(position, self.density.traits.shapes), *self.density.supplies]
-        return self.most_probable(*pieces) if bits is None else self.drawn(bits, *pieces)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Template:
-    """A `Member` that lacks the leaves in which data sets differ. Those are None in `leaves`."""
-
-    leaves: list[Any]
-    treedef: Any = field(metadata={"static": True})
-
-    def member(self, own: Sequence[Any], jacobian: bool = True) -> Member:
-        given = iter(own)
-        leaves = [next(given) if leaf is None else leaf for leaf in self.leaves]
-        member = jax.tree.unflatten(self.treedef, leaves)
-        return member._replace(density=member.density.configured(jacobian=jacobian))
-
-
-class Group(NamedTuple):
-    """Data sets that share one program. `rows` holds their own leaves, and `example` is one."""
-
-    indices: np.ndarray
-    rows: list[np.ndarray]
-    template: Template
-    example: ModelTarget
-    density: Density
-
-
-def _member(
-    compilation: Compilation, density: Density, data: Sequence[Node], finish: Any = None
-) -> Member:
-    bits, variables = variable((2,), np.uint32), [*compilation.trace.variables, *data]
-
-    def sites(bits: Node | None, inputs: list[Node]) -> Closure:
-        reported = compilation.reported(bits).items()
-        nodes = [finish(name, node) if finish else node for name, node in reported]
-        return close(nodes, inputs, compilation.placement)
-
-    return Member(density, sites(None, variables), sites(bits, [bits, *variables]))
-
-
-def _masked(setting: tuple[tuple[int, ...], int, float], array: Any, length: Any) -> Any:
-    axes, padded, filling = setting
-    for axis in axes:  # A series of differences, say, is shorter than its data.
-        kept = jnp.arange(array.shape[axis]) < length + array.shape[axis] - padded
-        array = jnp.where(jnp.expand_dims(kept, tuple(range(1, array.ndim - axis))), array, filling)
-    return array
-
-
-class _Padding(NamedTuple):
-    """Masks what lies beyond a data set's `length`, along the axes that are shorter in the trace of
-    the `shortest`."""
-
-    shortest: Trace
-    length: Node
-    longest: int
-
-    def _node(self, node: Node, short: Node, filling: float) -> Node:
-        if node.ndim != short.ndim:
-            raise ModelError("The shapes depend on the data set.")
-        axes = tuple(axis for axis in range(node.ndim) if node.shape[axis] != short.shape[axis])
-        masked = Static(_masked, (axes, self.longest, filling))
-        return apply(masked, node, self.length) if axes else node
-
-    def site(self, name: str, node: Node) -> Node:
-        return self._node(node, self.shortest.reported[name], np.nan)
-
-    def masked(self, trace: Trace) -> Trace:
-        """With zeros in the terms, and NaN in the reported sites."""
-        _require_same_sites(trace, self.shortest)
-        terms = [
-            replace(term, elements=self._node(term.elements, short.elements, 0.0))
-            for term, short in zip(trace.terms, self.shortest.terms)
-        ]
-        reported = {name: self.site(name, node) for name, node in trace.reported.items()}
-        return replace(trace, terms=terms, reported=reported)
-
-
-def _outputs(trace: Trace) -> list[Node]:
-    return [*(term.elements for term in trace.terms), *trace.reported.values()]
-
-
-def _require_same_sites(trace: Trace, other: Trace) -> None:
-    def sites(own: Trace) -> Any:
-        shapes = [s.position.shape for s in own.latents] + [s.value.shape for s in own.discretes]
-        return shapes, [term.name for term in own.terms], list(own.reported)
-
-    if sites(trace) != sites(other):
-        raise ModelError("The sites depend on the data set.")
 
 
 def _runs(definition: Definition, data: Datasets) -> Datasets:
@@ -197,6 +91,7 @@ class Batch(Indexed[Posterior]):
         self.failures: dict[int, str] = {}
         self.findings: dict[int, list[Finding]] = {}
         self.unstacked: list[int] = []  # to be fitted one by one
+        self.integrated: tuple[str, ...] = ()
         left = np.ones(len(self), bool)
         for indices in self.data.stackable():
             with contextlib.suppress(Error):  # Binding each will say what is wrong, if anything is.
@@ -206,8 +101,18 @@ class Batch(Indexed[Posterior]):
         if len(self.failures) == len(self):
             raise DataError(f"No data set can be bound. The first: {self.failures[0]}")
 
+    def marginalised(self, sites: Iterable[str]) -> Batch:
+        """The same data sets, with these sites integrated out of each."""
+        other = object.__new__(Batch)
+        vars(other).update(vars(self), integrated=tuple(sites))
+        return other
+
+    def target(self, model: BoundModel) -> SiteTarget:
+        """What a method is to fit, of one data set."""
+        return MarginalTarget(model, self.integrated) if self.integrated else ModelTarget(model)
+
     def _member(self, position: int) -> Posterior:
-        return Posterior(self._target(position))
+        return Posterior(self.target(self._target(position).model))
 
     def _sound(self) -> list[int]:
         return [index for index in range(len(self)) if index not in self.failures]
@@ -219,6 +124,18 @@ class Batch(Indexed[Posterior]):
         if not self._labels or self._labels[-1][0] != labels:
             self._labels.append((labels, []))
         self._labels[-1][1].extend(indices)
+
+    def _label_like(self, examples: list[ModelTarget], indices: list[int]) -> None:
+        """Data sets that were traced together differ only in the labels of their rows."""
+        if not (axes := _row_axes(examples)):
+            self._label(_labels_of(examples[0]), indices)
+            return
+        for index in indices:
+            labels, leaves = _labels_of(examples[0]), self.data.arguments(index).leaves
+            for (site, axis), name in axes.items():
+                own = leaves[name]
+                labels[site][axis] = row_labels(own.index) if has_labels(own) else None
+            self._label(labels, [index])
 
     def site_labels(self) -> list[tuple[Labels, list[int]]]:
         """The labels along the axes of the sites, each with the data sets that have them."""
@@ -243,8 +160,8 @@ class Batch(Indexed[Posterior]):
         if said := [str(w.message) for w in caught if w.category is InferenceWarning]:
             self.findings[index] = [warning("binding", text) for text in said]
 
-    def _examples(self, indices: np.ndarray) -> list[tuple[int, ModelTarget]]:
-        """The shortest sound data set, the longest, and one between."""
+    def _examples(self, indices: np.ndarray) -> Bound:
+        """The shortest sound data set, one between, and the longest."""
         order, found = indices[np.argsort(self.data.lengths[indices], kind="stable")], {}
         for candidates in (order, order[len(order) // 2 :], order[::-1]):
             for index in candidates[:_TRIED]:
@@ -253,93 +170,127 @@ class Batch(Indexed[Posterior]):
                     break
         if not found:
             raise DataError("No data set is sound.")
-        return list(found.items())
+        return found
+
+    def _traced(self, indices: np.ndarray) -> tuple[Trace, Data, list[Any]]:
+        """With abstract data; those that the model reads; and which of them are padded."""
+        function = self.data.with_stand_ins(self.definition.function)
+        try:
+            arguments, data, ragged = self.data.abstract(indices)
+            trace = bind(replace(self.definition, function=function), arguments)
+        except Exception as error:  # The model's own code may assert what it is given.
+            raise ModelError("The model does not run on abstract data.") from error
+        data = padding.read_by(trace, data)
+        return trace, data, [node for node in ragged if node in data]
 
     def _abstract(self, indices: np.ndarray) -> Group:
-        (_, shortest), *_ = examples = self._examples(indices)
-        arguments, data, ragged = self.data.abstract(indices)
-        length = variable((), np.int64)
-        data[length] = self.data.lengths[indices]
-        trace = shortest.model.rebind(arguments)
-        padding = _Padding(shortest.model.trace, length, int(data[length].max()))
-        masked = padding.masked(trace)
-        point, outputs = _point(trace, padding.shortest, nudged(shortest.centre)), _outputs(masked)
-        if may_overflow(outputs, {n: largest(a) for n, a in data.items() if a.dtype.kind in "iu"}):
+        examples, lengths = self._examples(indices), self.data.lengths[indices]
+        trace, data, ragged = self._traced(indices)
+        pad, padded = _masked(trace, data, lengths, next(iter(examples.values())))
+        integers = {node: largest(a) for node, a in padded.data.items() if a.dtype.kind in "iu"}
+        if may_overflow(padding.outputs_of(padded.masked), integers):
             raise ModelError("Only the data sets themselves can show whether integers overflow.")
-
-        def require_equal(index: int, own: Trace, given: Mapping[Node, Any]) -> None:
-            row = np.searchsorted(indices, index)
-            padded = {node: array[row] for node, array in data.items()}
-            for size in _NUDGES:
-                position = nudged(shortest.centre, size)
-                here, there = (_point(t, shortest.model.trace, position) for t in (trace, own))
-                _require_equal(masked, here | padded, own, there | dict(given))
-
-        for index, example in examples:
-            require_equal(index, example.model.trace, {})
-        sound = self._screened(trace, data)
+        for index, example in examples.items():
+            padded.require_equal(int(np.searchsorted(indices, index)), example.model.trace, {})
+        sound = padding.screened(trace, padded.data)
         if ragged:
-            sound &= _ignores_padding(outputs, point, data, ragged, data[length])
-            for index, own, given in self._unpadded(indices[sound], shortest, padding.longest):
-                require_equal(index, own, given)
+            sound &= padded.ignore_padding(ragged, lengths)
+        # A model may do anything with `len(y)`, so it is traced at each length.
+        for length in np.setdiff1d(lengths[sound], [pad.longest]):
+            rows = np.flatnonzero(sound & (lengths == length))[:_COMPARED]
+            own, given, _ = self._traced(indices[rows])
+            for place, row in enumerate(rows):
+                padded.require_equal(row, own, {node: a[place] for node, a in given.items()})
         if not sound.any():
             raise ModelError("No data set is sound, or the padding changes them all.")
-        compilation = Compilation(replace(trace, terms=masked.terms), False, shortest.placement)
-        density = compilation.with_data({node: array[0] for node, array in data.items()})
-        leaves, treedef = jax.tree.flatten(_member(compilation, density, list(data), padding.site))
-        shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
-        rows = [array[sound] for array in data.values()]
-        self._label(_common(*(own.model.labels for _, own in examples)), indices[sound].tolist())
-        return Group(indices[sound], rows, Template(shared, treedef), shortest, density)
-
-    def _unpadded(
-        self, indices: np.ndarray, example: ModelTarget, padded: int
-    ) -> Iterator[tuple[int, Trace, dict[Node, np.ndarray]]]:
-        """A few data sets of every length, each with the model's trace at that length and the
-        values of its data. A model may do anything with `len(y)`, so each length is checked."""
-        lengths = self.data.lengths[indices]
-        for length in np.setdiff1d(lengths, [padded]):
-            chosen = indices[lengths == length][:_COMPARED]
-            arguments, data, _ = self.data.abstract(chosen)
-            trace = example.model.rebind(arguments)
-            for row, index in enumerate(chosen):
-                yield index, trace, {node: array[row] for node, array in data.items()}
-
-    def _screened(self, trace: Trace, data: Mapping[Node, np.ndarray]) -> np.ndarray:
-        """Which data sets are finite, within their supports, and have no index out of range."""
-        tests = [holds(condition) for term in trace.terms for condition in term.conditions]
-        lookups = varying_indices(_outputs(trace))
-        tests += [apply(_in_range, index, np.int64(size)) for index, size in lookups]
-        tests = [test for test in tests if test.varies]
-        own = [t for t in tests if all(n in data for n in varying([t]) if n.op == "variable")]
-        finite = [np.isfinite(a).reshape(len(a), -1).all(axis=1) for a in data.values()]
-        given = {node: array[None] for node, array in data.items()}
-        flags = at_draws({"": apply(_all, own)}, given, "Split the batch.")
-        return np.all(finite, axis=0) & flags[""][0]
+        kept = {node: array[sound] for node, array in padded.data.items()}
+        trace, kept = padding.hoisted(trace, kept)
+        group = _group(indices[sound], trace, kept, pad, list(examples.values()))
+        self._label_like(group.examples, group.indices.tolist())
+        return group
 
     def _concrete(self, indices: np.ndarray) -> None:
-        found: dict[Any, list[tuple[int, list[np.ndarray]]]] = {}
-        examples: dict[Any, ModelTarget] = {}
+        outlines: dict[Hashable, Bound] = {}
         for index in map(int, indices):
             with self._noting(index):
                 target = self._target(index)
-                model = target.model
-                self._label(model.labels, [index])
-                leaves, treedef = jax.tree.flatten(_member(model.compilation, target.density, ()))
-                key = treedef, tuple(model.trace.reported), *((a.shape, a.dtype) for a in leaves)
-                found.setdefault(key, []).append((index, list(map(np.asarray, leaves))))
-                examples.setdefault(key, target)
-        for key, members in found.items():
-            own, columns = zip(*members)
-            columns = list(zip(*columns))
-            same = [all(np.array_equal(a, column[0]) for a in column) for column in columns]
-            if all(same):
-                self.unstacked += own
-                continue
-            example, shared = examples[key], [c[0] if s else None for c, s in zip(columns, same)]
-            template = Template(example.placement.put(shared), key[0])
-            rows = [np.stack(column) for column, flag in zip(columns, same) if not flag]
-            self.groups.append(Group(np.array(own), rows, template, example, example.density))
+                target.model.require_continuous()
+                self._label(_labels_of(target), [index])
+                outlines.setdefault(padding.outline(target.model.trace), {})[index] = target
+        left: Bound = {}
+        for bound in outlines.values():
+            order = np.array(list(bound))
+            lengths = padding.lengths_of([own.model.trace for own in bound.values()])
+            for rows in alike(lengths, lengths > 0):
+                with contextlib.suppress(Error):
+                    self.groups.append(_merged({i: bound[i] for i in order[rows]}, lengths[rows]))
+                    bound = {i: own for i, own in bound.items() if i not in order[rows]}
+            left |= bound
+        groups, unstacked = by_shape(dict(sorted(left.items())))
+        self.groups += groups
+        self.unstacked += unstacked
+
+
+def _masked(
+    trace: Trace, data: Data, lengths: np.ndarray, shortest: ModelTarget
+) -> tuple[Padding, Padded]:
+    pad = Padding(shortest.model.trace, variable((), np.int64), int(lengths.max()))
+    data = data | {pad.length: lengths}
+    return pad, Padded(pad.masked(trace), data, pad.shortest, shortest.centre)
+
+
+def _group(
+    indices: np.ndarray, trace: Trace, data: Data, pad: Padding, examples: list[ModelTarget]
+) -> Group:
+    """From a trace whose data are variables."""
+    masked = replace(trace, terms=pad.masked(trace).terms)
+    compilation = Compilation(masked, False, examples[0].placement)
+    density = compilation.with_data({node: array[0] for node, array in data.items()})
+    leaves, treedef = jax.tree.flatten(Member.of(compilation, density, list(data), pad.site))
+    shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
+    return Group(indices, list(data.values()), Template(shared, treedef), examples, density)
+
+
+def _merged(bound: Bound, lengths: np.ndarray) -> Group:
+    """From traces of concrete data that have one outline."""
+    if len(bound) == 1:
+        raise ModelError("It has no other data set to share code with.")
+    targets, order = list(bound.values()), np.argsort(lengths, kind="stable")
+    examples = [targets[row] for row in dict.fromkeys(order[[0, len(order) // 2, -1]])]
+    traces = [own.model.trace for own in targets]
+    trace, data = padding.merged(traces, examples[-1].model.trace)
+    pad, padded = _masked(trace, data, lengths, examples[0])
+    for row, own in enumerate(traces):
+        padded.require_equal(row, own, {})
+    return _group(np.array(list(bound)), trace, padded.data, pad, examples)
+
+
+def by_shape(bound: Mapping[int, ModelTarget]) -> tuple[list[Group], list[int]]:
+    """Groups of the data sets whose own densities, as the compiler rewrites them, have one program
+    and shape; and the data sets that are in none."""
+    found: dict[Any, list[tuple[int, list[np.ndarray]]]] = {}
+    groups, unstacked = list[Group](), list[int]()
+    for index, target in bound.items():
+        try:
+            member = Member.of(target.model.compilation, target.density, ())
+        except Error:  # Fitting it alone will say why.
+            unstacked.append(index)
+            continue
+        key = signature(member), tuple(target.model.trace.reported)
+        found.setdefault(key, []).append((index, [*map(np.asarray, jax.tree.leaves(member))]))
+    for ((treedef, *_), _), members in found.items():
+        own, leaves = zip(*members)
+        columns = list(zip(*leaves))
+        same = [all(np.array_equal(a, column[0]) for a in column) for column in columns]
+        if all(same):
+            unstacked += own
+            continue
+        examples = [bound[own[0]], bound[own[-1]]]
+        shared = [column[0] if flag else None for column, flag in zip(columns, same)]
+        template = Template(examples[0].placement.put(shared), treedef)
+        rows = [np.stack(column) for column, flag in zip(columns, same) if not flag]
+        groups.append(Group(np.array(own), rows, template, examples, examples[0].density))
+    return groups, unstacked
 
 
 def quietly() -> warnings.catch_warnings:
@@ -352,69 +303,19 @@ def quiet_member(batch: Batch, index: int) -> ModelTarget:
         return batch._target(index)
 
 
-def _common(labels: Labels, *others: Labels) -> Labels:
-    """Without the labels of any axis on which these models disagree."""
+def _labels_of(target: ModelTarget) -> dict[str, list[Any]]:
+    return {site: target.model.labels[site] for site in target.model.trace.reported}
+
+
+def _row_axes(examples: list[ModelTarget]) -> dict[tuple[str, int], str]:
+    """The axes of sites that an example labels by its rows, each with the argument whose index
+    those labels are."""
     return {
-        site: [
-            axis if all(own.get(site, [])[k : k + 1] == [axis] for own in others) else None
-            for k, axis in enumerate(axes)
-        ]
-        for site, axes in labels.items()
+        (site, axis): name
+        for model in (own.model for own in examples)
+        for name, leaf in model.arguments.leaves.items()
+        if has_labels(leaf)
+        for site in model.trace.reported
+        for axis, labels in enumerate(model.labels[site])
+        if labels == row_labels(leaf.index) and not model.labels.meanings[site, axis].has_names
     }
-
-
-def _in_range(indices: Any, size: Any) -> Any:
-    return (indices >= 0) & (indices < size)
-
-
-def _all(flags: list[Any]) -> Any:
-    return jnp.all(jnp.array([True, *map(jnp.all, flags)]))
-
-
-def _total(arrays: list[Any]) -> Any:
-    return jnp.stack([jnp.nansum(array.astype(float)) for array in arrays])
-
-
-def _ignores_padding(
-    outputs: list[Node],
-    point: Mapping[Node, Any],
-    data: Mapping[Node, np.ndarray],
-    ragged: list[Node],
-    lengths: np.ndarray,
-) -> np.ndarray:
-    """Which data sets give the same outputs with zeros for padding, and with NaN or other codes."""
-    shape = 3, len(lengths)
-    given = {node: np.broadcast_to(a, shape + node.shape) for node, a in {**point, **data}.items()}
-    for node in ragged:
-        array, own = data[node], np.arange(node.shape[0]) < lengths[:, None]
-        own = own.reshape(own.shape + (1,) * (node.ndim - 1))
-        fillings = array, np.zeros_like(array), np.nan if array.dtype.kind == "f" else ~array
-        given[node] = np.stack([np.where(own, array, filling) for filling in fillings])
-    totals = at_draws({"": apply(_total, outputs)}, given, "Split the batch.")[""]
-    return np.isclose(totals, totals[0], 1e-12, 0).all(axis=(0, 2))
-
-
-def _point(trace: Trace, example: Trace, position: np.ndarray) -> dict[Node, Any]:
-    """The variables of a trace, at a position of an ordinary binding."""
-    _require_same_sites(trace, example)
-    layout = Layout(example)
-    point = dict(zip(trace.variables, split(position, layout.shapes)))
-    own = layout.point(position) if trace.discretes else {}
-    return point | {a.value: own[b.value] for a, b in zip(trace.discretes, example.discretes)}
-
-
-def _require_equal(
-    masked: Trace, padded: Mapping[Node, Any], own: Trace, point: Mapping[Node, Any]
-) -> None:
-    """Raise unless the masked trace, on one data set's padded data, agrees with its own trace."""
-    ours, theirs = evaluate(_outputs(masked), padded), evaluate(_outputs(own), point)
-    for place, (found, expected) in enumerate(zip(ours, theirs)):
-        if place < len(own.terms):
-            found, expected = found.sum(), expected.sum()
-        elif found.ndim == expected.ndim and np.all(np.greater_equal(found.shape, expected.shape)):
-            filled = np.full(found.shape, np.nan)
-            filled[tuple(map(slice, expected.shape))] = expected
-            expected = filled
-        fits = found.shape == expected.shape
-        if not (fits and np.allclose(found, expected, 1e-11, 1e-11, equal_nan=True)):
-            raise ModelError("Padding or abstract data change the model.")

@@ -67,14 +67,14 @@ def _plain(label: Any) -> Any:
     return label if type(label).__module__.partition(".")[0] in _PLAIN else str(label)
 
 
-def _has_labels(leaf: Any) -> bool:
+def has_labels(leaf: Any) -> bool:
     """Whether a pandas index tells the rows apart, and says more than their positions."""
     if not containers.is_pandas(leaf) or not leaf.index.is_unique:
         return False
     return leaf.index.dtype.kind != "i" or not np.array_equal(leaf.index, np.arange(len(leaf)))
 
 
-def _row_labels(index: Any) -> list[Any]:
+def row_labels(index: Any) -> list[Any]:
     if isinstance(index.dtype, np.dtype) and index.dtype.kind == "M":
         days = index.to_numpy().astype("datetime64[D]")
         if np.array_equal(days, index.to_numpy()):
@@ -171,9 +171,9 @@ class Naming(Mapping[str, list[Any]]):
             is_doubtful = {c.lookup for c in lookups} - {None, *(c.lookup for c in groups)}
             labels = None if is_doubtful else self._labels(groups + coefficients, size)
             return found._replace(name=name, labels=labels, has_names=True)
-        indexes = [leaves[name].index for name in owners if _has_labels(leaves[name])]
+        indexes = [leaves[name].index for name in owners if has_labels(leaves[name])]
         if indexes and all(index.equals(indexes[0]) for index in indexes):
-            return found._replace(name=row_dimension(indexes[0]), labels=_row_labels(indexes[0]))
+            return found._replace(name=row_dimension(indexes[0]), labels=row_labels(indexes[0]))
         return found
 
     def _labels(self, claims: Sequence[Claim], size: int) -> list[Any] | None:
@@ -201,7 +201,7 @@ class Naming(Mapping[str, list[Any]]):
         claims = set[Claim]().union(*set(self._claims.claims.values()))
         owners = {self.columns.owners[claim.column] for claim in claims if claim.kind is Kind.ROWS}
         is_named = any(claim.kind in (Kind.GROUPS, Kind.COLUMN) for claim in claims)
-        return is_named or any(_has_labels(leaves[name]) for name in owners)
+        return is_named or any(has_labels(leaves[name]) for name in owners)
 
     @cached_property
     def _dimensions(self) -> tuple[Dims, Coords]:

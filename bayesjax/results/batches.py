@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -24,6 +24,7 @@ from bayesjax.runtime.lazy import pd
 from bayesjax.runtime.options import checked_names, require_flag, select
 
 _SHOWN = 8  # columns, and messages
+_SPARSE = 10  # columns of a wide table for each element of a site, at most
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -123,19 +124,27 @@ class _Batched[T](Indexed[T], Result, Displayed):
         numbered = Roster(range(len(state["status"])))
         return super()._from_state({"roster": numbered, **state, "members": members})
 
-    def _names(self, site: str, shape: tuple[int, ...]) -> Iterator[tuple[Any, list[str]]]:
-        """Sets of data sets, each with its names for a site's elements. Later sets overrule."""
+    def _names(self, site: str, shape: tuple[int, ...], long: bool) -> list[tuple[Any, list[str]]]:
+        """Sets of data sets, each with its names for a site's elements. Later sets overrule. Labels
+        that few of them share would leave the columns of a wide table all but empty, so it
+        has positions instead, as in `mean[#0]`."""
+        found = []
         for labels, chosen in ((self.labels, slice(None)), *self.relabelled):
             given = zip(labels.get(site, ()), shape)
             axes = [own and [*own[:size], *range(len(own), size)] for own, size in given]
-            yield chosen, element_labels(site, shape, axes)
+            found.append((chosen, element_labels(site, shape, axes)))
+        is_sparse = len({name for _, names in found for name in names}) > _SPARSE * len(found[0][1])
+        if is_sparse and not long:
+            positions = [[f"#{at}" for at in range(size)] for size in shape]
+            return [(slice(None), element_labels(site, shape, positions))]
+        return found
 
     def _table(self, sites: Arrays, columns: list[str], long: bool) -> pd.DataFrame:
         """`sites` have a last axis over the `columns`, the first of which is the estimate."""
         numbers, codes, count = dict[str, int](), [np.zeros((len(self), 0), int)], len(self)
         for site, array in sites.items():
             codes.append(np.empty((count, array[0].size // len(columns)), int))
-            for chosen, names in self._names(site, array.shape[1:-1]):
+            for chosen, names in self._names(site, array.shape[1:-1], long):
                 codes[-1][chosen] = [numbers.setdefault(name, len(numbers)) for name in names]
         flat = [a.reshape(count, -1, len(columns)) for a in sites.values()]
         values = np.hstack([np.zeros((count, 0, len(columns))), *flat])

@@ -56,7 +56,7 @@ def _row(value: Any, row: int) -> Any:
         return type(value)(_row(item, row) for item in value)
     if not isinstance(value, np.ndarray):
         return value
-    return value[row].item() if value.ndim == 1 else value[row].copy()
+    return value[row].item() if value.ndim == 1 and value.dtype.kind != "f" else value[row].copy()
 
 
 def _target(model: BoundModel, state: Mapping[str, Any]) -> SiteTarget:
@@ -79,16 +79,19 @@ def _mode(model: BoundModel, record: Record, common: Record) -> Mode:
     target = _target(model, record.pop("target", {}))
     if "iterations" in record:  # The history has room for the longest search.
         record["steps"] = [(record["method"], record["steps"][: record.pop("iterations")])]
-    plain = {"kind": "interior", "other_modes": [], "integrated": target.integrated}
+    plain: Record = {"kind": "interior", "other_modes": [], "integrated": target.integrated}
     plain |= {"on_boundary": np.zeros(target.size, bool), "labels": model.labels}
     own = common | plain | record
-    return Mode(**own | {"params": _trimmed(model, own["params"]), "source": Source(target)})
+    own["params"] = _trimmed(model, own["params"])
+    return Mode(**own, source=Source(target))
 
 
 def _fit(model: BoundModel, record: Record, common: Record) -> Fit:
     own, target = common | record, _target(model, record.get("target", {}))
     own.pop("target", None)
     own["draws"] = _trimmed(model, own["draws"])
+    if own.get("log_ratios") is not None:
+        own["log_ratios"] = own["log_ratios"].astype(float)
     if "positions" not in own:
         own["positions"] = model.positions_of(own["draws"])
     if own.get("mode") is not None:
@@ -122,7 +125,7 @@ def _of_chains(own: Record, chains: Record) -> Record:
         "streams": [rng.bit_generator.state for rng in streams], "centres": chains["centres"],
         "counts": [found.warmup + found.thinning * shape[1], found.gradient_evaluations],
     }  # fmt: skip
-    sampler = {
+    sampler: Record = {
         "coordinates": chains.get("coordinates", []), "chains": state, "samples": samples.state,
         "layout": "auto", "findings": [], "factor": None,
     }  # fmt: skip

@@ -21,6 +21,7 @@ _NUMPYRO = tuple(int(part) for part in numpyro.__version__.split(".")[:2])
 
 # NumPyro 0.23 stacks the sites of a reversed scan in the order of iteration.
 SCAN_STACKS_BY_POSITION = _NUMPYRO < (0, 23)
+_JOINS = jax.__version_info__ >= (0, 12, 2)  # An earlier one would abort on some programs.
 # What XLA may leave to a library, as it does a product of matrices, in the text of a program.
 _LIBRARY_CALL = re.compile(
     r"hlo\.(custom_call|sort|fft|convolution|rng|top_k|cholesky|triangular_solve|"
@@ -82,6 +83,18 @@ def compiler_options(
     return {"xla_cpu_experimental_ynn_fusion_type": "", **passes}
 
 
+def as_one(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with a request that on a CPU XLA make one function of it."""
+
+    def marked(*arguments: Any) -> Any:
+        results, structure = jax.tree.flatten(jax.jit(function)(*arguments))
+        results[:1] = set_xla_metadata(results[:1], xla_cpu_small_call="true", inlineable="false")
+        return jax.tree.unflatten(structure, results)
+
+    marked.__name__ = function.__name__
+    return marked if _JOINS else function
+
+
 def joined(function: Callable[..., Any], leaves: list[Any], most: Joining) -> tuple[Any, Joining]:
     """The function lowered for a CPU, and how far it can be joined.
 
@@ -89,15 +102,8 @@ def joined(function: Callable[..., Any], leaves: list[Any], most: Joining) -> tu
     256 kB each. Its inner loops then need their own functions, so the caller must rule out such
     operations before it asks for `FLAT`.
     """
-    if jax.__version_info__ < (0, 12, 2):  # It would abort on some programs.
+    if not _JOINS:
         return jax.jit(function).lower(*leaves), Joining.LOOPS
-
-    def marked(*leaves: Any) -> Any:
-        results, structure = jax.tree.flatten(jax.jit(function)(*leaves))
-        results[:1] = set_xla_metadata(results[:1], xla_cpu_small_call="true", inlineable="false")
-        return jax.tree.unflatten(structure, results)
-
-    marked.__name__ = function.__name__
-    lowered = jax.jit(marked).lower(*leaves)
+    lowered = jax.jit(as_one(function)).lower(*leaves)
     is_flat = most == Joining.FLAT and not _LIBRARY_CALL.search(lowered.as_text())
     return lowered, Joining.FLAT if is_flat else Joining.WHOLE
