@@ -1,5 +1,7 @@
 """bayesjax on batches, many chains and large data. Each call binds afresh, inside its timing."""
 
+from itertools import islice
+
 import jax
 
 import bayesjax as bj
@@ -9,12 +11,16 @@ class Engine:
     def __init__(self, case, **options):
         self.model, self.data = bj.model(case[0], **options), case[1]
 
-    def loop(self, verb, count):
-        each = ({name: array[i] for name, array in self.data.items()} for i in range(count))
-        return [_answer(getattr(bj, verb)(self.model(**own), seed=0)) for own in each]
+    def loop(self, verb, count, marginal=False):
+        if isinstance(self.data, dict):
+            each = ({name: array[i] for name, array in self.data.items()} for i in range(count))
+        else:
+            each = ({"data": rows} for _, rows in islice(self.data.groupby("store"), count))
+        return [_fitted(verb, self.model(**own), marginal) for own in each]
 
-    def batch(self, verb):
-        return _answer(getattr(bj, verb)(self.model.batch(**self.data), seed=0))
+    def batch(self, verb, marginal=False):
+        data = self.data if isinstance(self.data, dict) else {"data": self.data.groupby("store")}
+        return _fitted(verb, self.model.batch(**data), marginal)
 
     def fit(self, verb, **options):
         return _answer(getattr(bj, verb)(self.model(**self.data), seed=0, **options))
@@ -26,6 +32,10 @@ class Engine:
     def gradients(self, position, count):
         for _ in range(count):
             self.posterior.gradient(position)
+
+
+def _fitted(verb, posterior, marginal):
+    return _answer(getattr(bj, verb)(bj.marginalize(posterior) if marginal else posterior, seed=0))
 
 
 def _answer(result):
