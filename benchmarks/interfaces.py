@@ -2,7 +2,7 @@
 
 Each size has a fresh process, in which the calls run in order and share what they compile.
 Most take a robust regression on 5 columns, whose rows no rewrite can merge. `exact` and the Bayes
-factor take conjugate regressions; `marginalize` and shrinkage, a group for every 100 rows; and a
+factor take conjugate regressions; `marginalize`, shrinkage and labels, a group for every 100 rows; and a
 batch, a data set for every 100 rows. Prediction takes 200 new rows. A call is left out from the
 size at which it would take minutes or gigabytes.
 """
@@ -17,6 +17,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pandas as pd
 
 import bayesjax as bj
 from bayesjax import dist
@@ -40,6 +41,19 @@ def grouped(group, y):
     spread, sd = (bj.sample(name, dist.HalfNormal()) for name in ("spread", "sd"))
     shift = bj.sample("shift", dist.Normal(0, spread).expand([int(group.max()) + 1]))
     bj.sample("y", dist.Normal(shift[group], sd), obs=y)
+
+
+@bj.model
+def named(frame):
+    spread, sd = (bj.sample(name, dist.HalfNormal()) for name in ("spread", "sd"))
+    shift = bj.sample("shift", dist.Normal(0, spread).expand([len(frame.site.cat.categories)]))
+    bj.sample("y", dist.Normal(shift[frame.site], sd), obs=frame.get("y"))
+
+
+@bj.model
+def level(frame):
+    mean, sd = bj.sample("mean", dist.Normal(0, 5)), bj.sample("sd", dist.HalfNormal(5))
+    bj.sample("y", dist.Normal(mean, sd), obs=frame.y)
 
 
 def _drawn(figure) -> None:
@@ -83,9 +97,14 @@ def calls(rows: int) -> dict[str, str]:
     timed("pickling", lambda: pickle.loads(pickle.dumps(fit)))
     timed("`plot_pairs`", lambda: _drawn(fit.plot_pairs()))
     timed("`plot_predictive`", lambda: _drawn(fit.plot_predictive("y", x[:200, 0], predictions)))
+    timed("`log_likelihood`", fit.log_likelihood, 10_000)
+    timed("that of new rows", lambda: fit.log_likelihood(x[-200:], y[-200:]))
+    timed("`loo`", lambda: bj.loo(fit), 100_000)
+    timed("`kfold`", lambda: bj.kfold(fit), 100_000)
     timed("`to_arviz`", fit.to_arviz, 10_000)
     timed("`prior_predictive`", lambda: bj.prior_predictive(posterior, seed=0), 10_000)
     comparison = timed("`compare`", lambda: bj.compare(posterior, seed=0), 10_000)
+    timed("`judge`", lambda: repr(comparison.judge(tolerance=0.1)), 10_000)
     timed("`comparison.plot`", lambda: _drawn(comparison.plot()), 10_000)
     timed("`calibrate`", lambda: bj.calibrate(conjugate(x, y), seed=0), 1000)
     hierarchy = grouped(group, shift[group] + y)
@@ -93,9 +112,18 @@ def calls(rows: int) -> dict[str, str]:
     pooled = timed("hierarchical `laplace`", lambda: bj.laplace(hierarchy, seed=0))
     timed("its `summary`", pooled.summary)
     timed("`plot_shrinkage`", lambda: _drawn(pooled.plot_shrinkage("shift", shift)))
+    frame = pd.DataFrame({"site": pd.Categorical(group), "y": shift[group] + y})
+    timed("binding a frame, with labels", lambda: named(frame).target().model.labels["shift"])
+    by_name, new = bj.laplace(named(frame), seed=0), pd.DataFrame({"site": np.arange(200) % 7 - 2})
+    timed("`predict` of new groups", lambda: by_name.predict(new).summary())
+    timed("`kfold` of groups", lambda: bj.kfold(by_name, 5, "site"), 100_000)
     batch = timed("`batch`", lambda: conjugate.batch(x.reshape(-1, 100, 5), y.reshape(-1, 100)))
     modes = timed("its `find_map`", lambda: bj.find_map(batch, seed=0))
     timed("that `summary`", modes.summary)
+    timed("one `Mode` of it", lambda: modes[1].summary())
+    by_site = timed("`batch` of a `groupby`", lambda: level.batch(frame.groupby("site")))
+    fits = timed("its `nuts`", lambda: bj.nuts(by_site, seed=0), 100_000)
+    timed("their `summary`", lambda: fits.summary(), 100_000)
     return times
 
 
