@@ -185,8 +185,9 @@ def conditional(
         return value + change, value
 
     own, value = jax.grad(moved, has_aux=True)(outer)
-    gain = gradient @ (mode - start) / 2
-    sound &= jnp.abs(value - first - gain) < 1e-6 + _MISFIT * (gain + jnp.abs(value))
+    if limits is None:
+        gain = gradient @ (mode - start) / 2
+        sound = jnp.abs(value - first - gain) < 1e-6 + _MISFIT * (gain + jnp.abs(value))
     marginal = value + log_det + start.size / 2 * np.log(2 * np.pi)
     # Where the density is nothing like its expansion, nor is the shift.
     shift /= jnp.maximum(jnp.max(jnp.abs(shift) * jnp.sqrt(diagonal)) / 3, 1.0)

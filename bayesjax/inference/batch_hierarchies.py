@@ -44,7 +44,7 @@ from bayesjax.runtime.execution import in_batches
 
 _BLOCK = 32  # outer positions in one call, which divides each part of a round of nodes
 _NODES = (512, 512)  # in a round, and unless a doubt calls for more
-_INNER_STEPS, _ROUGH = 30, 1e-4  # That decrement leaves a node's weight wrong by far less.
+_INNER_STEPS, _ROUGH = 30, 1e-2  # Two more steps follow that decrement, and then the weights.
 _OUTER_REACH = 3.0  # A scale of effects that is far too small has no gradient to bring it back.
 _STEP = 1e-3  # of the differences that show how the inner mode moves, in standard deviations
 _EFFECTIVE = 0.3  # the least share of the draws that must survive their weights
@@ -134,6 +134,7 @@ class _Marginals:
         self._first = example.placed(init, example.hints.centre)[0]
         self._starts = np.tile(self._first[plan.arrow.inner], (count, 1))
         self._heights, self._rows = np.full(count, -np.inf), example.placement.put(chunk.rows)
+        self._moves = np.zeros(0)  # of each inner mode, along the axes of the outer Gaussian
         self._reach = reach(chunk.group.density, example.layout.kinds)
 
     def at(
@@ -192,6 +193,7 @@ class _Marginals:
         points = found.position[:, None] + _STEP * np.concatenate([rows, -rows], axis=1)
         modes = self.at(np.arange(count).repeat(2 * size), points.reshape(-1, size)).mode
         moves = np.subtract(*modes.reshape(count, 2, size, -1).swapaxes(0, 1)) / (2 * _STEP)
+        self._moves = np.nan_to_num(moves)
         units = np.eye(centre.mode.shape[1])[:, None].repeat(count, axis=1)
         inner = centre.factor.apply(units).swapaxes(0, 1)
         fixed = arrow.position(np.zeros((*inner.shape[:2], size)), inner)
@@ -208,8 +210,12 @@ class _Marginals:
 
         def estimator(nodes: np.ndarray) -> tuple[np.ndarray, ...]:
             first = sum(len(part.marginal) for part in parts)
-            parts.append(found := self.at(np.full(len(nodes), row), nodes, _ROUGH))
-            return found.marginal, first + np.arange(len(nodes)), 0 * nodes, found.gradient
+            # A call takes as long as its farthest node, so those go together.
+            order = np.argsort(np.abs(scores := start.whiten(nodes)).max(axis=1))
+            guesses = self._starts[row] + np.clip(scores[order], -2, 2) @ self._moves[row]
+            parts.append(found := self.at(np.full(len(nodes), row), nodes[order], _ROUGH, guesses))
+            back = np.argsort(order)
+            return found.marginal[back], first + back, 0 * nodes, found.gradient[back]
 
         levels, quantities = Levels(start, []), Quantities(marginal.layout)
         nodes = hyperparameters.integrate(rng, estimator, levels, quantities, _NODES)
