@@ -15,6 +15,8 @@ from scipy.special import logsumexp
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.posterior.observations import Observations
+from bayesjax.posterior.validation import target_of
 
 rng = np.random.default_rng(5)
 X = rng.normal(size=40)
@@ -190,6 +192,12 @@ ENDED = TIMES < 3
 TIMES = np.minimum(TIMES, 3)
 
 
+def lifetimes(folds):
+    shape, rate = (2 + (folds[:, None] != folds) @ a.astype(float) for a in (ENDED, TIMES))
+    law = stats.lomax(shape, 0, rate)
+    return np.where(ENDED, law.logpdf(TIMES), law.logsf(TIMES))
+
+
 def censored(rate, t, ended):
     bj.sample("t", dist.RightCensoredDistribution(dist.Exponential(rate), ~ended), obs=t)
 
@@ -213,18 +221,11 @@ def test_each_lifetime_is_one_observation_however_it_is_written(spelling):
     def model(t, ended):
         spelling(bj.sample("rate", dist.Gamma(2, 2)), t, ended)
 
-    def exact(folds):
-        shape, rate = (2 + (folds[:, None] != folds) @ a.astype(float) for a in (ENDED, TIMES))
-        return np.where(ENDED, *(f(TIMES, shape, 0, rate) for f in (lomax.logpdf, lomax.logsf)))
-
-    lomax, factors = (
-        stats.lomax,
-        {"rest": "likelihood"} if spelling in (by_factor, by_masks) else {},
-    )
+    factors = {"rest": "likelihood"} if spelling in (by_factor, by_masks) else {}
     fit = bj.nuts(bj.model(model, factors=factors)(TIMES, ENDED), seed=0)
-    agrees(bj.loo(fit), exact(np.arange(30)))
+    agrees(bj.loo(fit), lifetimes(np.arange(30)))
     result = bj.kfold(fit, 3)
-    agrees(result, exact(result.folds))
+    agrees(result, lifetimes(result.folds))
     rate, t, ended = fit.draws["rate"][..., None], TIMES[::-1] / 2, np.roll(ENDED, 1)
     found = sum(fit.log_likelihood(t, ended).values())[..., :30]
     np.testing.assert_allclose(found, ended * np.log(rate) - rate * t)
@@ -280,6 +281,10 @@ def test_the_row_that_bounds_a_parameter_is_refitted():
     )
 
 
+SHUFFLE = np.random.default_rng(0).permutation(39)
+PANEL = np.random.default_rng(0).normal(size=(5, 30))
+
+
 def lagged(y):
     bj.sample("y", dist.Normal(bj.sample("a", dist.Normal()) * np.exp(y[:-1]), 1), obs=y[1:])
 
@@ -301,6 +306,23 @@ def lagged_factor(y):
     bj.factor("y", -((y[1:] - bj.sample("a", dist.Normal()) * y[:-1]) ** 2))
 
 
+def lagged_standardised(y):
+    lagged((y - y.mean()) / y.std())
+
+
+def lagged_level(y):
+    lagged_outside(y[:-1], np.diff(y))
+
+
+def lagged_residuals(y):
+    errors = y - bj.sample("b", dist.Normal())
+    bj.sample("y", dist.Normal(bj.sample("a", dist.Normal()) * errors[:-1]), obs=errors[1:])
+
+
+def lagged_column(table):
+    lagged(table[:, 2])
+
+
 def summed_factor(y):
     bj.factor("y", -jnp.sum((y - bj.sample("a", dist.Normal())) ** 2))
 
@@ -316,6 +338,21 @@ def one_class(y):
         (lagged, [Y], r"'y\[\d+\]' reads the observation 'y\["),
         (lagged, [(Y > 1) * 1.0], "reads the observation"),
         (lagged_outside, [Y[:-1], Y[1:]], "reads the observation"),
+        *(
+            (lagged_outside, pair, "reads the observation")
+            for pair in [
+                (np.sort(Y)[:-1], np.sort(Y)[1:]),  # It only grows.
+                (Y[1:], Y[:-1]),  # The newest row is first.
+                (Y[SHUFFLE], Y[SHUFFLE + 1]),
+                (PANEL[:-1].ravel(), PANEL[1:].ravel()),  # A panel, by date.
+                (Y.reshape(2, 20)[:, :-1], Y.reshape(2, 20)[:, 1:]),
+                (np.round(9 * Y[:-1]), np.round(9 * Y[1:]).astype(int)),
+            ]
+        ),
+        (lagged_standardised, [Y], "reads the observation"),
+        (lagged_level, [Y], "reads the observation"),
+        (lagged_residuals, [Y], "reads the observation"),
+        (lagged_column, [np.outer(Y, range(8))], "reads the observation"),
         (scanned, [Y], "reads the observation"),
         (scanned, [], "reads the observation"),
         (lagged_factor, [Y], "reads the observation"),
@@ -330,6 +367,90 @@ def test_rows_that_are_not_apart_are_refused_before_any_fit(
     factors = {"y": "likelihood"} if "factor" in function.__name__ else {}
     with pytest.raises(bj.ModelError, match=message):
         bj.kfold(bj.model(function, factors=factors)(*arguments))
+
+
+def hurdle(y):
+    a = bj.sample("a", dist.Normal())
+    bj.sample("some", dist.Bernoulli(logits=a), obs=y > 0)
+    bj.sample("y", dist.LogNormal(a).mask(y > 0), obs=np.where(y > 0, y, 1.0))
+
+
+def on_its_scale(y):
+    bj.sample("y", dist.Normal(y.mean() + y.std() * bj.sample("a", dist.Normal()), 2), obs=y)
+
+
+def waves(y):
+    a = bj.sample("a", dist.Normal())
+    for wave in range(1, len(y)):
+        bj.sample(f"y{wave}", dist.Normal(a * y[wave - 1]), obs=y[wave])
+
+
+def split(t, ended):
+    rate = bj.sample("rate", dist.Gamma(2, 2))
+    bj.sample("t", dist.Exponential(rate), obs=t[ended])
+    bj.factor("rest", -rate * t[~ended])
+
+
+def sorting(y, key):
+    lagged_outside(1.0, ((y - y.mean()) / y.std())[np.argsort(key)])
+
+
+def averaged(group, y):
+    count = np.bincount(group)
+    mean = bj.sample("a", dist.Normal())
+    bj.sample("y", dist.Normal(mean, count**-0.5), obs=np.bincount(group, y) / count)
+
+
+def observations_of(function, *arguments):
+    factors = {"rest": "likelihood"} if function is split else {}
+    model = target_of(bj.model(function, factors=factors)(*arguments)).model
+    return Observations(model, np.full((1, 1, 1), 0.3), None)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "count"),
+    [
+        (lagged_outside, [X, Y[:20].repeat(2)], 40),
+        (lagged_outside, [stats.rankdata(X), stats.rankdata(Y)], 40),
+        (lagged_outside, [np.round(X, 1), np.round(Y / 2, 1)], 40),
+        (on_its_scale, [Y], 40),
+        (sorting, [Y, X], 40),
+        (averaged, [ROWS % 8, Y], 8),
+        (hurdle, [np.exp(Y) * (ROWS > 3)], 40),
+        (split, [TIMES, np.arange(30) > 0], 30),
+        (waves, [PANEL.reshape(15, 10)], 10),  # Each subject's series is one observation.
+    ],
+)
+def test_rows_that_are_apart_are_counted_once(function, arguments, count):
+    found = observations_of(function, *arguments)
+    found.require_apart()
+    assert found.size == count
+
+
+def test_groups_follow_their_rows_when_the_model_sorts_or_splits_them():
+    found = observations_of(sorting, Y[:32], X[:32]).by_observation("groups", ROWS[:32])
+    np.testing.assert_array_equal(found, np.argsort(X[:32]))
+    groups, order = np.arange(30) // 10, np.argsort(~ENDED, kind="stable")
+    result = bj.kfold(
+        bj.model(split, factors={"rest": "likelihood"})(TIMES, ENDED), 2 - groups, seed=0
+    )
+    np.testing.assert_array_equal(result.folds, 2 - groups[order])
+    agrees(result, lifetimes(groups)[order])
+
+
+def test_an_imputed_predictor_keeps_its_prior_when_its_row_is_left_out():
+    @bj.model
+    def model(x, y):
+        filled = bj.sample("filled", dist.Normal().expand([4]).mask(False))
+        x = jnp.asarray(x).at[:4].set(filled)
+        bj.sample("x", dist.Normal(0, 1), obs=x)
+        bj.sample("y", dist.Normal(bj.sample("a", dist.Normal(0, 10)) + x, 2), obs=y)
+
+    known = ROWS >= 4
+    result = bj.kfold(model(np.where(known, X, np.nan), Y), 4, seed=0)
+    covariance = np.diag(5.0 - known)[None] + 100
+    exact = gaussian(Y - known * X, covariance, np.zeros(1), result.folds)
+    agrees(result, exact + known * stats.norm.logpdf(X))
 
 
 def test_a_series_is_scored_one_step_ahead_or_left_out_whole():

@@ -75,7 +75,7 @@ def _codes(model: BoundModel, option: str, labels: Any) -> np.ndarray:
         labels = columns[labels]
     replace(arguments, kwargs={**arguments.kwargs, option: labels}).checked()
     array = np.asarray(labels)
-    codes = pd.factorize(array.ravel())[0]
+    codes = pd.factorize(array.ravel(), sort=True)[0]
     if (codes < 0).any():
         raise DataError(f"`{option}` is missing in row {codes.argmin()}. Give every row a label.")
     return codes.reshape(array.shape)

@@ -27,6 +27,7 @@ from bayesjax.graph.rows import NotRowWise, Rows
 from bayesjax.posterior import series
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.draws import at_draws
+from bayesjax.posterior.experiments import Experiments
 from bayesjax.runtime.errors import Error, ModelError, suggestion
 
 _BLOCK = 2**21, 2**25  # values: 16 MB, or up to 256 MB where each block repeats much work
@@ -112,12 +113,18 @@ def _chosen_terms(model: BoundModel, sites: Collection[str] | None) -> dict[str,
 
 
 def _parts(counted: Mapping[str, np.ndarray], links: list[series.Link]) -> list[Part]:
-    tied = {frozenset((link.site, link.reader)) for link in links if link.index == link.at}
+    # Only some links are known, so one ties all the sites of its shape.
+    tied = {
+        shape
+        for site, index, reader, at in links
+        if site != reader and reader in counted
+        if (shape := counted[site].shape) == counted[reader].shape
+        if index[: len(shape)] == at[: len(shape)]
+    }
     found: list[tuple[list[str], np.ndarray]] = []
     for name, own in counted.items():
         for sites, theirs in found if own.size > 1 else ():
-            is_tied = any(frozenset((name, other)) in tied for other in sites)
-            if own.shape == theirs.shape and (is_tied or not (own & theirs).any()):
+            if own.shape == theirs.shape and (own.shape in tied or not (own & theirs).any()):
                 sites.append(name)
                 theirs |= own
                 break
@@ -158,7 +165,7 @@ class Observations:
                 counted[name] = np.ones(term.value.shape, bool)
         self._require_rows(counted)
         self._links = [link for link in series.links(model) if link.site in self._terms]
-        self.parts = _parts(counted, self._links)
+        self._counted, self.parts = counted, _parts(counted, self._links)
         self._starts = np.cumsum([0, *(part.elements.size for part in self.parts)])
         self.size = int(self._starts[-1])
         if self.size < 2:
@@ -170,7 +177,8 @@ class Observations:
         """Refuse a site that lumps its rows together, unless it is one of many that a loop made."""
         single = [self._terms[name] for name, own in counted.items() if own.size == own.sum() == 1]
         for term in single if len(single) < 3 else ():
-            if term.is_factor or (term.value is not None and term.value.size > 1):
+            is_vector = term.value is not None and term.value.size > 1
+            if not term.elements.ndim if term.is_factor else is_vector:
                 remedy = "Give `factor` a term for each row, without summing them"
                 if not term.is_factor:
                     remedy = "Only a `MultivariateNormal` with no mask can be taken apart"
@@ -211,20 +219,27 @@ class Observations:
                 )
 
     def by_observation(self, name: str, array: np.ndarray) -> np.ndarray:
-        """From a value for each observation, or for each element or row of every site."""
-        pieces = []
+        """From a value for each row of the data; or else for each observation, or for each element
+        or row of every site."""
+        experiments = Experiments(self.model)
+        columns = [
+            own for own in experiments.names if experiments.columns[own].shape[:1] == array.shape
+        ]
+        if not columns and array.shape == (self.size,):
+            return array
+        rows, pieces = experiments.rows(columns, self._counted), []
         for part in self.parts:
-            if array.shape in (part.shape, part.shape[:1]) and array.ndim:
-                rows = array.reshape(array.shape + (1,) * (len(part.shape) - array.ndim))
-                pieces.append(np.broadcast_to(rows, part.shape).ravel()[part.elements])
-            elif array.shape == (self.size,) and not any(
-                p.shape == array.shape for p in self.parts
-            ):
-                return array
+            if rows.keys() >= set(part.sites):
+                own = np.max([np.where(self._counted[s], rows[s], 0) for s in part.sites], axis=0)
+                pieces.append(array[own.ravel()[part.elements]])
+            elif array.shape in (part.shape, part.shape[:1]) and array.ndim:
+                own = array.reshape(array.shape + (1,) * (len(part.shape) - array.ndim))
+                pieces.append(np.broadcast_to(own, part.shape).ravel()[part.elements])
             else:
                 raise Error(
                     f"`{name}` has shape {array.shape}, and the observations of "
-                    f"{listed(part.sites)} have {part.shape}. Give a value for each of their rows."
+                    f"{listed(part.sites)} have {part.shape}. Give a value for each of their rows, "
+                    "or name only the other `sites`."
                 )
         return np.concatenate(pieces)
 
@@ -244,7 +259,8 @@ class Observations:
         for part, own in self._by_part(left_out):
             flags = np.ones(part.shape, bool)
             flags.flat[own] = False
-            found |= dict.fromkeys(part.sites, flags)
+            # The term of an imputed element is its prior, and stays.
+            found |= {site: flags | ~self._counted[site] for site in part.sites}
         return found
 
     def _by_part(self, numbers: np.ndarray) -> Iterator[tuple[Part, np.ndarray]]:
@@ -263,6 +279,9 @@ class Observations:
             else self._nodes[term.name]
             for term in map(self._terms.__getitem__, part.sites)
         ]
+        if len(nodes) > 1:
+            flags = (owned(self._counted[site]) for site in part.sites)
+            nodes = [apply(jnp.where, own, node, 0.0) for own, node in zip(flags, nodes)]
         axis = int(np.argmax(shape))
         after = math.prod(shape[axis + 1 :])
         before, rows, rest = np.unravel_index(flat, (math.prod(shape[:axis]), shape[axis], after))
