@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -60,7 +60,7 @@ def added_categories(
         pools[tuple(labels)].append(name)
     for key, members in pools.items():
         fitted, given = list(key), {name: arguments.columns.get(name) for name in members}
-        names = {n: matching.unseen(own, fitted) for n, own in given.items() if own is not None}
+        names = {n: matching.unseen(n, x, fitted) for n, x in given.items() if x is not None}
         if not (new := {label: None for own in names.values() for label in own}):
             continue
         series = (containers.as_series(own) for own in given.values())
@@ -72,9 +72,18 @@ def added_categories(
             for own in orders
             if own[: len(fitted)] == fitted and len(set(own)) == len(own) and new.keys() <= set(own)
         ]
+        if not stated and _are_codes(fitted, new):
+            stated = [list(range(int(max(new)) + 1))]
         labels = stated[0] if stated else fitted + sorted(new, key=_alphabetical)
         found |= {n: Added(fitted, labels, names.get(n, []), bool(stated)) for n in members}
     return found
+
+
+def _are_codes(fitted: list[Any], new: Collection[Any]) -> bool:
+    """Whether the categories are 0, 1, 2, ..., and the new ones are later integers. Those must then
+    be their own codes too."""
+    is_counted = containers.are_numeric(fitted) and fitted == list(range(len(fitted)))
+    return is_counted and containers.is_numbers([*new]) and all(x > 0 and not x % 1 for x in new)
 
 
 def _alphabetical(label: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.lax import GatherScatterMode
 
+from bayesjax.frontend import containers
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.running import quote_line
 from bayesjax.graph.evaluate import running_body, value_of
@@ -151,6 +152,12 @@ def _check(
         remedy = (
             "These look one-based: subtract 1." if one_based else "Correct the codes or the size."
         )
+        column = containers.as_series(arguments.columns[names[0]]) if names else None
+        if containers.is_categorical(column) and np.unique(indices).size <= size:
+            remedy = (
+                "Some of its categories have no rows, and `nunique()` does not count those. Count "
+                "its categories, or drop the unused ones with `.cat.remove_unused_categories()`."
+            )
         raise DataError(f"{found} Indices run from 0 to {size - 1}. {remedy}")
     # Written-out positions, such as [0, -1], neither repeat nor come in as arguments.
     if indices.ndim and (names or np.unique(indices).size < indices.size):

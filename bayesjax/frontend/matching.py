@@ -11,6 +11,7 @@ import numpy as np
 from bayesjax.frontend import containers, copies
 from bayesjax.frontend.containers import as_frame, as_series, is_categorical, is_pandas
 from bayesjax.runtime.errors import DataError, warn
+from bayesjax.runtime.lazy import pd
 
 
 class NewCategory(DataError):
@@ -32,9 +33,11 @@ def keys_like(new: Any, old: Any) -> Any:
 
 def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
     """A leaf of the new arguments, given the training leaves and columns by their names."""
+    old = known.get(name)
+    if is_pandas(new) and is_pandas(old):
+        new = _matched_index(new, old)
     if (frame := as_frame(new)) is not None:
         return _matched_frame(known, name, frame)
-    old = known.get(name)
     if (table := as_frame(old)) is not None and is_pandas(new):  # one row, as `df.iloc[0]` is
         return new[table.columns] if set(table.columns) <= set(new.index) else new
     if (fields := _fields(old)) and set(fields) <= set(_fields(new)):
@@ -44,6 +47,22 @@ def matched(known: Mapping[str, Any], name: str, new: Any) -> Any:
     return new if old is None or new is None else _matched_column(name, new, old, old)
 
 
+def _matched_index(new: Any, old: Any) -> Any:
+    """A model may read the codes of a categorical index, so its levels get the training codes.
+    Other labels follow those."""
+    count = old.index.nlevels
+    types = [old.index.get_level_values(level).dtype for level in range(count)]
+    if new.index.nlevels != count or not any(isinstance(t, pd.CategoricalDtype) for t in types):
+        return new
+    levels = [new.index.get_level_values(level) for level in range(count)]
+    for level, (own, dtype) in enumerate(zip(levels, types)):
+        if isinstance(dtype, pd.CategoricalDtype):
+            labels = dtype.categories.tolist()
+            labels += own[~own.isin(labels)].dropna().unique().tolist()
+            levels[level] = pd.CategoricalIndex(own.tolist(), labels, dtype.ordered, name=own.name)
+    return new.set_axis(pd.MultiIndex.from_arrays(levels) if count > 1 else levels[0])
+
+
 def _fields(leaf: Any) -> list[str]:
     """The columns of a structured array. Anything else has none."""
     return list(leaf.dtype.names or ()) if isinstance(leaf, np.ndarray) else []
@@ -51,6 +70,9 @@ def _fields(leaf: Any) -> list[str]:
 
 def _matched_frame(known: Mapping[str, Any], name: str, frame: nw.DataFrame[Any]) -> Any:
     if (old := as_frame(known.get(name))) is not None:
+        if absent := _absent_dummies(frame, old):
+            zeros = {key: np.zeros(len(frame), dtype) for key, dtype in absent.items()}
+            frame = frame.with_columns(copies.column_for(frame, *pair) for pair in zeros.items())
         places = {column: place for place, column in enumerate(frame.columns)}
         kept = [places[column] for column in old.columns if column in places]
         if not places:
@@ -84,14 +106,34 @@ def _flags(frame: nw.DataFrame[Any], keys: Iterable[Any]) -> dict[str, np.ndarra
     return {key: a.astype(bool) for key, a in arrays.items() if np.all((a == 0) | (a == 1))}
 
 
+def _prefixes(key: str) -> list[str]:
+    """What may stand before the category in the name of a dummy column, longest first."""
+    return [key[: place + 1] for place, letter in enumerate(key) if letter == "_"][::-1]
+
+
+def _absent_dummies(new: nw.DataFrame[Any], old: nw.DataFrame[Any]) -> dict[str, Any]:
+    """The types of the dummy columns that `pd.get_dummies` leaves out of new rows which lack their
+    categories. They are surely zero, since each row has its one in another column of the set."""
+    given, found = set(new.columns), {}
+    lacked = [key for key in old.columns if key not in given and isinstance(key, str)]
+    for prefix in dict.fromkeys(prefix for key in lacked for prefix in _prefixes(key)):
+        keys = [[k for k in own.columns if str(k).startswith(prefix)] for own in (new, old)]
+        if not (now := _flags(new, keys[0])) or np.any(np.sum([*now.values()], axis=0) != 1):
+            continue
+        before = _flags(old, keys[1])
+        if len(before) == len(keys[1]) and np.sum([*before.values()], axis=0).max() == 1:
+            found |= {k: old.get_column(k).to_numpy().dtype for k in before if k not in given}
+    return found
+
+
 def _check_dummies(name: str, new: nw.DataFrame[Any], old: nw.DataFrame[Any]) -> None:
     """Refuse to drop the dummy column of a new category, whose rows would pass for the baseline.
     Where the fit had a baseline, the column may be that one's, and is if it sorts first."""
     fitted, given = set(old.columns), set(new.columns)
     names = [key for key in old.columns if isinstance(key, str)]
     for key, rows in _flags(new, [key for key in new.columns if key not in fitted]).items():
-        prefixes = [key[: place + 1] for place, letter in enumerate(key) if letter == "_"]
-        sets = [[k for k in names if k.startswith(prefix)] for prefix in prefixes[::-1]]
+        prefixes = _prefixes(key)
+        sets = [[k for k in names if k.startswith(prefix)] for prefix in prefixes]
         sets = sets or [[k for k in names if "_" not in k]]
         siblings = next(filter(None, (_flags(old, own) for own in sets if rows.any())), {})
         totals, present = np.sum([*siblings.values()], axis=0), _flags(new, given & {*siblings})
@@ -203,28 +245,43 @@ def _decoded(name: str, column: nw.Series[Any], old: Any) -> Any:
     return plain.set_axis(native.index) if is_pandas(native) else plain
 
 
-def _coded(new: Any, labels: list[Any]) -> tuple[np.ndarray | None, list[Any]]:
-    """The codes of some labels, or None if they are codes already; and those that have none."""
-    import pandas as pd
-
+def _coded(name: str, new: Any, labels: list[Any]) -> tuple[np.ndarray | None, list[Any]]:
+    """The codes of some labels, and those that have none. Numbers for other kinds of label are
+    codes already; if any is not that of a fitted category, they pass as they are, with None."""
     column = as_series(new)
     given = np.array(new if column is None else column.to_list(), object)
     codes = pd.Index(labels, tupleize_cols=False).get_indexer(given.ravel()).reshape(given.shape)
     others = list(dict.fromkeys(given[(codes < 0) & ~pd.isna(given)].tolist()))
-    numbers_are_codes = not containers.are_numeric(labels) or labels == list(range(len(labels)))
-    if numbers_are_codes and not is_categorical(column) and containers.is_numbers(others):
-        return None, []
-    return codes, others
+    if is_categorical(column) or not containers.is_numbers(others):
+        return codes, others
+    if containers.are_numeric(labels):
+        is_coded = labels == list(range(len(labels))) and any(x < 0 or x % 1 for x in others)
+        return (None, []) if is_coded else (codes, others)
+    _require_no_digits(name, others, labels)
+    if set(others) <= set(range(len(labels))) and np.all(codes < 0) and not pd.isna(given).any():
+        return given.astype(int), []
+    return None, []
 
 
-def unseen(new: Any, labels: list[Any]) -> list[Any]:
+def _require_no_digits(name: str, numbers: list[Any], labels: list[Any]) -> None:
+    """Identifiers that were text at the fit come back from a CSV file as numbers."""
+    digits = {int(own): own for own in labels if isinstance(own, str) and own.isdecimal()}
+    for number in (x for x in numbers if x in digits):
+        if labels.index(digits[number]) != number:
+            raise DataError(
+                f"`{name}` has the number {number}, which could be the code of a category or the "
+                f"category {digits[number]!r}. Pass the labels as text, as the fit had them."
+            )
+
+
+def unseen(name: str, new: Any, labels: list[Any]) -> list[Any]:
     """The labels in a new column that are not among these."""
-    return _coded(new, labels)[1]
+    return _coded(name, new, labels)[1]
 
 
 def _recoded(name: str, new: Any, old: nw.Series[Any], container: Any) -> Any:
     labels = containers.categories(old)
-    codes, others = _coded(new, labels)
+    codes, others = _coded(name, new, labels)
     if codes is None:
         return new
     if others:
