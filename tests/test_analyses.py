@@ -1,254 +1,241 @@
-"""Survival, ODE, state-space and Gaussian-process models, from binding to prediction."""
+"""What an analysis meets on its way from a frame to labelled predictions and a shared file."""
+
+import warnings
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
-from jax.experimental.ode import odeint
-from numpyro import handlers
-from numpyro.contrib.control_flow import scan
-from scipy import stats
-from scipy.integrate import solve_ivp
+from matplotlib import pyplot
+from numpy.testing import assert_allclose, assert_array_equal
 
 import bayesjax as bj
 from bayesjax import dist
-from bayesjax.frontend.simulation import SAMPLERS
-from tests.problems import assert_moments
+from tests.test_new_groups import fitted
 
-TIMES, CENSORED = np.array([0.5, 2.0, 60.0, 3.0]), np.array([0, 1, 1, 0])
-
-
-def survival(family):
-    def model(censored):
-        base = family(bj.sample("scale", dist.LogNormal()))
-        bj.sample("t", dist.RightCensoredDistribution(base, censored), obs=TIMES)
-
-    return bj.model(model)
+RNG = np.random.default_rng(0)
+DF = pd.DataFrame({
+    "g": pd.Categorical(["c", "a", "b"] * 8), "x": RNG.normal(size=24),
+    "y": RNG.exponential(size=24), "lost": np.arange(24) % 4 == 1,
+})  # fmt: skip
+LEAN = {"prior": False, "posterior_predictive": False, "log_likelihood": False, "log_prior": False}
 
 
-@pytest.mark.parametrize(
-    ("family", "truth"),
-    [
-        (lambda scale: dist.Exponential(1 / scale), stats.expon(scale=0.3)),
-        (lambda scale: dist.Weibull(scale, 1.5), stats.weibull_min(1.5, scale=0.3)),
-        (lambda scale: dist.Normal(1, scale), stats.norm(1, 0.3)),
-        (lambda scale: dist.LogNormal(1, scale), stats.lognorm(0.3, scale=np.e)),
-        (lambda scale: dist.Logistic(1, scale), stats.logistic(1, 0.3)),
-    ],
-)
-def test_censored_rows_count_in_full_far_out_in_the_tail(family, truth):
-    expected = np.where(CENSORED, truth.logsf(TIMES), truth.logpdf(TIMES)).sum()
-    assert survival(family)(CENSORED).log_likelihood({"scale": 0.3}) == pytest.approx(expected)
-
-    low, high = truth.ppf([1e-30, 1e-6]), truth.isf([1e-20, 1e-30])
-    middle, bottom = truth.ppf([0.2, 0.7]), truth.support()[0]
-    rows = [  # the two indicators, the bounds and the chance
-        (0, 0, *low, 1e-6), (0, 0, *high, 1e-20), (0, 0, *middle, 0.5), (1, 1, *middle, 0.5),
-        (1, 0, bottom, middle[0], 0.2), (0, 1, high[1], np.inf, 1e-30),
-        (0, 0, bottom, middle[1], 0.7), (0, 0, middle[0], middle[0], truth.pdf(middle[0])),
-    ]  # fmt: skip
-    table, is_below = np.array(rows), np.array([1, 1, 0])
-
-    @bj.model
-    def bounded():
-        base = family(bj.sample("scale", dist.LogNormal()))
-        between = dist.IntervalCensoredDistribution(base, table[:, 0], table[:, 1])
-        bj.sample("between", between, obs=table[:, 2:4])
-        bj.sample("below", dist.LeftCensoredDistribution(base, is_below), obs=np.r_[low, middle[0]])
-
-    posterior, at = bounded(), np.log([0.3])
-    expected = np.log([*table[:, 4], 1e-30, 1e-6, truth.pdf(middle[0])]).sum()
-    assert posterior.log_likelihood({"scale": 0.3}) == pytest.approx(expected)
-    points = [posterior.constrain(at + step) for step in (1e-6, -1e-6)]
-    ahead, behind = (posterior.log_density(point, jacobian=True) for point in points)
-    assert posterior.gradient(at) == pytest.approx((ahead - behind) / 2e-6, rel=1e-5)
+@pytest.fixture(autouse=True)
+def closed_figures():
+    yield
+    pyplot.close("all")
 
 
-def test_a_left_censored_outlier_pulls_as_a_right_censored_one_does():
-    @bj.model
-    def tobit(y, side):
-        base = dist.Normal(bj.sample("a", dist.Normal(0, 100)), 1)
-        bj.sample("y", side(base, np.arange(10) == 9), obs=y)
-
-    y = np.r_[np.full(9, 50.0), 0.0]
-    below = bj.find_map(tobit(y, dist.LeftCensoredDistribution), seed=0).params["a"]
-    above = bj.find_map(tobit(-y, dist.RightCensoredDistribution), seed=0).params["a"]
-    assert below == pytest.approx(-above) and below == pytest.approx(45, abs=0.01)
+def observe(mean, y):
+    bj.sample("y", dist.Normal(bj.deterministic("mean", mean)), obs=y)
 
 
-@pytest.mark.parametrize("dtype", [float, np.uint8])
-@pytest.mark.parametrize(
-    "family",
-    [
-        lambda p, n: dist.Binomial(n, p),
-        lambda p, n: dist.Binomial(n, logits=jnp.log(p / (1 - p))),
-        lambda p, n: dist.BetaBinomial(9 * p, 9 - 9 * p, n),
-    ],
-)
-def test_trials_of_any_dtype_can_be_predicted(family, dtype):
-    @bj.model
-    def trials(n):
-        bj.sample("y", family(bj.sample("p", dist.Beta(200, 600)), n))
-
-    drawn = bj.prior_predictive(trials(np.array([8, 200], dtype)), seed=0)["y"]
-    assert_moments(drawn, np.array([2, 50]), drawn.std(axis=(0, 1)))
+def effects(count):
+    tau = bj.sample("tau", dist.HalfNormal())
+    with bj.plate("group", count):
+        return bj.sample("u", dist.Normal(0, tau))
 
 
-def test_censoring_indicators_are_checked():
-    model = survival(dist.Exponential)
-    for bad, message in [(CENSORED + 1, "must be 0 or 1"), ([0, np.nan, 1, 0], "NaN in row 1")]:
-        with pytest.raises(bj.DataError, match=message):
-            model(bad)
-    with pytest.raises(bj.DataError, match="censor the same rows"):
-        bj.bayes_factor(model(CENSORED), model(0 * CENSORED), seed=0)
-
-    @bj.model
-    def stepwise(censored):
-        base = dist.Exponential(bj.sample("rate", dist.LogNormal()))
-
-        def step(_, row):
-            return _, bj.sample("t", dist.RightCensoredDistribution(base, row[1]), obs=row[0])
-
-        scan(step, 0.0, (TIMES, censored))
-
-    @bj.model
-    def between(censored):
-        base = dist.Exponential(bj.sample("rate", dist.LogNormal()))
-        bounded = dist.IntervalCensoredDistribution(base, False, right_censored=censored)
-        bj.sample("t", bounded, obs=np.c_[TIMES, TIMES + 1])
-
-    for other in (stepwise, between):
-        other(CENSORED)
-        for bad in (CENSORED + 1, [0, np.nan, 1, 0]):
-            with pytest.raises(bj.DataError, match="row 1"):
-                other(bad)
-    assert dist.RightCensoredDistribution(dist.Normal(), 2).censored.dtype == bool
+def grouped(df):
+    observe(effects(len(df.g.cat.categories))[df.g], df.get("y"))
 
 
-def test_a_recorded_ode_solution_has_standard_errors():
-    def decay(y, solved):
-        rate, times = bj.sample("rate", dist.LogNormal()), np.arange(4.0)
-        path = (
-            odeint(lambda x, _, r: -r * x, 1.0, times, rate) if solved else jnp.exp(-rate * times)
-        )
-        bj.sample("y", dist.Normal(bj.deterministic("path", path), 0.1), obs=y)
-
-    model, y = bj.model(decay), np.array([1.0, 0.6, 0.3, 0.2])
-    expected = bj.find_map(model(y, False), seed=0).standard_errors["path"]
-    alone = bj.find_map(model(y, True), seed=0).standard_errors["path"]
-    together = bj.find_map(model.batch([y, y + 0.1], bj.shared(True)), seed=0)
-    for found in (alone, together.standard_errors["path"][0]):
-        np.testing.assert_allclose(found, expected, rtol=1e-3)
+def exported(fit, **options):
+    pytest.importorskip("arviz")
+    return fit.to_arviz(**LEAN | options)
 
 
-def test_searches_start_inside_a_narrow_prior_and_spare_the_ode_solver():
-    def slopes(z, _, r):
-        return z * jnp.stack([r[0] - r[1] * z[1], r[3] * z[0] - r[2]])
+@pytest.mark.parametrize("container", [pd.DataFrame, pl.DataFrame, dict])
+def test_the_export_holds_only_the_columns_that_the_model_reads(container):
+    def model(data):
+        day, angle, size = (np.asarray(data[key]) for key in ("day", "angle", "size"))
+        mean = bj.sample("a", dist.Normal()) * day + bj.sample("b", dist.Normal()) * np.sin(angle)
+        observe(mean * size, np.asarray(data["y"]))
 
-    @bj.model
-    def predators(y=None):
-        means = np.array([1, 0.05, 1, 0.05])
-        r = bj.sample("r", dist.TruncatedNormal(means, means / 2, low=0))
-        path = odeint(slopes, np.array([30.0, 4]), np.arange(12.0), r, rtol=1e-6, atol=1e-6)
-        bj.sample("y", dist.LogNormal(jnp.log(path), 0.2), obs=y)
-
-    rates = np.array([0.9, 0.05, 0.9, 0.04])
-    y = solve_ivp(lambda t, z: slopes(z, t, rates), (0, 11), [30, 4], t_eval=range(12)).y.T
-    for seed in range(2):
-        fit = bj.nuts(predators(y), seed=seed).summary()
-        assert np.all(np.abs(fit["mean"] - rates) < fit["sd"])
-    narrow = bj.model(lambda: bj.sample("rate", dist.Gamma(400, 2)))()
-    assert np.exp(narrow.target().centre) == pytest.approx(200, rel=0.01)
-
-
-@pytest.mark.parametrize("reverse", [False, True])
-def test_observations_and_masks_stay_data_through_a_scan(reverse):
-    @bj.model
-    def series(y):
-        mean = bj.sample("mean", dist.Normal())
-
-        def step(carry, seen):
-            with handlers.mask(mask=~jnp.isnan(seen)):
-                bj.sample("y", dist.Normal(carry[0], 1))
-            return (carry[0], bj.deterministic("total", carry[1] + jnp.nan_to_num(seen))), None
-
-        with handlers.condition(data={"y": y[::-1] if reverse else y}):
-            scan(step, (mean, 0.0), y, reverse=reverse)
-
-    y = np.array([1.0, np.nan, 2.0])
-    fit = bj.laplace(series(y), seed=0)
-    assert fit.mode.params["mean"] == pytest.approx(1.0)
-    np.testing.assert_array_equal(fit.mode.params["total"], [2, 2, 3] if reverse else [1, 1, 3])
-    data = fit.to_arviz(posterior_predictive=True)
-    np.testing.assert_array_equal(data.observed_data["y"], y[::-1] if reverse else y)
-    assert_moments(data.posterior_predictive["y"].values, 1.0, (4 / 3) ** 0.5)
+    # The identifier rises with the day, and two columns are constant.
+    data = {
+        "id": np.arange(24) + 1000, "day": np.arange(24.0), "salary": RNG.normal(size=24),
+        "angle": RNG.uniform(0, 20, 24), "size": np.full(24, 2.0), "zip": np.full(24, 7),
+        "y": DF.y.to_numpy(),
+    }  # fmt: skip
+    fit = fitted(model, container(data))
+    predictions = fit.predict(container({key: own[:5] for key, own in data.items()}))
+    tree = exported(fit, predictions=predictions)
+    assert set(tree.constant_data) == set(tree.predictions_constant_data)
+    assert set(tree.constant_data) == {"day", "angle", "size"}
+    assert set(exported(fit, constant_data=True).constant_data) == set(data) - {"y"}
 
 
-def test_a_gaussian_process_predicts_at_appended_inputs_and_at_new_ones():
-    def kernel(x):
-        return np.exp(-0.5 * (x[:, None] - x) ** 2) + 1e-6 * np.eye(len(x))
+def test_the_export_tells_read_settings_from_unread_ones():
+    def model(x, y, settings):
+        observe(bj.sample("b", dist.Normal(0, settings["scale"])) * x, y)
 
-    @bj.model
-    def process(x, y=None):
-        with bj.plate("row", len(x)):
-            f = np.linalg.cholesky(kernel(x)) @ bj.sample("z", dist.Normal())
-            bj.sample("y", dist.Normal(bj.deterministic("f", f), 0.3), obs=y)
-
-    x, both = np.arange(5.0), np.append(np.arange(5.0), 2.5)
-    fit, covariance = bj.laplace(process(x, np.sin(x)), seed=0), kernel(both)
-    weights = np.linalg.solve(covariance[:5, :5] + 0.09 * np.eye(5), covariance[5, :5])
-    spread = np.sqrt(covariance[5, 5] - weights @ covariance[5, :5])
-    assert_moments(fit.predict(both)["f"][..., 5], weights @ np.sin(x), spread)
-    fit.predict(x, np.zeros(5))
-    assert_moments(fit.predict(np.array([2.5]))["f"][..., 0], weights @ np.sin(x), spread)
+    fit = fitted(model, DF.x.to_numpy(), DF.y.to_numpy(), {"scale": 2.0, "pin": 1234, "on": True})
+    assert set(exported(fit).constant_data) == {"x", "scale"}
 
 
-M = np.array([0.2, 0.7])
-DRAWN = [
-    (lambda m: dist.StudentT(9, m, 2), stats.t(9, M, 2)),
-    (lambda m: dist.Gamma(3, m), stats.gamma(3, scale=1 / M)),
-    (lambda m: dist.Poisson(m), stats.poisson(M)),
-    (lambda m: dist.Beta(m, 2), stats.beta(M, 2)),
-    (lambda m: dist.BetaProportion(m, 5), stats.beta(5 * M, 5 - 5 * M)),
-    (lambda m: dist.BetaBinomial(m, 2, 9), stats.betabinom(9, M, 2)),
-    (lambda m: dist.Binomial(np.array([4, 9]), m), stats.binom([4, 9], M)),
-    (lambda m: dist.Binomial(9, logits=jnp.log(m)), stats.binom(9, M / (1 + M))),
-    (lambda m: dist.GammaPoisson(3, m), stats.nbinom(3, M / (1 + M))),
-    (lambda m: dist.NegativeBinomial2(m, 3), stats.nbinom(3, 3 / (3 + M))),
-    (lambda m: dist.NegativeBinomialProbs(3, m), stats.nbinom(3, 1 - M)),
-    (lambda m: dist.NegativeBinomialLogits(3, jnp.log(m)), stats.nbinom(3, 1 / (1 + M))),
-]
+def test_new_columns_lie_along_rows_where_there_are_as_many_groups():
+    fit = fitted(grouped, DF)
+    tree = exported(fit, predictions=fit.predict(pd.DataFrame({"g": ["z", "z", "a", "b"]})))
+    assert tree.predictions["u"].shape == tree.predictions["y"].shape
+    assert tree.predictions_constant_data["g"].dims == tree.predictions["y"].dims[2:]
 
 
-@pytest.mark.parametrize(("family", "truth"), DRAWN)
-def test_families_that_numpy_draws(family, truth):
-    @bj.model
-    def drawn(y):
-        m = M + bj.sample("tiny", dist.Normal(0, 1e-9))
-        bj.sample("y", family(m).expand([3, 2]), obs=y)
-
-    draws = bj.prior_predictive(drawn(truth.rvs((3, 2), 0)), draws=4000, seed=0)["y"]
-    assert draws.shape == (1, 4000, 3, 2)
-    assert draws.dtype.kind == ("i" if hasattr(truth.dist, "pmf") else "f")
-    shares, grid = np.arange(1, 10)[:, None] / 10, draws.reshape(-1, 1, 2)
-    found = np.mean(grid <= truth.ppf(shares), axis=0)
-    np.testing.assert_allclose(found, truth.cdf(truth.ppf(shares)), atol=4.5 * 0.5 / 12_000**0.5)
+def survival(df):
+    rate = bj.deterministic("rate", jnp.exp(bj.sample("b", dist.Normal()) * df["x"].to_numpy()))
+    times = dist.RightCensoredDistribution(dist.Exponential(rate), df["lost"].to_numpy())
+    bj.sample("y", times, obs=df["y"].to_numpy())
 
 
-def test_a_site_that_others_read_is_drawn_once():
-    @bj.model
-    def chain(y):
-        rate = bj.sample("rate", dist.Gamma(2, 1))
-        bj.deterministic("same", bj.sample("y", dist.Poisson(rate), obs=y))
-        bj.sample("z", dist.Poisson(rate), obs=y)
+@pytest.mark.parametrize("container", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("x", [[0.5], [0.5, -1.0]])
+def test_new_rows_need_no_response_or_censoring_flag(container, x):
+    fit = fitted(survival, container({key: DF[key].to_numpy() for key in ("y", "x", "lost")}))
+    predictions = fit.predict(container({"x": x}))
+    assert_allclose(predictions["rate"], np.exp(fit.draws["b"][..., None] * x))
+    scaled = predictions["y"] * predictions["rate"]
+    assert abs(scaled.mean() - 1) < 4 / scaled.size**0.5
+    assert list(predictions.data) == ["df['x']"]
+    for lacking in ({"x": x}, {"x": x, "y": np.ones(len(x))}):
+        with pytest.raises(bj.DataError, match="lacks"):
+            fit.log_likelihood(container(lacking))
 
-    draws = bj.prior_predictive(chain(1), draws=4000, seed=0)
-    np.testing.assert_array_equal(draws["same"], draws["y"])
-    assert_moments(draws["z"] - draws["rate"], 0, 2**0.5)
-    alone = bj.prior_predictive(chain(1), draws=4000, sites="z", seed=0)
-    np.testing.assert_array_equal(alone["z"], draws["z"])
-    assert {type(family(M)).__name__ for family, _ in DRAWN} | {"Chi2"} == {
-        cls.__name__ for cls in SAMPLERS
-    }
-    negative = bj.model(lambda: bj.sample("y", dist.Poisson(bj.sample("r", dist.Normal())), obs=1))
-    with pytest.raises(bj.ModelError, match="'y' cannot be drawn"):
-        bj.prior_predictive(negative(), seed=0)
+
+@pytest.mark.parametrize("column", ["y", "lost"])
+def test_a_column_that_a_site_reads_is_not_made_up(column):
+    def model(df):
+        mean = bj.sample("b", dist.Normal()) * df.x
+        bj.deterministic("gap", mean - df[column])
+        observe(mean, df.y)
+
+    with pytest.raises(bj.DataError, match=f"given `df..{column}"):
+        fitted(model, DF).predict(pd.DataFrame({"x": [0.5, 1.0]}))
+
+
+def test_training_rows_without_their_flags_keep_their_own_effects():
+    def model(df):
+        frailty = bj.sample("frailty", dist.Normal().expand([len(df)]))
+        rate = bj.deterministic("rate", jnp.exp(frailty + df.x))
+        bj.sample("y", dist.RightCensoredDistribution(dist.Exponential(rate), df.lost), obs=df.y)
+
+    fit = fitted(model, DF)
+    longer = pd.concat([DF[["x"]], pd.DataFrame({"x": [0.1]})], ignore_index=True)
+    assert_allclose(fit.predict(longer)["rate"][..., :24], fit.draws["rate"])
+
+
+def test_dummies_of_new_rows_need_only_their_own_categories():
+    def model(X, y=None):
+        observe(X @ bj.sample("b", dist.Normal().expand([X.shape[1]])), y)
+
+    fit = fitted(model, pd.get_dummies(DF[["x", "g"]], drop_first=True), DF.y)
+    b, new = fit.draws["b"], pd.DataFrame({"x": [1.0, 0.0], "g": ["a", "c"]})
+    assert_allclose(fit.predict(pd.get_dummies(new))["mean"], b[..., [0, 2]])
+    with pytest.raises(bj.DataError, match="g_b"):  # Its first row could be `a` or `b`.
+        fit.predict(pd.get_dummies(new, drop_first=True))
+
+
+@pytest.mark.parametrize("levels", ["g", ["g", "lost"]])
+def test_a_categorical_index_gets_the_training_codes(levels):
+    def model(df):
+        observe(effects(3)[df.index.get_level_values("g").codes], df.get("y"))
+
+    fit = fitted(model, DF.set_index(levels))
+    new = pd.DataFrame({"g": pd.Categorical(["c", "b"]), "lost": True, "x": 0.0}).set_index(levels)
+    assert_allclose(fit.predict(new)["mean"], fit.draws["u"][..., [2, 1]])
+    assert len(fit.plot_predictive("mean", None, fit.predict(new)).axes[0].get_xticks()) == 2
+
+
+def test_numbers_for_a_categorical_column_never_pick_the_wrong_group():
+    new = pd.DataFrame({"g": [2, 1]})
+    fit = fitted(grouped, DF)
+    assert_allclose(fit.predict(new)["mean"], fit.draws["u"][..., [2, 1]])
+    digits = fitted(grouped, DF.assign(g=DF.g.cat.rename_categories(["1", "2", "3"])))
+    with pytest.raises(bj.DataError, match="or the category '2'"):
+        digits.predict(new)
+    counted = fitted(grouped, DF.assign(g=DF.g.cat.rename_categories([0, 1, 2])))
+    predictions = counted.predict(pd.DataFrame({"g": [5, 1]}))
+    assert predictions.new_groups == {"df['g']": [5]}
+    assert_allclose(predictions["mean"][..., 0], predictions["u"][..., 5])
+    assert_allclose(predictions["mean"][..., 1], counted.draws["u"][..., 1])
+
+
+def test_an_unused_category_is_named_as_the_cause():
+    def model(df):
+        observe(effects(df.g.nunique())[df.g], df.y)
+
+    with pytest.raises(bj.DataError, match="remove_unused_categories"):
+        bj.model(model)(DF[DF.g != "a"])
+
+
+def test_coords_in_the_order_of_appearance_draw_a_warning():
+    with pytest.warns(bj.InferenceWarning, match="element 0 of 'u' as 'c'.*uses it for 'a'"):
+        assert fitted(grouped, DF, coords={"group": ["c", "a", "b"]}).labels["u"] == [[*"cab"]]
+    with warnings.catch_warnings(action="error"):
+        assert fitted(grouped, DF, coords={"group": ["x", "y", "z"]}).labels["u"] == [[*"xyz"]]
+
+
+@pytest.mark.parametrize("has_predicted", [False, True])
+def test_a_variable_that_changes_after_the_fit_is_noticed(has_predicted):
+    def model(df):
+        observe(effects(3)[df[column]], df.get("y"))
+
+    column, frame = "g", DF.assign(h=pd.Categorical([*"ppqqrr"] * 4))
+    fit, new = fitted(model, frame), frame[:2]
+    with warnings.catch_warnings(action="error"):
+        assert not has_predicted or fit.predict(new)
+    column = "h"
+    assert fit.labels["u"] in ([None], [[*"abc"]])
+    for arguments in ([new], [new], []):
+        with pytest.warns(bj.InferenceWarning, match="no longer gives the density"):
+            fit.predict(*arguments)
+    with pytest.warns(UserWarning, match="leaves out `posterior_predictive` and `constant_data`"):
+        assert "posterior_predictive" not in exported(fit, posterior_predictive=None).children
+
+
+def sorting(df):
+    df = df.sort_values("t", kind="stable")
+    observe(bj.sample("b", dist.Normal()) * df.x.to_numpy(), df.get("y"))
+
+
+def test_a_column_that_was_constant_may_sort_the_new_rows():
+    def plain(df):
+        observe(bj.sample("b", dist.Normal()) * df.x, df.get("y"))
+
+    new = pd.DataFrame({"t": [2, 1], "x": [5.0, 9.0]}, ["five", "nine"])
+    assert list(fitted(sorting, DF.assign(t=0)).predict(new).summary().index) == ["y[0]", "y[1]"]
+    assert list(fitted(plain, DF.assign(t=0)).predict(new).summary().index) == ["five", "nine"]
+
+
+def test_columns_are_not_paired_with_rows_that_the_model_has_sorted():
+    frame = DF.assign(t=RNG.permutation(24))
+    fit = fitted(sorting, frame)
+    with pytest.raises(bj.Error, match="order of 'x'"):
+        fit.plot_predictive("y", "x")
+    tree = exported(fit)
+    assert tree.constant_data["x"].dims != tree.observed_data["y"].dims
+    fit = fitted(sorting, frame.sort_values("t"))
+    points = fit.plot_predictive("y", "x").axes[0].lines[-1].get_xydata()
+    assert_array_equal(np.sort(points[:, 1]), np.sort(DF.y))
+    with pytest.raises(bj.Error, match="order of 'x'"):
+        fit.plot_predictive("y", "x", fit.predict(frame[:5]))
+
+
+def test_data_transformed_beyond_recognition_are_still_plotted_against_a_column():
+    def model(df):
+        observe(bj.sample("level", dist.Normal()), df.y / df.x)
+
+    assert fitted(model, DF).plot_predictive("y", "x").axes[0].get_xlabel() == "x"
+
+
+def test_plots_name_classes_and_categories_that_the_model_does_not_read():
+    def model(df):
+        logits = df.x.to_numpy()[:, None] * bj.sample("b", dist.Normal().expand([3]))
+        bj.sample("choice", dist.Categorical(logits=logits), obs=df.g)
+
+    fit = fitted(model, DF.assign(firm=pd.Categorical(["IBM", "GE"] * 12)))
+    predictions = fit.predict(pd.DataFrame({"firm": ["Ford", "GE"], "x": [0.0, 1.0]}))
+    figure = fit.plot_predictive("choice", "firm", predictions)
+    assert [axes.get_ylabel()[-10:] for axes in figure.axes] == [f"choice = {k}" for k in "abc"]
+    assert [tick.get_text() for tick in figure.axes[0].get_xticklabels()] == ["GE", "Ford"]

@@ -59,7 +59,8 @@ def test_a_plain_export_of_masked_data_serves_every_check(fit, tmp_path):
     if pytest.importorskip("h5py"):
         data.to_netcdf(tmp_path / "fit.nc")
         assert az.from_netcdf(tmp_path / "fit.nc").load().equals(data)
-    assert list(data.constant_data) == ["x", "day", "a.b"]
+    assert list(data.constant_data) == ["x"]
+    assert list(fit.to_arviz(constant_data=True, **ONLY_LOGS).constant_data) == ["x", "day", "a.b"]
     assert_array_equal(data.constant_data["x"], X[SEEN])
     for group in ("log_likelihood", "observed_data", "prior_predictive", "posterior_predictive"):
         assert_array_equal(data[group]["y"]["row"], np.flatnonzero(SEEN))
@@ -280,7 +281,7 @@ def test_censored_data_say_where_the_event_was_seen():
             bj.sample("time", dist.RightCensoredDistribution(base, censored), obs=time / 2)
 
     fit = quietly(bj.laplace, survival(np.exp(X), ~SEEN, np.arange(30) % 2), draws=100)
-    found = fit.to_arviz(prior=False).constant_data
+    found = fit.to_arviz(prior=False, constant_data=True).constant_data
     assert set(found) == {"time", "time_data", "censored", "group_data"}
     assert_array_equal(found["time"], SEEN)
 

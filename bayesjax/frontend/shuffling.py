@@ -46,7 +46,7 @@ def _sampled(arguments: Arguments, columns: Columns, length: int) -> Arguments:
     return arguments.mapped(cut)
 
 
-def _shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) -> Arguments:
+def shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) -> Arguments:
     """With the rows of each column of these lengths, or of `only` some, in an order of its own."""
     rng = np.random.default_rng(0)
 
@@ -69,8 +69,8 @@ def _shuffled(arguments: Arguments, lengths: Collection[int], only: Any = None) 
             return leaf
         return leaf.set_axis(leaf.index[np.roll(np.arange(len(leaf)), 1)])
 
-    shuffled = arguments.mapped(shuffle)
-    return shuffled.mapped(reindex) if only is None else shuffled
+    moved = arguments.mapped(shuffle)
+    return moved.mapped(reindex) if only is None else moved
 
 
 def _is_unmoved(leaf: Any, moved: Any) -> bool:
@@ -87,12 +87,12 @@ def _experiments(
     if (longest := max(lengths)) > _MANY:
         sample = _sampled(arguments, columns, longest)
         kept = {(copies.shape_of(sample.columns[c.column]) or (0,))[0] for c in claims if c.column}
-        yield _shuffled(sample, kept), list(Kind)
-    yield _shuffled(arguments, lengths), list(Kind)
+        yield shuffled(sample, kept), list(Kind)
+    yield shuffled(arguments, lengths), list(Kind)
     # The model may insist on the order of its times, say.
     labelling = [Kind.GROUPS, Kind.COLUMN]
     if named := {claim.column for claim in claims if claim.kind in labelling}:
-        yield _shuffled(arguments, lengths, named), labelling
+        yield shuffled(arguments, lengths, named), labelling
 
 
 def _is_settled(claimed: frozenset[Claim], kept: frozenset[Claim]) -> bool:

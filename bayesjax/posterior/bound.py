@@ -49,7 +49,7 @@ class BoundModel:
     @serial_blas
     def __init__(self, definition: Definition, arguments: Arguments) -> None:
         self.definition, self.arguments = definition, arguments
-        trace = self.rebind(arguments)
+        self.as_written = trace = self.rebind(arguments)
         self.labels = Naming(definition, trace, arguments)
         trace = replace(trace, labels=self.labels)
         self.layout = Layout(trace)

@@ -18,6 +18,7 @@ from bayesjax.frontend.definition import Definition
 from bayesjax.frontend.running import inside_model
 from bayesjax.frontend.shuffling import confirmed
 from bayesjax.frontend.sites import Trace
+from bayesjax.runtime.errors import warn
 
 type Dims = dict[str, list[str | None]]
 type Coords = dict[str, Sequence[Any]]
@@ -87,6 +88,19 @@ def _last_word(name: str) -> str:
     return re.findall(r"[^\W\d]\w*", name)[-1]
 
 
+def _check_order(dim: str, given: Sequence[Any], found: list[Any], site: str) -> None:
+    """The user's `coords` win. But the data's own names in another order are surely a slip, as
+    from `unique()`, which lists categories as they come."""
+    own, true = list(map(str, given)), list(map(str, found))
+    if own != true and sorted(own) == sorted(true):
+        place = next(i for i, (a, b) in enumerate(zip(own, true)) if a != b)
+        warn(
+            f"`coords` labels element {place} of '{site}' as {own[place]!r}, but the model uses it "
+            f"for {true[place]!r}, so results along '{dim}' are mislabelled. List the labels in "
+            "the order of the categories or columns, or omit those `coords`."
+        )
+
+
 class Naming(Mapping[str, list[Any]]):
     """For each site, the labels along each of its axes, or None.
 
@@ -139,13 +153,33 @@ class Naming(Mapping[str, list[Any]]):
     @cached_property
     def meanings(self) -> Mapping[Place, Meaning]:
         """Of each axis. Nothing is known of one that the analysis has declined."""
-        found = attempt("check of labels", self._meanings, []) or {}
+        found = attempt("choice of labels", self._meanings, []) or {}
         return defaultdict(Meaning, found)
 
+    @property
+    def recognised(self) -> set[str]:
+        """The columns that were seen to reach the graph. Others may reach it too."""
+        return {claim.column for own in {*self._kept.values()} for claim in own} - {""}
+
+    def out_of_order(self, site: str, always: bool) -> set[str]:
+        """The sites that share the first axis of this one, unless it lies row for row along some
+        column: in the training data, or `always`."""
+        family, claims = self._claims.family, self._kept if always else self._claims.claims
+        if (site, 0) not in claims or any(c.kind is Kind.ROWS for c in claims[site, 0]):
+            return set()
+        return {name for name, axis in family if not axis and family[name, 0] == family[site, 0]}
+
+    @cached_property
+    def _kept(self) -> dict[Place, frozenset[Claim]]:
+        def check() -> dict[Place, frozenset[Claim]]:
+            if inside_model():
+                raise Declined("the model that is running would record the sites")
+            return confirmed(self._definition, self._arguments, self.columns, self._claims)
+
+        return attempt("check of labels", check, []) or {}
+
     def _meanings(self) -> dict[Place, Meaning]:
-        if inside_model():
-            raise Declined("the model that is running would record the sites")
-        kept = confirmed(self._definition, self._arguments, self.columns, self._claims)
+        kept = self._kept
         sized = {place: (claims, self.shapes[place[0]][place[1]]) for place, claims in kept.items()}
         found = {pair: self._meaning(*pair) for pair in set(sized.values())}
         return {place: found[pair] for place, pair in sized.items()}
@@ -222,6 +256,8 @@ class Naming(Mapping[str, list[Any]]):
                 continue
             named = [dim for s, a in places if (dim := dims[s][a]) and len(sizes[dim]) == 1]
             given = [dim for dim in named if dim in coords]
+            if given and meanings[0].has_names:
+                _check_order(given[0], coords[given[0]], labels, places[0][0])
             if not named and (name in sizes or coords.get(name) != labels):
                 name = unused(name, {*coords, *sizes})
             for dim in named or [name]:

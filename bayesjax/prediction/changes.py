@@ -51,6 +51,7 @@ class Change:
         added: Those of these arrays for which the fit had one number, or nothing.
         tables: The other arrays that have changed, unless they are responses.
         integers: The other integers that have changed.
+        filled: The columns that the user left out, and that hold only a stand-in.
         groups: The new groups, if any. The columns of `old` have their categories too.
     """
 
@@ -85,6 +86,7 @@ class Change:
         changed = {name: span for name, span in integers.items() if span[0] != span[1]}
         self.integers = {name: span for name, span in changed.items() if name not in self.counts}
         self.added: list[str] = []
+        self.filled: Collection[str] = ()
         self._add_arrays()
 
     def _resized(self, *names: str) -> list[Span]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from bayesjax.frontend import containers
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.claims import Place
 from bayesjax.posterior.bound import BoundModel
-from bayesjax.posterior.naming import Coords, Dims, Meaning, numbered, row_dimension, unused
+from bayesjax.posterior.naming import Coords, Dims, Meaning, Naming, numbered, row_dimension, unused
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import Change
 from bayesjax.runtime.lazy import pd
@@ -32,14 +36,36 @@ def _is_same(first: Sequence[Any] | None, second: Sequence[Any] | None) -> bool:
 class _Labeller:
     def __init__(self, model: BoundModel, given: Arguments, change: Change | None) -> None:
         self._naming, self._given, self._change = model.labels, given, change
+        self._model = model
         self._explicit = model.definition.coords
         leaves = [*given.leaves.values(), *model.arguments.leaves.values()]
         self._has_tables = any(map(containers.is_labelled, leaves))
         self._added = change.groups.added if change and change.groups else {}
 
+    @cached_property
+    def _varied(self) -> Mapping[Place, Meaning] | None:
+        """The meanings of the axes once the columns that were constant vary as the new ones do,
+        if there are any. No shuffle could show that the model sorts by those."""
+        model, new = self._model, self._given.columns
+        varied = {
+            name: tables.take(new[name], {0: np.arange(len(old)) % len(new[name])})
+            for name, old in (model.arguments.columns if self._change else {}).items()
+            if all(containers.as_series(own) is not None for own in (old, new.get(name)))
+            if tables.has_equal_rows(old) and len(new[name]) > 1
+            if not tables.has_equal_rows(new[name])
+        }
+        if not varied or not self._change:
+            return None
+        try:
+            training = self._change.training
+            arguments = training.call(tables.with_columns(training.arguments, varied))
+            return Naming(model.definition, model.rebind(arguments), arguments).meanings
+        except Exception:  # The model's own code may raise anything.
+            return defaultdict(Meaning)
+
     def _index(self, meaning: Meaning, place: Place, size: int) -> Any:
         """That of the given rows, if they lie along this axis. A frame without one numbers them."""
-        if not meaning.rows:
+        if not meaning.rows or (self._varied is not None and not self._varied[place].rows):
             return None
         old = self._naming.shapes[place[0]][place[1]]
         fitted = self._change.training.leaves if self._change else self._given.leaves

@@ -72,7 +72,7 @@ def _matters(training: Training, names: frozenset[str]) -> bool:
     return bool(differing(whole.values(sites), part.values(sites), broadcast))
 
 
-def _is_harmless(training: Training, names: Collection[str]) -> bool:
+def is_harmless(training: Training, names: Collection[str]) -> bool:
     return not (names and _matters(training, frozenset(names)))
 
 
@@ -92,11 +92,11 @@ def completed(training: Training, arguments: Named) -> Named:
     by_row = {name for name in omitted if lengths(name) & (training.lengths | resized)}
     by_row |= training.responses & omitted.keys()
     left_out = by_row
-    if not _is_harmless(training, by_row):
+    if not is_harmless(training, by_row):
         responses = by_row & training.responses
-        left_out = responses if _is_harmless(training, responses) else set()
+        left_out = responses if is_harmless(training, responses) else set()
         for name in (name for name in omitted if name in by_row - left_out):
-            if _is_harmless(training, left_out | {name}):
+            if is_harmless(training, left_out | {name}):
                 left_out = left_out | {name}
             elif lengths(name) & resized or not _can_restore(training, arguments, name):
                 advice = (

@@ -13,8 +13,10 @@ from bayesjax.frontend.simulation import Known, Simulation, simulate
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import ancestors
 from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.dependence import drift, surroundings
 from bayesjax.prediction import tables
 from bayesjax.prediction.changes import OLD, Change
+from bayesjax.prediction.fillers import filled
 from bayesjax.prediction.groups import matched, naming_groups, with_groups
 from bayesjax.prediction.growth import Comparison, Plan
 from bayesjax.prediction.layouts import Layouts
@@ -22,7 +24,7 @@ from bayesjax.prediction.new_rows import plan_new_rows
 from bayesjax.prediction.omissions import completed
 from bayesjax.prediction.probes import Probe, broadcast, differing
 from bayesjax.prediction.training import GROUPS, Training, named
-from bayesjax.runtime.errors import DataError
+from bayesjax.runtime.errors import DataError, warn
 
 type Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -213,6 +215,13 @@ def _check_gaps(training: Training, found: Simulation) -> None:
     check_gaps(run, run(found.arguments), found.arguments)
 
 
+def _is_unchanged(model: BoundModel) -> bool:
+    """Only a warning, since a model may take its new rows from a global on purpose."""
+    if changed := drift(model):
+        warn(f"{changed} These predictions use the function as it is now.")
+    return not changed
+
+
 def plan(
     model: BoundModel,
     draws: Mapping[str, np.ndarray],
@@ -233,20 +242,25 @@ def planned(
     function = model.definition.function
     example = {name: draws[name][0, 0] for name in model.trace.unknowns}
     if not any(call):
+        _is_unchanged(model)
         simulation = simulate(function, model.arguments, Known(example))
         simulation.check(example)
         return Plan(simulation), None
     training = Training.of(model, draws)
+    before, now = training.surroundings, surroundings(function)
+    if before is None or [*map(id, before)] != [*map(id, now)]:
+        training.surroundings = now if _is_unchanged(model) else None
     given, added = matched(model, Arguments.snapshot(function, *call))
     comparison = Comparison(training, wanted)
     with naming_groups(added):
         with np.errstate(all="ignore"):  # One row may have no standard deviation, say.
+            given, stand_ins = filled(training, given)
             if added:
                 arguments = with_groups(model, training, given, added)
             else:
                 arguments = completed(training, named(given))
             change = _with_read_responses(Change(training, arguments))
-            found = _plan_change(model, change, comparison)
+            found, change.filled = _plan_change(model, change, comparison), stand_ins
         comparison.check_columns({name: n.shape for name, n in found.simulation.outputs.items()})
         _check_ignored(change, found.simulation, wanted)
         found.simulation.check(example)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,25 @@ def select(leaf: Any, names: Sequence[Any]) -> Any:
     """Some columns of a frame."""
     frame = nw.from_native(leaf)
     return frame[:, [frame.columns.index(name) for name in names]].to_native()
+
+
+def with_column(leaf: Any, key: Any, column: Any) -> Any:
+    """A frame with this column of its own library, paired with its rows by position."""
+    series = nw.from_native(column, series_only=True).alias(key)
+    return nw.from_native(leaf).with_columns(series).to_native()
+
+
+def with_columns(named: Named, changed: Mapping[str, Any]) -> Named:
+    """Some arguments, with other native columns in place of those that `changed` names."""
+
+    def replaced(name: str, leaf: Any) -> Any:
+        if (frame := as_frame(leaf)) is not None:
+            return containers.map_columns(replaced, name, frame)
+        if name in changed and containers.is_pandas(leaf):
+            return changed[name].set_axis(leaf.index)
+        return changed.get(name, leaf)
+
+    return map_leaves(replaced, named)
 
 
 def columns(name: str, leaf: Any, without: Collection[str] = ()) -> Named:

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from bayesjax.frontend.arguments import Arguments
-from bayesjax.frontend.containers import is_sparse
+from bayesjax.frontend.containers import as_series, is_categorical, is_sparse
 from bayesjax.frontend.simulation import Known, simulate
 from bayesjax.frontend.sites import Role
 from bayesjax.graph.evaluate import value_of
@@ -70,7 +70,8 @@ class Training:
     def __init__(self, model: BoundModel, draws: Mapping[str, np.ndarray]) -> None:
         self.function, self.trace = model.definition.function, model.trace
         self.arguments, self.observed = named(model.arguments), model.observed
-        self._given = model.arguments
+        self.given = model.arguments
+        self.surroundings: list[Any] | None = None  # in which it last gave the fitted density
         self.points = [
             {site.name: draws[site.name][end, end].copy() for site in self.trace.latents}
             for end in (0, -1)
@@ -109,8 +110,11 @@ class Training:
             if term.role is Role.LIKELIHOOD and term.value is not None and term.value.varies:
                 data = (node for node in frontier([term.value]) if node.dtype.kind == "f")
                 observed += [(term.name, value_of(node)) for node in data]
-        columns = tables.all_columns(self.leaves).items()
-        return {name: site for site, y in observed[::-1] for name, x in columns if _holds(x, y)}
+        columns = tables.all_columns(self.leaves)
+        coded = [name for name, own in columns.items() if is_categorical(as_series(own))]
+        columns |= {name: self.given.numbers[name] for name in self.given.numbers.keys() & coded}
+        pairs = ((site, y, *pair) for site, y in observed[::-1] for pair in columns.items())
+        return {name: site for site, y, name, x in pairs if _holds(x, y)}
 
     @cached_property
     def has_reversed_scan(self) -> bool:
@@ -119,7 +123,7 @@ class Training:
     @cached_property
     def group_counts(self) -> set[int]:
         """The lengths of the latent sites' axes, and the ranges of the columns of integers."""
-        arrays = (array for _, array in self._given.arrays() if array.ndim and array.size)
+        arrays = (array for _, array in self.given.arrays() if array.ndim and array.size)
         ranges = {int(array.max()) + 1 for array in arrays if array.dtype.kind in "iu"}
         return ranges | self.latent_lengths
 
@@ -186,7 +190,7 @@ class Training:
             positional.append(name)
         positional += [name for name in rest if name.startswith("argument ")]  # as in `*args`
         args, groups = tuple(map(rest.pop, positional)), rest.pop(GROUPS, None)
-        return Arguments(args, rest, tuple(positional), self._given, groups)
+        return Arguments(args, rest, tuple(positional), self.given, groups)
 
     def probe(self, arguments: Named, **known: Any) -> Probe:
         """The model on these arguments. The options are the fields of `Known`."""

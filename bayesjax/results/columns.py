@@ -8,8 +8,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from bayesjax.frontend.sites import Term
 from bayesjax.graph.evaluate import value_of
+from bayesjax.graph.program import frontier
 from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.dependence import columns_read
 from bayesjax.runtime.errors import Error
 
 _MOST = 1000  # arrays: xarray takes a millisecond for each, and a list of records has one a field
@@ -28,11 +31,32 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     return {name: own if users[own] == 1 else name for name, own in short.items()}
 
 
+def reordered(model: BoundModel, is_new: bool) -> set[str]:
+    """The sites along the observations whose rows cannot be paired with those of the columns by
+    position, as where the model sorts them. Sorted training data would hide that from new rows."""
+    found, naming = set[str](), model.labels
+    for term in (t for t in model.trace.terms if t.name in model.observed and t.elements.ndim == 1):
+        if sites := naming.out_of_order(term.name, False):
+            # Data that were transformed beyond recognition are no sign of another order.
+            found |= sites if _reads_permutation(term, naming.columns.vectors.values()) else set()
+        elif is_new:
+            found |= naming.out_of_order(term.name, True)
+    return found
+
+
+def _reads_permutation(term: Term, columns: Iterable[np.ndarray]) -> bool:
+    """Whether some of a term's data are a column in another order."""
+    shape = term.elements.shape
+    data = [value_of(node) for node in frontier([term.elements]) if node.shape == shape]
+    pairs = ((column, own) for column in columns if column.shape == shape for own in data)
+    return any(not _equal(a, b) and _equal(np.sort(a), np.sort(b)) for a, b in pairs)
+
+
 def constant_data(
-    model: BoundModel, new: Mapping[str, np.ndarray]
+    model: BoundModel, new: Mapping[str, np.ndarray], whole: bool
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The numeric arguments that are not the observations: of the fit, and among the `new` ones
-    of a prediction.
+    of a prediction. Unless `whole`, only those that the model reads, since the file may be shared.
 
     Under the name of a right-censored site, ArviZ looks for 1 where the event was seen. So that is
     added, and an argument with the name of an observed site gains the suffix `_data`.
@@ -48,10 +72,13 @@ def constant_data(
         return any(_equal(old[name], observed[site]) for site in sites)
 
     def named(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        kept = {names[name]: array for name, array in arrays.items() if name not in responses}
+        kept = {names[name]: array for name, array in arrays.items() if name in wanted}
         return {name + "_data" * (name in observed): array for name, array in kept.items()}
 
-    responses = set(filter(is_response, old))
+    others = [name for name in old if not is_response(name)]
+    # Of what only the prediction has, a whole argument was surely passed to be read.
+    added = {name for name in new.keys() - old.keys() if whole or name.isidentifier()}
+    wanted = added.union(others if whole else columns_read(model, others))
     return named(old) | _events(model), named(new)
 
 

@@ -33,6 +33,7 @@ def to_arviz(
     attrs: Mapping[str, object],
     counted: Mapping[str, np.ndarray] | None = None,
     masked: bool = True,
+    unpaired: Collection[str] = (),
 ) -> Any:
     """An `xarray.DataTree` for ArviZ.
 
@@ -41,7 +42,8 @@ def to_arviz(
     left, and `coords[dim]` labels a dimension; `predictions` may bring their own. An unnamed axis
     is `<site>_dim_<i>`. `attrs` go on the result and each group, as text. The arrays are shared,
     not copied. The log likelihood of a site keeps only its `counted` elements. Unless `masked`, so
-    do its observations, its replicates and the constant data beside it.
+    do its observations, its replicates and the constant data beside it. The groups of constant data
+    that are `unpaired` share no dimension with a site.
 
     Raises `Error` if shapes and labels disagree, or two sites would be exported under one name.
     """
@@ -59,7 +61,10 @@ def to_arviz(
             own = _Axes(arrays.dims, arrays.coords, reserved)
         datasets[group] = _dataset(group, arrays, names, own)
     for group in (group for group in _CONSTANT if groups.get(group)):
-        datasets[group] = _constants(groups[group], datasets[_CONSTANT[group]])
+        owner = groups[_CONSTANT[group]]
+        first = [sites[name] for name in getattr(owner, "observed", ()) if name in owner]
+        beside = xarray.Dataset() if group in unpaired else datasets[_CONSTANT[group]]
+        datasets[group] = _constants(groups[group], beside, [n for n in first if n in beside])
     if counted:
         cut = {g: datasets[g] for g in (_PAIRED[:1] if masked else _PAIRED) if g in datasets}
         datasets |= _without_gaps(cut, {sites[site]: kept for site, kept in counted.items()})
@@ -71,12 +76,13 @@ def to_arviz(
     return xarray.DataTree.from_dict({"/": xarray.Dataset(attrs=stored), **children})
 
 
-def _constants(arrays: Mapping[str, np.ndarray], sites: Any) -> Any:
-    """Arguments, on the leading dimensions of the first of these `sites` that has their lengths.
-    Real vectors along those come first, since `az.plot_lm` takes the first for its `x`."""
+def _constants(arrays: Mapping[str, np.ndarray], sites: Any, first: Sequence[str]) -> Any:
+    """Arguments, on the leading dimensions of one of these `sites` that has their lengths. The
+    `first` sites are tried first, since there may be as many groups as rows. Real vectors along
+    those dimensions come first, since `az.plot_lm` takes the first for its `x`."""
     shapes = [
-        {dim: size for dim, size in site.sizes.items() if dim not in _SAMPLE_DIMS}
-        for site in sites.values()
+        {dim: size for dim, size in sites[name].sizes.items() if dim not in _SAMPLE_DIMS}
+        for name in [*first, *sites]
     ]
     variables, coords = {}, dict[str, Any]()
     for given, array in arrays.items():

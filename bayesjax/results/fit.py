@@ -323,7 +323,8 @@ class Fit(WithModel, Displayed):
 
         False omits a group. None includes it if it can be had, with fewer draws if it is large,
         and warns of what is missing. True gives it whole, or raises. `log_prior="top_level"` has
-        only the priors that are no level of a hierarchy, for `az.psense_summary`.
+        only the priors that are no level of a hierarchy, for `az.psense_summary`. The constant data
+        are the columns that the model reads; `constant_data=True` adds every other numeric one.
 
         The log likelihood omits masked elements. So do the data and their replicates, unless
         `masked` is true, as it is by default with `posterior_predictive=True`.

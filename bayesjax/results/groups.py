@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -20,12 +21,13 @@ from bayesjax.frontend.sites import Role
 from bayesjax.graph.capture import apply
 from bayesjax.graph.nodes import Node, variable
 from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.dependence import drift
 from bayesjax.posterior.draws import at_draws
 from bayesjax.posterior.observations import observations
 from bayesjax.prediction.drawing import Draws, from_prior
 from bayesjax.results import columns, export, priors
 from bayesjax.results.predictions import Predictions
-from bayesjax.runtime.errors import Error, InferenceWarning, warn
+from bayesjax.runtime.errors import Error, InferenceWarning, ModelError, warn
 from bayesjax.runtime.options import Stream, require_choice, require_flag, stream
 
 if TYPE_CHECKING:
@@ -70,10 +72,10 @@ def to_arviz(fit: Fit, wanted: Wanted, predictions: Any) -> Any:
         found.add("prior", wanted.prior, found.prior)
     if observed or wanted.posterior_predictive:
         found.add("posterior_predictive", wanted.posterior_predictive, found.replicates)
-    found.add("constant_data", wanted.constant_data, lambda _: found.constant_data(new.data))
+    found.add("constant_data", wanted.constant_data, partial(found.constant_data, new.data))
     attrs = {"inference_library": "bayesjax", "method": fit.method, "seed": fit.seed}
     masked = bool(wanted.posterior_predictive if wanted.masked is None else wanted.masked)
-    tree = export.to_arviz(found.groups, dims, coords, attrs, found.counted, masked)
+    tree = export.to_arviz(found.groups, dims, coords, attrs, found.counted, masked, found.unpaired)
     if found.thinned is not None and "posterior_predictive" in tree.children:
         tree["posterior_predictive"].coords["draw"] = found.thinned
     found.report()
@@ -114,6 +116,7 @@ class _Gatherer:
             "posterior": fit.draws, "sample_stats": fit.sample_stats, "observed_data": observed,
         }  # fmt: skip
         self.counted: dict[str, np.ndarray] = {}
+        self.unpaired: list[str] = []  # constant data whose rows the model puts in another order
         self.thinned: np.ndarray | None = None  # the draws that the replicates belong to
         self._left_out: dict[str, list[str]] = {}  # by the reason
         self._remarks: list[str] = []
@@ -122,6 +125,15 @@ class _Gatherer:
     @property
     def model(self) -> BoundModel:
         return self._fit.source.get().model
+
+    @cached_property
+    def _drift(self) -> str:
+        return drift(self.model)
+
+    def _require_fitted(self) -> None:
+        """For the groups that run the model's function again."""
+        if self._drift:
+            raise ModelError(self._drift)
 
     def add(self, group: str, option: Any, gather: Callable[[Any], None]) -> None:
         if option is None:
@@ -178,11 +190,18 @@ class _Gatherer:
         positions = self._fit.positions
         self.groups["log_prior"] = priors.log_prior(self.model, positions, option == _TOP_LEVEL)
 
-    def constant_data(self, new: Mapping[str, np.ndarray]) -> None:
-        own = columns.constant_data(self.model, new)
+    def constant_data(self, new: Mapping[str, np.ndarray], demanded: bool | None) -> None:
+        if not demanded:
+            self._require_fitted()
+        own = columns.constant_data(self.model, new, bool(demanded))
         self.groups["constant_data"], self.groups["predictions_constant_data"] = own
+        self.unpaired += ["constant_data"] * bool(columns.reordered(self.model, False))
+        self.unpaired += ["predictions_constant_data"] * bool(
+            new and columns.reordered(self.model, True)
+        )
 
     def replicates(self, demanded: bool | None) -> None:
+        self._require_fitted()
         sites, (chains, length) = list(self._observed), self._fit.positions.shape[:2]
         count, remedy = length, "`posterior_predictive=True, masked=False` keeps them all"
         if not demanded:
@@ -198,6 +217,7 @@ class _Gatherer:
             )
 
     def prior(self, demanded: bool | None) -> None:
+        self._require_fitted()
         model, seed = self.model, stream(self._fit.seed, Stream.PREDICT)
         sites, count = [*self._fit.draws, *self._observed], _PRIOR_DRAWS
         if demanded:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from bayesjax.core.pickling import Stored
+from bayesjax.frontend import containers
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.prediction.drawing import Draws, run_simulation
 from bayesjax.prediction.labelling import labelling
@@ -30,6 +31,7 @@ class Predictions(Stored, dict[str, np.ndarray]):
         coords: The labels along each dimension that has them. Rows have the index of the frame
             that they came in, and groups have the fitted names and then the new ones.
         data: The numeric arguments that they were drawn for, by name.
+        categories: The names of the codes in each categorical column of `data`.
         new_groups: By column, the categories that the fit had not seen, whose effects were drawn
             from their population.
         observed: The sites that the fit observed.
@@ -45,6 +47,7 @@ class Predictions(Stored, dict[str, np.ndarray]):
     ) -> None:
         super().__init__(draws)
         self.dims, self.coords, self.data = dims or {}, coords or {}, data or {}
+        self.categories: dict[str, list[Any]] = {}
         self.new_groups: dict[str, list[Any]] = {}
         self.observed: list[str] = []
         self.rows: list[str] = []
@@ -125,7 +128,14 @@ def from_draws(
     given = change.given if change else model.arguments
     shapes = {name: array.shape[2:] for name, array in drawn.items()}
     dims, coords, rows = labelling(model, given, change, shapes)
-    found = Predictions(drawn, dims, coords, dict(given.numbers))
+    data = {n: a for n, a in given.numbers.items() if not change or n not in change.filled}
+    found = Predictions(drawn, dims, coords, data)
+    columns = {name: containers.as_series(given.columns[name]) for name in data}
+    found.categories = {
+        name: containers.categories(own)
+        for name, own in columns.items()
+        if own is not None and containers.is_categorical(own)
+    }
     found.observed, found.rows = [name for name in drawn if name in model.observed], rows
     added = change.groups.added if change and change.groups else {}
     found.new_groups = {column: own.names for column, own in added.items() if own.names}

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesjax.frontend.containers import as_series, categories, is_categorical
+from bayesjax.posterior.bound import BoundModel
 from bayesjax.results import abscissa, plots
 from bayesjax.results.abscissa import Abscissa
 from bayesjax.results.arrangement import Arrangement, arrange, fanned
-from bayesjax.results.columns import short_names
+from bayesjax.results.columns import reordered, short_names
 from bayesjax.results.groups import size_of
 from bayesjax.results.predictions import Predictions
 from bayesjax.runtime.errors import Error, suggestion
@@ -69,7 +69,8 @@ def _chosen(fit: Fit, site: str, x: Any, predictions: Any, size: int) -> tuple[A
     if predictions is None:
         dims, coords, _ = fit.source.export(fit.labels)
     dim = next(iter(dims.get(site, ())), None) or ""
-    labels = {dim: coords[dim]} if dim in coords and len(coords[dim]) == size else {}
+    is_labelled = dim in coords and len(coords[dim]) == size
+    labels = {dim: pd.Index(coords[dim], tupleize_cols=False)} if is_labelled else {}
     if x is None:
         return labels.get(dim, np.arange(size)), dim or "element"
     columns = fit.source.get().model.arguments.columns if predictions is None else known.data
@@ -83,21 +84,22 @@ def _chosen(fit: Fit, site: str, x: Any, predictions: Any, size: int) -> tuple[A
         whose = "training data have no" if predictions is None else "predictions hold no"
         choices = f"{suggestion(x, offered)} " if (offered := {**labels, **names}) else ""
         raise Error(f"The {whose} column '{x}'. {choices}`x` may also be the values themselves.")
-    return columns[name] if predictions is None else _decoded(fit, known, name), x
+    if not fit.source.problem() and site in reordered(fit.source.get().model, bool(known.data)):
+        raise Error(
+            f"The model seems not to keep its rows in the order of '{x}', as where it sorts them. "
+            f"Sort the data before the model sees them, or pass as `x` the values in the order of "
+            f"'{site}'."
+        )
+    if name in known.categories:
+        return pd.Categorical.from_codes(columns[name], pd.Index(known.categories[name])), x
+    return columns[name], x
 
 
-def _decoded(fit: Fit, predictions: Predictions, name: str) -> Any:
-    """A column of the predictions' data, with the names of its categories in place of codes."""
-    fitted = as_series(fit.source.get().model.arguments.columns.get(name))
-    if fitted is None or not is_categorical(fitted):
-        return predictions.data[name]
-    labels, codes = categories(fitted), predictions.data[name]
-    if new := set(predictions.new_groups.get(name, ())):  # Only their effects tell their codes.
-        extended = (own for own in predictions.coords.values() if [*own[: len(labels)]] == labels)
-        labels = next((list(own) for own in extended if new <= set(own)), [])
-    if codes.max() >= len(labels):
-        raise Error(f"These predictions lack the names of the new `{name}`. Pass it as `x`.")
-    return pd.Categorical.from_codes(codes, pd.Index(labels))
+def _classes(model: BoundModel, site: str) -> dict[int, Any]:
+    """The names of the codes of a site that observes a categorical column."""
+    columns = model.labels.columns
+    names = columns.coded_as(model.observed[site]) if site in model.observed else ()
+    return next((dict(enumerate(columns.categories[name])) for name in names), {})
 
 
 def _panels(fit: Fit, site: str, draws: np.ndarray, observed: Any) -> list[Any]:
@@ -109,10 +111,11 @@ def _panels(fit: Fit, site: str, draws: np.ndarray, observed: Any) -> list[Any]:
         return [(site, draws, observed)]
     counts = np.bincount(draws[:: -(-draws.size // _POOLED)].ravel().astype(int))
     commonest = np.sort(np.argsort(-counts, kind="stable")[:_CLASSES])
-    return [
-        (f"{site} = {k}", draws == k, None if observed is None else (observed == k) + 0 * observed)
-        for k in commonest
-    ]
+    names, panels = _classes(fit.source.get().model, site), []
+    for k in commonest:
+        seen = None if observed is None else (observed == k) + 0 * observed
+        panels.append((f"{site} = {names.get(k, k)}", draws == k, seen))
+    return panels
 
 
 def _draw(axes: Any, x: Abscissa, label: str, draws: np.ndarray, observed: Any) -> None:
