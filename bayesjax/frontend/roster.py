@@ -62,7 +62,8 @@ class Roster(Stored):
 
     def text(self, position: int) -> str:
         label = self.labels[position]
-        return ", ".join(map(str, label)) if isinstance(label, tuple) else str(label)
+        keys = label if isinstance(label, tuple) else [label]
+        return ", ".join(str(key).removesuffix(" 00:00:00") for key in keys)
 
     def at(self, position: Any) -> int:
         """A position, which may count from the end."""
