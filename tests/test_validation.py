@@ -546,6 +546,7 @@ def test_loo_streams():
         ({"folds": np.zeros(40)}, "one fold"),
         ({"groups": np.arange(7)}, r"shape \(7,\)"),
         ({"groups": [None] + ["a"] * 39}, "missing in row 0"),
+        ({"folds": [(ROWS[:10], ROWS[10:])] * 2}, "one label for each row"),
         ({"groups": "city"}, "no column 'city'"),
         ({"folds": ROWS, "groups": ROWS}, "alone"),
         ({"sites": ["b"]}, "not an observed site"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +74,10 @@ def _codes(model: BoundModel, option: str, labels: Any) -> np.ndarray:
             raise Error(f"The model has no column {labels!r}. {suggestion(labels, columns)}")
         labels = columns[labels]
     replace(arguments, kwargs={**arguments.kwargs, option: labels}).checked()
-    array = np.asarray(labels)
+    try:
+        array = np.asarray(labels)
+    except ValueError:  # Pairs of training and test rows, say.
+        raise Error(f"`{option}` must hold one label for each row, such as 0, 0, 1, 2.") from None
     codes = pd.factorize(array.ravel(), sort=True)[0]
     if (codes < 0).any():
         raise DataError(f"`{option}` is missing in row {codes.argmin()}. Give every row a label.")
@@ -117,7 +120,7 @@ def kfold(
     seed = fit.seed if fit and seed is None else resolve_seed(seed)
     sites = None if sites is None else require_names("sites", sites)
     draws = require_count("draws", draws, least=_FEWEST)
-    if isinstance(folds, str) or np.ndim(folds):
+    if isinstance(folds, Sized) and getattr(folds, "ndim", 1):
         if groups is not None:
             raise Error("`groups` are dealt into a number of `folds`. Give folds by row alone.")
         folds = _codes(target.model, "folds", folds)
