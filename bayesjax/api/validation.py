@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sized
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -120,7 +120,7 @@ def kfold(
     seed = fit.seed if fit and seed is None else resolve_seed(seed)
     sites = None if sites is None else require_names("sites", sites)
     draws = require_count("draws", draws, least=_FEWEST)
-    if isinstance(folds, Sized) and getattr(folds, "ndim", 1):
+    if np.iterable(folds):
         if groups is not None:
             raise Error("`groups` are dealt into a number of `folds`. Give folds by row alone.")
         folds = _codes(target.model, "folds", folds)

@@ -42,7 +42,7 @@ def _within(flags: np.ndarray, term: Term, shape: tuple[int, ...]) -> np.ndarray
     return flags.any(axis=tuple(range(len(shape), flags.ndim)))
 
 
-def _counted(term: Term, node: Node, points: list[Mapping[Node, Any]]) -> np.ndarray:
+def _counted(term: Term, node: Node, points: list[dict[Node, Any]]) -> np.ndarray:
     if term.is_factor:  # Its padding is zero.
         counted = np.any([evaluate([node], point)[0] != 0 for point in points], axis=0)
     else:
@@ -255,7 +255,7 @@ class Observations:
 
     def kept(self, left_out: np.ndarray) -> dict[str, np.ndarray]:
         """The mask of each site, without the observations that have these numbers."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for part, own in self._by_part(left_out):
             flags = np.ones(part.shape, bool)
             flags.flat[own] = False

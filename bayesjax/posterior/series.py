@@ -33,7 +33,7 @@ class Link(NamedTuple):
     """An element of a site's observations, and one of the `reader`'s terms that reads it."""
 
     site: str
-    index: Index
+    element: Index
     reader: str
     at: Index
 
