@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from scipy import stats
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.inference.nuts import continued
 from bayesjax.posterior.symmetries import symmetries
 from bayesjax.posterior.validation import target_of
+from bayesjax.results.diagnostics import check_chains
 from bayesjax.results.verdicts import BAD, CLOSE, GOOD
 from tests.problems import EFFECTS, ERRORS, assert_moments, coin, exact_schools, schools, warned
 
@@ -53,6 +56,28 @@ def test_a_close_call_takes_more_draws_and_a_clear_one_none():
     assert not on_estimates(0.5, seed=0).growth
 
 
+def test_a_method_draws_only_as_much_more_as_it_needs():
+    """The mode is near the tolerance, and Laplace's mean is far within it."""
+    comparison = bj.compare(rate(np.array(0.17**-2)), tolerance=(0.2, np.inf), seed=0)
+    assert comparison.verdicts == {"map": GOOD, "laplace": GOOD}
+    assert comparison.growth["nuts"] >= 4 and "laplace" not in comparison.growth
+
+
+@pytest.mark.parametrize(("count", "afresh"), [(1, False), (100, True)])
+def test_divergences_in_further_draws_leave_a_verdict(monkeypatch, count, afresh):
+    def diverging(*arguments):
+        fit = continued(*arguments)
+        checks = replace(fit.diagnostics, divergences=count)
+        findings = fit.findings + check_chains(checks, *fit.positions.shape[:2])
+        return replace(fit, diagnostics=checks, findings=findings)
+
+    monkeypatch.setattr("bayesjax.inference.comparison.continued", diverging)
+    comparison = on_estimates(0.15, seed=0)
+    assert comparison.verdicts == {"map": GOOD}
+    assert (comparison.results["nuts"].diagnostics.target_accept >= 0.95) == afresh
+    assert ("transitions diverged" in repr(comparison)) != afresh
+
+
 def test_the_user_chooses_the_tolerance_and_the_sites():
     comparison = bj.compare(rate(np.array(4.0)), seed=0)
     assert comparison.verdicts["map"] == BAD and comparison.results["laplace"].warnings
@@ -68,7 +93,7 @@ def test_the_user_chooses_the_tolerance_and_the_sites():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sites": ["q"]}, "no site 'q'"),
+        ({"sites": ["q"]}, "no continuous site 'q'"),
         ({"sites": ["p[0]"]}, r"no element 'p\[0\]'"),
         ({"sites": []}, "nothing to compare"),
         ({"max_growth": 0}, "`max_growth` must"),
@@ -96,6 +121,16 @@ def test_a_hierarchy_is_judged_at_its_marginal_mode():
     assert abs(row["estimate_error"] + mean / sd) < 4 * row["estimate_mcse"]
 
 
+def test_a_verdict_says_when_it_is_of_the_joint_mode():
+    @bj.model
+    def kinked(y):
+        tau = bj.sample("tau", dist.LogNormal(0, 0.2))
+        effects = bj.sample("effects", dist.Normal(0, tau).expand([3]))
+        bj.sample("y", dist.Laplace(effects, 1), obs=y)
+
+    assert bj.compare(kinked(np.array([-4.0, 3, 5])), "map", seed=0).verdict.startswith("Joint MAP")
+
+
 def mixture(y):
     weights = bj.sample("weights", dist.Dirichlet(np.ones(3)))
     means = bj.sample("means", dist.Normal(0, 10).expand([3]))
@@ -115,6 +150,7 @@ def test_a_mixture_is_judged_with_its_labels_aligned(seed):
     """The components are so far apart that the posterior is that of known labels."""
     comparison = mixed(seed)
     assert comparison.verdicts == {"map": GOOD, "laplace": GOOD}
+    assert not any(finding.code == "other_mode" for finding in comparison.findings)
     assert warned(comparison.results["nuts"]) and "labels were aligned" in comparison.verdict
     precisions = COUNTS / 0.25 + 0.01
     centres = np.bincount(COMPONENT, POINTS) / 0.25 / precisions
@@ -238,6 +274,19 @@ def test_a_large_model_shows_its_verdict_its_times_and_its_worst_rows():
     assert page.index("not good enough") < page.index("run_s") < page.index("Estimates")
     assert "<b>" not in page and comparison.methods.loc["map", "element"] == "rate[<b>150]"
     assert comparison.judge(sites=["rate[<b>7]", "rate[<b>9]"]).verdicts == {"map": GOOD}
+    worst, *_, errors = comparison.plot().axes
+    assert worst.get_xlabel() == "rate[<b>150]"
+    # The posterior is Gamma(3, 2), whose mode is 1 with a standard error of 1 / sqrt(2).
+    places, heights = worst.lines[1].get_data()
+    np.testing.assert_allclose(heights, stats.norm(1, 0.5**0.5).pdf(places), rtol=1e-4)
+    share = comparison.methods.loc["map", "interval_error"] / 0.35
+    assert errors.collections[0].get_offsets()[0, 1] == pytest.approx(share)
+
+
+def test_a_discrete_site_is_drawn_in_bins_of_whole_numbers():
+    axes = mixed(0).plot(sites=["z[70]"]).axes[0]
+    heights, edges, _ = axes.patches[0].get_data()
+    assert [*edges, *heights] == [0.5, 1.5, 1]
 
 
 def test_comparisons_of_earlier_releases_are_measured_too():

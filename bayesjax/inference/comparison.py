@@ -20,7 +20,13 @@ from bayesjax.inference.laplace import DRAWS, laplace
 from bayesjax.inference.nuts import continued, nuts
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.posterior.target import Init, SiteTarget
-from bayesjax.results.comparison import Comparison, Values, growth_to_settle
+from bayesjax.results.comparison import (
+    Comparison,
+    Values,
+    diverged_by_chance,
+    doubts,
+    growth_to_settle,
+)
 from bayesjax.results.fit import Fit
 from bayesjax.results.mode import Mode
 from bayesjax.results.verdicts import CLOSE
@@ -29,6 +35,7 @@ from bayesjax.runtime.execution import compile_seconds
 
 DEFAULT = ("map", "laplace", "nuts")
 _EXACT_DRAWS = 20_000  # which leave an error of under a hundredth of a standard deviation
+_CAUTIOUS = 0.95  # the least target acceptance for a reference that diverged as it ran on
 _ENOUGH = 400  # effective draws, which pass the checks of chains
 
 # From how many times its usual draws a method should make, and its last result, to a new one.
@@ -78,12 +85,15 @@ def runs(target: SiteTarget, seed: int, init: Init, progress: bool | None) -> di
 
     def chains(growth: int, last: Fit | None) -> Fit:
         draws = growth * Settings.draws
-        if last is not None:
-            longer = continued(last, Settings(draws=draws - last.positions.shape[1]), progress)
-            # Only a fresh run answers a divergence with smaller steps.
-            if not longer.sample_stats["diverging"].any():
-                return longer
-        return nuts(target, seed, Settings(draws=draws), init, progress)
+        if last is None:
+            return nuts(target, seed, Settings(draws=draws), init, progress)
+        longer = continued(last, Settings(draws=draws - last.positions.shape[1]), progress)
+        if diverged_by_chance(longer, growth):
+            return longer
+        # Only a fresh run can take smaller steps, and left alone it would repeat these chains.
+        assert longer.diagnostics is not None
+        accept = max(_CAUTIOUS, (1 + longer.diagnostics.target_accept) / 2)
+        return nuts(target, seed, Settings(draws=draws, target_accept=accept), init, progress)
 
     options = optimisation.Options(init=init)
     modes = {"map": options, "mle": options._replace(prior=False)}
@@ -159,13 +169,14 @@ def _affordable_growth(target: SiteTarget, reference: Fit) -> int:
     return policy.growth_of_draws(values, sampling * policy.gradient_cost(target.density))
 
 
-def _to_mix(found: Comparison, room: int) -> list[int]:
+def _to_mix(found: Comparison, most: int) -> dict[str, int]:
     """A doubling, if aligned chains fail only for being short. NUTS would have run on by itself,
     had their labels not made that look hopeless."""
-    failed = {finding.code: finding.numbers for finding in found.checks or [] if finding.is_warning}
-    is_short = failed and failed.keys() <= {"low_ess", "high_r_hat"}
-    size = failed.get("low_ess", {}).get("ess", _ENOUGH)
-    return [2] if is_short and room > 1 and room * size > _ENOUGH else []
+    so_far = found.growth.get(found.reference, 1)
+    failed = {finding.code: finding.numbers for finding in doubts(found)}
+    is_short = found.aligned and failed and failed.keys() <= {"low_ess", "high_r_hat"}
+    room, size = most // so_far, failed.get("low_ess", {}).get("ess", _ENOUGH)
+    return {found.reference: 2 * so_far} if is_short and room > 1 and room * size > _ENOUGH else {}
 
 
 def _settled(
@@ -174,13 +185,10 @@ def _settled(
     """With more draws of the reference and of each undecided method, for as long as up to `most`
     times the usual number promises to decide one; or up to `to_mix` times, to pass the checks."""
     while True:
-        so_far, began = found.growth.get(found.reference, 1), time.perf_counter()
+        began = time.perf_counter()
         close = [method for method, verdict in found.verdicts.items() if verdict == CLOSE]
-        needs = {method: growth_to_settle(found, method, most / so_far) for method in close}
-        if not (steps := [*filter(None, needs.values())] or _to_mix(found, to_mix // so_far)):
+        if not (growth := growth_to_settle(found, close, most) or _to_mix(found, to_mix)):
             return found
-        wanted = [m for m in needs if needs[m] and isinstance(found.results[m], Fit)]
-        growth = dict.fromkeys([*wanted, found.reference], so_far * max(steps))
         try:
             longer = {m: runs[m](times, found.results[m]) for m, times in growth.items()}
         except Error:  # as for want of memory

@@ -22,13 +22,14 @@ from bayesjax.results.summary import element_labels, html_table, text_table
 from bayesjax.results.verdicts import BAD, CLOSE, GOOD, TOLERANCE, Errors, Ruling
 from bayesjax.runtime.errors import Error
 from bayesjax.runtime.lazy import pd
-from bayesjax.runtime.options import checked_names, require_names, select
+from bayesjax.runtime.options import checked_names, require_names, select, suggestion
 
 type Values = dict[str, np.ndarray]
 
 _INITIALS = {"map", "mle", "nuts", "lbfgs", "bfgs", "gd", "sgd"}
 _STATISTICS = ("estimate of", "5% point of", "95% point of")
 _ROWS = 30  # of estimates, which leave room on a screen for the verdict
+_OF_DIVERGENCES = ("divergences", "inner_search_failed")
 _FARTHEST = 64  # times the draws, past which a close call is as good as a tie
 
 
@@ -54,7 +55,11 @@ def chosen_elements(
     chosen: dict[str, np.ndarray] = {}
     for name in require_names("sites", sites):
         site = name if name in shapes else next((s for s in shapes if name.startswith(s + "[")), "")
-        named: Any = np.ones(np.prod(select(shapes, [site or name])[site], dtype=int), bool)
+        if not site:
+            raise Error(
+                f"There is no continuous site '{name}' to judge. {suggestion(name, shapes)}"
+            )
+        named: Any = np.ones(np.prod(shapes[site], dtype=int), bool)
         if site != name:
             named = np.equal(texts := element_labels(site, shapes[site], labels.get(site)), name)
             if not named.any():
@@ -63,6 +68,12 @@ def chosen_elements(
     if not any(named.any() for named in chosen.values()):
         raise Error("There is nothing to compare. Name some `sites`.")
     return chosen
+
+
+def diverged_by_chance(fit: Fit, growth: int) -> bool:
+    """Whether a run of `growth` times the usual length, which began without a divergence, has had
+    no more than one in each such length. An ordinary run would often pass at that rate."""
+    return growth > 1 and fit.diagnostics is not None and fit.diagnostics.divergences <= growth
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,25 +119,32 @@ class Comparison(Result):
         return self.results[self.reference].seed
 
     def _findings_of(self, method: str) -> list[Finding]:
-        is_checked = method == self.reference and self.checks is not None
-        return (self.checks or []) if is_checked else self.results[method].findings
+        findings = self.results[method].findings
+        if self.checks is None:
+            return findings
+        # The reference's checks say whether the other modes differ by more than their labels.
+        others = [finding for finding in findings if finding.code != "other_mode"]
+        return self.checks if method == self.reference else others
 
     @property
     def findings(self) -> list[Finding]:
-        """Those of each method. The reference's are of its aligned draws, for a mixture."""
+        """Those of each method. A mixture's leave out what its labels alone would cause."""
         return [f for name in self.results for f in labelled(name, self._findings_of(name))]
 
+    @property
+    def _alarms(self) -> list[Finding]:
+        """The reference's warnings, but for those that it owes to running on."""
+        fit, growth = self.results[self.reference], self.growth.get(self.reference, 1)
+        excused = _OF_DIVERGENCES if diverged_by_chance(fit, growth) else ()
+        findings = self._findings_of(self.reference)
+        return [f for f in findings if f.is_warning and f.code not in excused]
+
     def _announcement(self) -> list[str]:
-        return warnings_in(self._findings_of(self.reference))
+        return warnings_in(self._alarms)
 
     @property
     def _doubts(self) -> list[str]:
-        """Why the reference is none."""
-        return warnings_in(
-            finding
-            for finding in self._findings_of(self.reference)
-            if self.reference == "nuts" and finding.code != "no_observations"
-        )
+        return warnings_in(doubts(self))
 
     def with_model(self, model: Any) -> Comparison:
         """This comparison with its model's code given again, as `Fit.with_model` does it."""
@@ -246,7 +264,10 @@ class Comparison(Result):
 
     def _sentence(self, method: str) -> str:
         result, name = self.results.get(method), method.upper() if method in _INITIALS else method
-        name = f"marginal {name}" if isinstance(result, Mode) and result.integrated else name
+        if isinstance(result, Mode) and result.integrated:
+            name = f"marginal {name}"
+        elif isinstance(result, Mode) and any(f.code == "joint_mode" for f in result.findings):
+            name = f"joint {name}"
         name = name[0].upper() + name[1:]
         if result is None:
             return f"{name} gave no answer. {self.failures[method]}"
@@ -265,15 +286,14 @@ class Comparison(Result):
             f"{name} is {verdict}: its {what} is off by {size:{style}} ± {noise:{style}} "
             f"posterior standard deviations, and {self.tolerance[statistic > 0]:g} is allowed."
         )
-        if verdict == CLOSE and (growth := growth_to_settle(self, method, _FARTHEST)):
-            text += f" `max_growth={growth * self.growth.get(self.reference, 1)}` may settle it."
+        farthest = _FARTHEST * self.growth.get(self.reference, 1)
+        if verdict == CLOSE and (growth := growth_to_settle(self, [method], farthest)):
+            text += f" `max_growth={max(growth.values())}` may settle it."
         return text
 
     def _verdict(self) -> list[str]:
-        if doubts := self._doubts:
-            lines = [
-                " ".join(["NUTS failed its checks, so nothing can be judged against it.", *doubts])
-            ]
+        if why := " ".join(self._doubts):
+            lines = [f"NUTS failed its checks, so nothing can be judged against it. {why}"]
         else:
             lines = [*map(self._sentence, self.verdicts)]
         modes = [own for own in self.results.values() if isinstance(own, Mode)]
@@ -298,7 +318,8 @@ class Comparison(Result):
         return np.argsort(places, kind="stable")
 
     def plot(self, *, sites: Collection[str] | None = None) -> plots.Figure:
-        """Each method's marginals over the reference's, and its time against its worst error."""
+        """Each method's marginals over the reference's, and its time against its worst error.
+        Of many elements it shows the worst, unless `sites` are named."""
         views = dict(self.results)
         for method, values in self.aligned.items():
             key = "draws" if isinstance(views[method], Fit) else "params"
@@ -310,7 +331,13 @@ class Comparison(Result):
             found = plots.elements(
                 truth.draws, truth.labels, self.sites if sites is None else sites
             )
-        return plots.comparison(found, views, self.methods, self.reference)
+        if sites is None and len(found) > plots.MARGINALS:
+            worst = (self._names[element] for element in self._worst())
+            found = {name: found[name] for name in worst if name in found}
+        table = self.methods
+        shares = (table[["estimate_error", "interval_error"]] / [*self.tolerance]).max(axis=1)
+        table = table.assign(share=shares)
+        return plots.comparison(found, views, self.standard_errors, table, self.reference)
 
     def _tables(self) -> list[tuple[pd.DataFrame, str, list[str]]]:
         methods = self.methods[
@@ -342,7 +369,28 @@ class Comparison(Result):
         return "".join([*lines, *(html_table(*parts) for parts in self._tables())])
 
 
-def growth_to_settle(comparison: Comparison, method: str, most: float) -> int | None:
-    """How many times the draws, up to `most`, would settle a method's close call, if any would."""
-    own, truth = (comparison._marginals[name] for name in (method, comparison.reference))
-    return verdicts.growth_to_settle(own, truth, comparison.tolerance, most)
+def doubts(comparison: Comparison) -> list[Finding]:
+    """Why the reference is none."""
+    alarms = comparison._alarms if comparison.reference == "nuts" else []
+    return [finding for finding in alarms if finding.code != "no_observations"]
+
+
+def growth_to_settle(comparison: Comparison, methods: Collection[str], most: int) -> dict[str, int]:
+    """Which methods should make how many times their usual draws, up to `most`, so that the errors
+    that these `methods` show now would be clear. The reference grows as far as any of them needs,
+    and each of those only as far as it then must."""
+    reference, found = comparison.reference, comparison._marginals
+    had = {method: comparison.growth.get(method, 1) for method in found}
+
+    def settles(method: str, own: int, of_reference: int) -> bool:
+        sides = (method, own), (reference, of_reference)
+        errors = verdicts.errors(*(found[m].grown(max(times / had[m], 1)) for m, times in sides))
+        return verdicts.ruling(errors, comparison.tolerance).verdict != CLOSE
+
+    steps = [2**power for power in range(most.bit_length())]
+    needs = {m: next((n for n in steps[1:] if settles(m, n, n)), 0) for m in methods}
+    growth = {reference: max(needs.values(), default=0)}
+    for method in (m for m in methods if needs[m] and isinstance(comparison.results[m], Fit)):
+        enough = (n for n in steps if settles(method, n, growth[reference]))
+        growth[method] = next(enough, needs[method])
+    return {method: times for method, times in growth.items() if times > had[method]}

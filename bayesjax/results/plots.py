@@ -17,7 +17,7 @@ from bayesjax.runtime.options import require_names, select
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
+MARGINALS, _PAIRED, _POINTS = 11, 5, 4000  # the most that a figure shows
 CONTOURED = 500  # coordinates, past which contours would take longer than a fit
 NAMED = 40  # groups, past which their labels would overlap
 _STACKED, _MOVED = 100, 3  # groups: the most that get a line each, and those named beyond that
@@ -76,16 +76,31 @@ def _column(draws: Mapping[str, np.ndarray], name: str, index: tuple[int, ...]) 
     return draws[name][(..., *index)].ravel().astype(float)
 
 
+def _edges(draws: np.ndarray, is_discrete: bool) -> np.ndarray:
+    """Of a histogram without the farthest draws. No bin splits a whole number."""
+    low, high = np.quantile(draws[np.isfinite(draws)], [0.002, 0.998])
+    if not is_discrete:
+        return np.histogram_bin_edges([low, high], 30)
+    width = (high - low) // 30 + 1
+    return np.arange(np.floor(low) - 0.5, np.ceil(high) + width, width)
+
+
 def comparison(
-    found: Elements, results: Mapping[str, Any], methods: pd.DataFrame, reference: str
+    found: Elements,
+    results: Mapping[str, Any],
+    standard_errors: Mapping[str, Mapping[str, np.ndarray]],
+    methods: pd.DataFrame,
+    reference: str,
 ) -> Figure:
-    count = min(len(found), _MARGINALS)
+    """`methods` has each one's worst error as a `share` of the tolerance."""
+    count = min(len(found), MARGINALS)
     columns = min(count + 1, 4 if count > 5 else 3)
     figure, grid = subplots(count // columns + 1, columns, (3.2, 2.6))
     colours = {method: f"C{i}" for i, method in enumerate(methods.index)}
     for axes, (label, (name, index)) in zip(grid.flat[:count], found.items()):
-        truth = _column(results[reference].draws, name, index)
-        edges = np.histogram_bin_edges(np.quantile(truth, [0.002, 0.998]), 30)
+        truth = results[reference].draws
+        is_discrete = truth[name].dtype.kind != "f"
+        edges = _edges(_column(truth, name, index), is_discrete)
         for method, result in results.items():
             style = {"color": colours[method], "label": method}
             if not hasattr(result, "draws"):
@@ -96,21 +111,31 @@ def comparison(
             heights = np.histogram(values, edges)[0] / len(values) / np.diff(edges)
             filled = method == reference
             axes.stairs(heights, edges, fill=filled, alpha=0.35 if filled else 1, **style)
+        # A mode's interval is judged too. Its Gaussian may be a spike, so it sets no limits.
+        axes.set(xlim=axes.get_xlim(), ylim=(0, 1.1 * axes.get_ylim()[1]))
+        scores = np.linspace(-4, 4, 81)
+        for method, errors in standard_errors.items():
+            if name in errors and (error := errors[name][index]) > 0:
+                places = results[method].params[name][index] + error * scores
+                heights = np.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi) / error
+                axes.plot(places, heights, ":", color=colours[method], linewidth=1.2)
         axes.set(xlabel=text(label), yticks=[])
-        axes.locator_params("x", nbins=4)
-    grid.flat[0].legend(fontsize="small")
-    axes, errors = grid.flat[count], methods[["estimate_error", "interval_error"]].max(axis=1)
+        axes.locator_params("x", nbins=4, integer=is_discrete)
+    axes = grid.flat[count]
     for method in results:
-        point = methods.loc[method, "run_s"], 0.0 if method == reference else errors[method]
-        axes.scatter(*point, color=colours[method])
+        share = 0.0 if method == reference else methods.loc[method, "share"]
+        axes.scatter(*(point := (methods.loc[method, "run_s"], share)), color=colours[method])
         rise = -13 if method == reference else 5  # Nothing else can lie below the reference.
         axes.annotate(method, point, xytext=(0, rise), textcoords="offset points", ha="center")
-    axes.set(xlabel="seconds, once compiled", ylabel="worst error, in posterior sd")
+    axes.axhline(1, color="grey", linestyle="--", linewidth=0.8)
+    axes.set(xlabel="seconds, once compiled", ylabel="worst error / tolerance")
     axes.margins(0.2)
     axes.locator_params("x", nbins=4)
     axes.set_xlim(left=0)
     for axes in grid.flat[count + 1 :]:
         axes.remove()
+    handles, names = grid.flat[0].get_legend_handles_labels()
+    figure.legend(handles, names, loc="outside lower center", ncols=6, frameon=False)
     _first(figure, found, count)
     return figure
 

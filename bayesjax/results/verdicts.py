@@ -86,14 +86,3 @@ def ruling(found: Errors, tolerance: tuple[float, float]) -> Ruling:
     else:
         verdict, grounds = GOOD if np.all(most <= 1) else CLOSE, most
     return Ruling(verdict, *map(int, np.unravel_index(grounds.argmax(), grounds.shape)))
-
-
-def growth_to_settle(
-    own: Marginals, truth: Marginals, tolerance: tuple[float, float], most: float
-) -> int | None:
-    """The least power of two, up to `most`, by which to multiply the draws of both sides so that
-    the errors that they show now would be clear."""
-    for growth in (2**power for power in range(1, int(most).bit_length())):
-        if ruling(errors(own.grown(growth), truth.grown(growth)), tolerance).verdict != CLOSE:
-            return growth
-    return None
