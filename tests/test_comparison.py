@@ -186,6 +186,19 @@ def test_a_mode_that_differs_by_more_than_labels_leaves_nothing_to_judge():
     assert not comparison.methods["good_enough"].any()
 
 
+def test_like_effects_with_heavy_tails_and_one_mode_are_not_aligned():
+    """Sorted draws would put each mean far from the mode, where by symmetry it is."""
+
+    @bj.model
+    def alike(y):
+        bj.sample("y", dist.Normal(bj.sample("effects", dist.Cauchy().expand([2])), 6), obs=y)
+
+    for seed in range(20):
+        options = {"tolerance": (0.2, np.inf), "max_growth": 1, "seed": seed}
+        comparison = bj.compare(alike(np.zeros(2)), "map", **options)
+        assert not comparison.aligned and comparison.verdicts["map"] != BAD
+
+
 def blend(weights, means, scales=1.0, y=POINTS[::10]):
     parts = dist.Normal(jnp.asarray(means), scales)
     return bj.sample(f"y{len(y)}", dist.MixtureSameFamily(dist.Categorical(weights), parts), obs=y)
@@ -254,7 +267,8 @@ def like_groups():
 )
 def test_exactly_the_exchangeable_labels_are_found(model, expected):
     bound = target_of(bj.model(model)()).model
-    found = symmetries(bound, 2 * np.random.default_rng(0).normal(size=(6, bound.layout.size)))
+    points = 2 * np.random.default_rng(0).normal(size=(6, bound.layout.size))
+    found = symmetries(bound, points, points[:1])
     assert [(set(own.slots), np.sum(own.groups >= 0)) for own in found] == expected
 
 

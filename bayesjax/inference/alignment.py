@@ -224,7 +224,12 @@ def alignment(target: SiteTarget, reference: Fit) -> Alignment | None:
     rows = reference.positions.reshape(-1, model.layout.size)
     probes = rows[np.linspace(0, len(rows) - 1, _PROBES).astype(int)]
     with contextlib.suppress(Error):
-        if found := attempt("search for labels", partial(symmetries, model, probes), []):
+        # A heavy tail has valleys with no second mode, so draws stand in only for want of a mode.
+        peaks = probes
+        if reference.mode is not None:
+            params = {site.name: reference.mode.params[site.name] for site in model.trace.latents}
+            peaks = model.layout.unconstrain(params, None)[None]
+        if found := attempt("search for labels", partial(symmetries, model, probes, peaks), []):
             model.layout.inverse()  # which a support that moves within a scan lacks
             return Alignment(target, found, reference)
     return None

@@ -25,6 +25,7 @@ type Values = dict[str, np.ndarray]
 _MOST_LABELS = 50
 _MOST_SETS = 130  # of slots of one size that are tried, which is all of them for up to nine slots
 _FEW = 3  # slots, whose sets take no longer to try than to screen
+_VALLEY = 1e-3  # in log density, far more than a mode's own error could make it
 _ABSOLUTE, _RELATIVE = 1e-8, 1e-11  # the rounding of a log density whose terms are reordered
 
 
@@ -113,10 +114,11 @@ class _Prober:
     """Tries exchanges of two labels at some positions. It runs in NumPy, so that a model with no
     symmetry compiles nothing for it."""
 
-    def __init__(self, model: BoundModel, positions: np.ndarray) -> None:
+    def __init__(self, model: BoundModel, positions: np.ndarray, peaks: np.ndarray) -> None:
         summed, self._layout = model.compilation.summed, model.layout
         self._terms = [*(term.elements for term in summed.terms), *summed.parts]
-        self._positions, self._known = positions, dict[int, tuple[Values, float]]()
+        self._positions = np.vstack([positions, peaks])
+        self._draws, self._known = len(positions), dict[int, tuple[Values, float]]()
 
     def _height(self, position: np.ndarray) -> float:
         if not np.isfinite(position).all():
@@ -155,35 +157,42 @@ class _Prober:
                     kept.add(slot)
         return [slot for slot in slots if slot in kept]
 
-    def valley(self, slots: Sequence[Slot], order: np.ndarray) -> float | None:
-        """How far the log density falls, on average, midway to where the labels have this order.
+    def valleys(self, slots: Sequence[Slot], order: np.ndarray) -> np.ndarray | None:
+        """For each peak, whether the density falls midway to where its labels have this order.
         None unless that is a symmetry."""
-        falls = []
+        found = []
         for index, position in enumerate(self._positions):
             values, height = self._at(index)
             image = self._position(permuted(slots, values, order))
-            if not _agree(height, self._height(image)):
+            if index >= self._draws:
+                found.append(not height - self._height((position + image) / 2) <= _VALLEY)
+            elif not _agree(height, self._height(image)):
                 return None
-            falls.append(height - self._height((position + image) / 2))
-        return float(np.nan_to_num(np.mean(falls), nan=np.inf))
+        return np.array(found)
 
     def symmetry(self, slots: tuple[Slot, ...], count: int) -> Symmetry | None:
-        """Exchanges of neighbours generate all orders. One without a valley, as of two groups with
-        the same data, maps a mode to itself, and leaves nothing to align."""
-        valley = cache(lambda label: self.valley(slots, _exchange(count, label)))
-        if valley(0) is None and valley(count - 2) is None:
+        """Exchanges of neighbours generate all orders. Those without a valley, as of two groups
+        with the same data, map a mode to itself, and leave nothing to align."""
+        valleys = cache(lambda label: self.valleys(slots, _exchange(count, label)))
+        if valleys(0) is None and valleys(count - 2) is None:
             return None
-        falls = [*map(valley, range(count - 1))]
-        groups = np.cumsum([0, *(fall is None for fall in falls)])
-        parted = groups[[k for k, fall in enumerate(falls) if fall is not None and fall > 0]]
-        groups = np.where(np.isin(groups, parted), groups, -1 - np.arange(count))
-        return Symmetry(slots, groups) if parted.size else None
+        exchanges = [*map(valleys, range(count - 1))]
+        groups = np.cumsum([0, *(own is None for own in exchanges)])
+        parted = np.zeros((count, len(self._positions) - self._draws), bool)  # by (group, peak)
+        for group, own in zip(groups, exchanges):
+            if own is not None:
+                parted[group] |= own
+        kept = parted.all(axis=1)[groups]
+        return (
+            Symmetry(slots, np.where(kept, groups, -1 - np.arange(count))) if kept.any() else None
+        )
 
 
 @np.errstate(all="ignore")
-def symmetries(model: BoundModel, positions: np.ndarray) -> list[Symmetry]:
-    """Those that hold at each of a few typical positions, and lead from one mode to another."""
-    found, prober = list[Symmetry](), _Prober(model, positions)
+def symmetries(model: BoundModel, positions: np.ndarray, peaks: np.ndarray) -> list[Symmetry]:
+    """Those that hold at each of a few typical positions, and lead from each of the `peaks` over a
+    valley to another."""
+    found, prober = list[Symmetry](), _Prober(model, positions, peaks)
     for count, slots in _slots(model).items():
         used: set[Slot] = set()
         for own in _sets(prober.plausible(slots, count) if len(slots) > _FEW else slots):
