@@ -96,11 +96,12 @@ class Outcome:
 
     def inflation(self) -> np.ndarray:
         """Each coordinate's standard deviation, over what it would be with the others known."""
-        factor = self.factor
-        if factor is None or not np.isfinite(factor).all() or not np.diag(factor).all():
-            return np.ones_like(self.spread)
         with np.errstate(all="ignore"):
-            inverse = solve_triangular(factor / self.spread[:, None], np.eye(len(factor)))
+            # A spread that has overflowed leaves a zero on the diagonal.
+            scaled = None if self.factor is None else self.factor / self.spread[:, None]
+            if scaled is None or not np.isfinite(scaled).all() or not np.diag(scaled).all():
+                return np.ones_like(self.spread)
+            inverse = solve_triangular(scaled, np.eye(len(scaled)))
             return np.nan_to_num(np.linalg.norm(inverse, axis=0), nan=1.0)
 
 
