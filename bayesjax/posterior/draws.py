@@ -18,6 +18,7 @@ from bayesjax.runtime.memory import require_memory
 
 _BATCH_ELEMENTS = 2**19  # in the largest array of a batch: 4 MB
 _MOST_ROWS = 4000
+_BRIEF = 2**14  # elements of a draw, up to which drawing costs no more than compiling
 _FEW_ELEMENTS = 2**22  # which NumPy computes in less time than the smallest program compiles
 
 
@@ -40,7 +41,11 @@ def _in_numpy(nodes: list[Node], rows: dict[Node, np.ndarray], count: int) -> li
 def _compiled(nodes: list[Node], rows: dict[Node, np.ndarray], count: int) -> list[Any]:
     footprint = max(1, *(node.size for node in [*nodes, *varying(nodes)]))
     size = int(np.clip(_BATCH_ELEMENTS // footprint, 1, _MOST_ROWS if count > 500 else 500))
-    return in_batches(_vectorised, [*rows.values()], size, close(nodes, [*rows]), large=True)
+    # Each shape of random bits takes LLVM long to optimise, and runs no faster for it.
+    used = operations(nodes)
+    brief = footprint <= _BRIEF and "random_bits" in used and used.isdisjoint(["scan", "while"])
+    function = close(nodes, [*rows])
+    return in_batches(_vectorised, [*rows.values()], size, function, large=True, brief=brief)
 
 
 def at_draws(

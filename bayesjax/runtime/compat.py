@@ -61,7 +61,11 @@ class Joining(IntEnum):
 
 
 def compiler_options(
-    platform: str, large: bool, single: bool = False, joining: Joining = Joining.LOOPS
+    platform: str,
+    large: bool,
+    single: bool = False,
+    joining: Joining = Joining.LOOPS,
+    brief: bool = False,
 ) -> dict[str, Any]:
     """XLA's options for a program. A `large` one is a few operations on big arrays.
 
@@ -70,9 +74,11 @@ def compiler_options(
 
     XLA would split each other sum into a tree of scalar loops, with a kernel for each level. Left
     whole, it is one vector loop, fused with its terms. Only `single` precision needs the tree.
+
+    A `brief` program is a large one that is not worth LLVM's full effort.
     """
     if platform != "cpu" or large:
-        return {}
+        return {"xla_backend_optimization_level": 1} if platform == "cpu" and brief else {}
     skipped = {
         "tree_reduction_rewriter": not single,
         "cpu-parallel-task-assigner": joining >= Joining.WHOLE,

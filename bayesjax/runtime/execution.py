@@ -105,7 +105,8 @@ class Compiled:
 
     Code is cached by the function, which must be hashable, and by the structure of the arguments.
     Calls run in float64, whatever the user's settings, and return NumPy arrays. `large` is for
-    a few operations on big arrays (see `compat.compiler_options`), and `joining` for nested loops.
+    a few operations on big arrays (see `compat.compiler_options`), `joining` for nested loops, and
+    `brief` for code that takes far longer to compile than to run.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Compiled:
         *examples: Any,
         large: bool = False,
         joining: Joining = Joining.LOOPS,
+        brief: bool = False,
     ) -> None:
         _fork.refuse()
         leaves, treedef = jax.tree.flatten(examples)
@@ -128,7 +130,7 @@ class Compiled:
                     return (function(*jax.tree.unflatten(treedef, leaves)),)
 
                 flat.__name__ = function.__name__
-                _cache[key] = _compile(flat, leaves, homes, large, joining)
+                _cache[key] = _compile(flat, leaves, homes, large, joining, brief)
                 if len(_cache) > _CACHED_PROGRAMS:
                     _cache.popitem(last=False)
             _cache.move_to_end(key)
@@ -160,11 +162,12 @@ def call(function: Callable[..., Any], *arguments: Any, large: bool = False) -> 
 
 
 def in_batches(
-    function: Callable[..., Any], rows: Any, size: int, *shared: Any, large: bool = False
+    function: Callable[..., Any], rows: Any, size: int, *shared: Any, **options: Any
 ) -> Any:
     """`function(rows, *shared)` for any number of rows, from code compiled for `size` of them.
 
-    `rows` and the result are pytrees of arrays with one leading axis in common.
+    `rows` and the result are pytrees of arrays with one leading axis in common. The `options` are
+    those of `Compiled`.
     """
     count = len(jax.tree.leaves(rows)[0])
 
@@ -175,7 +178,7 @@ def in_batches(
         return jax.tree.map(lambda array: array[padded], rows)
 
     example = batch(0)
-    compiled = Compiled(function, example, *shared, large=large)
+    compiled = Compiled(function, example, *shared, **options)
     first = compiled(example, *shared)
     results = jax.tree.map(lambda array: np.empty((count, *array.shape[1:]), array.dtype), first)
 
@@ -189,7 +192,7 @@ def in_batches(
 
 
 def _compile(
-    function: Any, leaves: list[Any], homes: Any, large: bool, joining: Joining
+    function: Any, leaves: list[Any], homes: Any, large: bool, joining: Joining, brief: bool
 ) -> Future[Any]:
     """`homes` are the shardings of the arguments that are tied to devices."""
     platform = next(iter(homes[0].device_set if homes else jax.local_devices())).platform
@@ -201,7 +204,7 @@ def _compile(
         is_local = not homes or homes[0].is_fully_addressable
         shardings = None if is_local else homes[0].update(spec=jax.P())
         ready, joining = jax.jit(function, out_shardings=shardings).lower(*leaves), Joining.LOOPS
-    options = compiler_options(platform, large, single, joining)
+    options = compiler_options(platform, large, single, joining, brief)
     return _pool("compile").submit(lambda: (ready.compile(options), "_callback" in ready.as_text()))
 
 
