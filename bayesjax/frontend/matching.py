@@ -114,7 +114,7 @@ def _prefixes(key: str) -> list[str]:
 def _absent_dummies(new: nw.DataFrame[Any], old: nw.DataFrame[Any]) -> dict[str, Any]:
     """The types of the dummy columns that `pd.get_dummies` leaves out of new rows which lack their
     categories. They are surely zero, since each row has its one in another column of the set."""
-    given, found = set(new.columns), {}
+    given, found = set(new.columns), dict[str, Any]()
     lacked = [key for key in old.columns if key not in given and isinstance(key, str)]
     for prefix in dict.fromkeys(prefix for key in lacked for prefix in _prefixes(key)):
         keys = [[k for k in own.columns if str(k).startswith(prefix)] for own in (new, old)]

@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesjax.frontend.arguments import Arguments
 from bayesjax.frontend.containers import column_name
+from bayesjax.frontend.matching import lacking
 from bayesjax.frontend.simulation import Scored
 from bayesjax.prediction import tables
 from bayesjax.prediction.omissions import is_harmless
@@ -20,6 +21,7 @@ from bayesjax.prediction.probes import broadcast, differing
 from bayesjax.prediction.training import Training, remembered
 
 
+@remembered
 def _extremes(training: Training, name: str) -> list[Any]:
     values = training.given.numbers[name]
     return [np.nanargmin(values), np.nanargmax(values)]
@@ -59,13 +61,18 @@ def _fillable(training: Training, lacked: frozenset[str]) -> Collection[str]:
     return next((names for names in options if _are_inert(training, names)), ())
 
 
+def _lacked(old: Arguments, name: str, frame: Any) -> dict[str, Any]:
+    """By the name of each training column that a new frame lacks, its key there."""
+    return {column_name(name, key): key for key in lacking(frame, old.leaves[name])}
+
+
 def filled(training: Training, given: Arguments) -> tuple[Arguments, Collection[str]]:
     """The new arguments with such columns, and the names of those."""
     old = training.given
     frames = {
         n: own for n, own in given.leaves.items() if tables.are_frames(own, old.leaves.get(n))
     }
-    lacked = {n: tables.columns(n, old.leaves[n], without=given.columns) for n in frames}
+    lacked = {n: _lacked(old, n, own) for n, own in frames.items()}
     if not any(lacked.values()) or isinstance(training.function, Scored):
         return given, ()
     names = _fillable(training, frozenset().union(*lacked.values()))
@@ -78,10 +85,9 @@ def filled(training: Training, given: Arguments) -> tuple[Arguments, Collection[
         is_kept = tables.equal(before, tables.take(leaf, {0: slice(len(before))}))
         places, count = np.arange(len(leaf)), len(before) * is_kept
         order = tables.column_names(old.leaves[name])
-        headers = {column_name(name, key): key for key in order}
-        for key, column in wanted.items():
-            rows = np.where(places < count, places, _extremes(training, key)[1])
-            leaf = tables.with_column(leaf, headers[key], tables.take(column, {0: rows}))
+        for column, key in wanted.items():
+            rows = np.where(places < count, places, _extremes(training, column)[1])
+            leaf = tables.with_column(leaf, key, tables.take(old.columns[column], {0: rows}))
         present = tables.column_names(leaf)
         return tables.select(leaf, [key for key in order if key in present])
 

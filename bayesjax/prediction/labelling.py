@@ -46,18 +46,18 @@ class _Labeller:
     def _varied(self) -> Mapping[Place, Meaning] | None:
         """The meanings of the axes once the columns that were constant vary as the new ones do,
         if there are any. No shuffle could show that the model sorts by those."""
-        model, new = self._model, self._given.columns
+        if self._change is None:
+            return None
+        model, new, training = self._model, self._given.columns, self._change.training
         varied = {
-            name: tables.take(new[name], {0: np.arange(len(old)) % len(new[name])})
-            for name, old in (model.arguments.columns if self._change else {}).items()
-            if all(containers.as_series(own) is not None for own in (old, new.get(name)))
-            if tables.has_equal_rows(old) and len(new[name]) > 1
+            name: tables.take(new[name], {0: np.arange(length) % len(new[name])})
+            for name, length in training.constant_columns.items()
+            if containers.as_series(new.get(name)) is not None
             if not tables.has_equal_rows(new[name])
         }
-        if not varied or not self._change:
+        if not varied:
             return None
         try:
-            training = self._change.training
             arguments = training.call(tables.with_columns(training.arguments, varied))
             return Naming(model.definition, model.rebind(arguments), arguments).meanings
         except Exception:  # The model's own code may raise anything.

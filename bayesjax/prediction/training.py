@@ -117,6 +117,12 @@ class Training:
         return {name: site for site, y, name, x in pairs if _holds(x, y)}
 
     @cached_property
+    def constant_columns(self) -> dict[str, int]:
+        """The length of each column that has one value throughout."""
+        columns = {n: own for n, own in self.given.columns.items() if as_series(own) is not None}
+        return {name: len(own) for name, own in columns.items() if tables.has_equal_rows(own)}
+
+    @cached_property
     def has_reversed_scan(self) -> bool:
         return self.reference(self.arguments).simulation.has_reversed_scan
 

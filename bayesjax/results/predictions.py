@@ -130,7 +130,8 @@ def from_draws(
     dims, coords, rows = labelling(model, given, change, shapes)
     data = {n: a for n, a in given.numbers.items() if not change or n not in change.filled}
     found = Predictions(drawn, dims, coords, data)
-    columns = {name: containers.as_series(given.columns[name]) for name in data}
+    coded = (name for name, array in data.items() if array.dtype.kind == "i")
+    columns = {name: containers.as_series(given.columns[name]) for name in coded}
     found.categories = {
         name: containers.categories(own)
         for name, own in columns.items()
