@@ -83,6 +83,18 @@ def test_new_columns_lie_along_rows_where_there_are_as_many_groups():
     assert tree.predictions_constant_data["g"].dims == tree.predictions["y"].dims[2:]
 
 
+def test_columns_of_one_frame_never_get_the_labels_of_another():
+    def model(first, second):
+        b = bj.sample("b", dist.Normal())
+        bj.sample("one", dist.Normal(b * first.x), obs=first.y)
+        bj.sample("two", dist.Normal(b * second.x), obs=second.y)
+
+    fit = fitted(model, DF[:12].rename(index="a{}".format), DF[12:].rename(index="b{}".format))
+    assert fit.labels["two"][0][0] == "b12"
+    column = exported(fit).constant_data["second['x']"]
+    assert "a0" not in column[column.dims[0]].values.tolist()
+
+
 def survival(df):
     rate = bj.deterministic("rate", jnp.exp(bj.sample("b", dist.Normal()) * df["x"].to_numpy()))
     times = dist.RightCensoredDistribution(dist.Exponential(rate), df["lost"].to_numpy())
@@ -132,7 +144,7 @@ def test_dummies_of_new_rows_need_only_their_own_categories():
     fit = fitted(model, pd.get_dummies(DF[["x", "g"]], drop_first=True), DF.y)
     b, new = fit.draws["b"], pd.DataFrame({"x": [1.0, 0.0], "g": ["a", "c"]})
     assert_allclose(fit.predict(pd.get_dummies(new))["mean"], b[..., [0, 2]])
-    with pytest.raises(bj.DataError, match="g_b"):  # Its first row could be `a` or `b`.
+    with pytest.raises(bj.DataError, match=r"g_b.*drop_first"):  # A row could be `a` or `b`.
         fit.predict(pd.get_dummies(new, drop_first=True))
 
 
@@ -229,10 +241,12 @@ def test_data_transformed_beyond_recognition_are_still_plotted_against_a_column(
     assert fitted(model, DF).plot_predictive("y", "x").axes[0].get_xlabel() == "x"
 
 
-def test_plots_name_classes_and_categories_that_the_model_does_not_read():
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_plots_name_classes_and_categories_that_the_model_does_not_read(is_ordered):
     def model(df):
         logits = df.x.to_numpy()[:, None] * bj.sample("b", dist.Normal().expand([3]))
-        bj.sample("choice", dist.Categorical(logits=logits), obs=df.g)
+        ordered = dist.OrderedLogistic(logits[:, 0], np.array([-1.0, 1.0]))
+        bj.sample("choice", ordered if is_ordered else dist.Categorical(logits=logits), obs=df.g)
 
     fit = fitted(model, DF.assign(firm=pd.Categorical(["IBM", "GE"] * 12)))
     predictions = fit.predict(pd.DataFrame({"firm": ["Ford", "GE"], "x": [0.0, 1.0]}))

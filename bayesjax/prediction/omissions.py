@@ -99,17 +99,24 @@ def completed(training: Training, arguments: Named) -> Named:
             if is_harmless(training, left_out | {name}):
                 left_out = left_out | {name}
             elif lengths(name) & resized or not _can_restore(training, arguments, name):
-                advice = (
-                    "Zeros will do, unless a row's prediction reads the responses"
-                    if name in training.responses
-                    else "If you mean the model's default, pass that"
-                )
+                advice = _advice(training, name)
                 raise DataError(
                     f"The fit was given `{name}`, and the model fails or predicts otherwise "
                     f"without it. Pass it for the new rows too. {advice}. "
                     f"{training.call(arguments).lacking()}".strip()
                 )
     return _restored(training.arguments, arguments, omitted.keys() - left_out)
+
+
+def _advice(training: Training, name: str) -> str:
+    if name in training.responses:
+        return "Zeros will do, unless a row's prediction reads the responses"
+    if (
+        name not in training.leaves
+        and tables.values(training.given.columns.get(name)).dtype == bool
+    ):
+        return "If it is a dummy, make the new rows' dummies without `drop_first`"
+    return "If you mean the model's default, pass that"
 
 
 def _can_restore(training: Training, arguments: Named, name: str) -> bool:

@@ -80,13 +80,10 @@ def _constants(arrays: Mapping[str, np.ndarray], sites: Any, first: Sequence[str
     """Arguments, on the leading dimensions of one of these `sites` that has their lengths. The
     `first` sites are tried first, since there may be as many groups as rows. Real vectors along
     those dimensions come first, since `az.plot_lm` takes the first for its `x`."""
-    shapes = [
-        {dim: size for dim, size in sites[name].sizes.items() if dim not in _SAMPLE_DIMS}
-        for name in [*first, *sites]
-    ]
     variables, coords = {}, dict[str, Any]()
     for given, array in arrays.items():
-        name, rows = given.replace("/", "."), _shared_dims(array.shape, shapes)
+        options = (_shared_dims(array.shape, sites, names) for names in (first, sites))
+        name, rows = given.replace("/", "."), next((d for d in options if d is not None), [])
         own = [f"{name}_dim_{axis}" for axis in range(len(rows), array.ndim)]
         variables[name] = (*rows, *own), array
         coords |= {dim: sites[dim] for dim in rows}
@@ -105,12 +102,20 @@ def _constants(arrays: Mapping[str, np.ndarray], sites: Any, first: Sequence[str
     return xarray.Dataset(named, coords)
 
 
-def _shared_dims(shape: Sequence[int], sites: Iterable[Mapping[str, int]]) -> list[str]:
-    """The dimensions of the first site whose leading lengths are these, as far as both go."""
-    for sizes in sites:
-        if sizes and shape and all(a == b for a, b in zip(shape, sizes.values())):
-            return list(sizes)[: len(shape)]
-    return []
+def _shared_dims(shape: Sequence[int], sites: Any, names: Iterable[str]) -> list[str] | None:
+    """The dimensions of the first of these sites whose leading lengths are these, as far as both
+    go, or None. If such sites label their rows differently, as for two frames, none is chosen."""
+    axes = ([dim for dim in sites[name].dims if dim not in _SAMPLE_DIMS] for name in names)
+    found = [
+        dims[: len(shape)]
+        for dims in axes
+        if dims and shape and all(size == sites.sizes[dim] for size, dim in zip(shape, dims))
+    ]
+    if not found:
+        return None
+    labels = {dims[0]: sites.indexes[dims[0]] for dims in found}.values()
+    named = [own for own in labels if not own.equals(pd.RangeIndex(len(own)))]
+    return found[0] if all(own.equals(named[0]) for own in named) else []
 
 
 def _without_gaps(datasets: Mapping[str, Any], counted: Mapping[str, np.ndarray]) -> dict[str, Any]:

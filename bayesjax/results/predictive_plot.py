@@ -107,7 +107,7 @@ def _panels(fit: Fit, site: str, draws: np.ndarray, observed: Any) -> list[Any]:
     if draws.dtype.kind == "f" or draws.max() < 2 or fit.source.problem():
         return [(site, draws, observed)]
     families = {term.name: term.distribution for term in fit.source.get().model.trace.terms}
-    if not (families.get(site) or "").startswith("Categorical"):
+    if not (families.get(site) or "").startswith(("Categorical", "OrderedLogistic")):
         return [(site, draws, observed)]
     counts = np.bincount(draws[:: -(-draws.size // _POOLED)].ravel().astype(int))
     commonest = np.sort(np.argsort(-counts, kind="stable")[:_CLASSES])
