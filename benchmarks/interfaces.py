@@ -2,9 +2,9 @@
 
 Each size has a fresh process, in which the calls run in order and share what they compile.
 Most take a robust regression on 5 columns, whose rows no rewrite can merge. `exact` and the Bayes
-factor take conjugate regressions; `marginalize`, shrinkage and labels, a group for every 100 rows; and a
-batch, a data set for every 100 rows. Prediction takes 200 new rows. A call is left out from the
-size at which it would take minutes or gigabytes.
+factor take conjugate regressions; `marginalize`, shrinkage and labels, a group for every 100 rows;
+and a batch, a data set for every 100 rows. Prediction takes 200 new rows. A call is left out from
+the size at which it would take minutes or gigabytes.
 """
 
 import argparse
