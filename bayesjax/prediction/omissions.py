@@ -110,7 +110,7 @@ def completed(training: Training, arguments: Named) -> Named:
 
 def _advice(training: Training, name: str) -> str:
     if name in training.responses:
-        return "Zeros will do, unless a row's prediction reads the responses"
+        return "To predict, zeros will do, unless a row reads the responses"
     if (
         name not in training.leaves
         and tables.values(training.given.columns.get(name)).dtype == bool

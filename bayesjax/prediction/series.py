@@ -55,8 +55,8 @@ def _steps_heed(layouts: Layouts, name: str, times: np.ndarray) -> bool:
         """Without a trend, which reads the times too."""
         names = [own for own in probe.simulation.outputs if own not in redrawn]
         first, second = (probe.at(names, 0, probe.stand_ins(redrawn, i)) for i in (0, 1))
-        effects = {n: [a - 1.0 * b for a, b in zip(first[n], second[n])] for n in names}
-        return effects | probe.values(redrawn, redrawn) if redrawn else first
+        effects: Values = {n: [a - 1.0 * b for a, b in zip(first[n], second[n])] for n in names}
+        return {**effects, **probe.values(redrawn, redrawn)} if redrawn else first
 
     probes = (training.probe(own, redrawn=redrawn) for own in (arguments, other))
     return bool(differing(*map(steps, probes), broadcast))
