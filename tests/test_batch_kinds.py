@@ -5,12 +5,14 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 from scipy import optimize, special, stats
 
 import bayesjax as bj
 from bayesjax import dist
+from bayesjax.core import policy
 from bayesjax.graph.evaluate import evaluate
 from bayesjax.inference import batches
 from tests.problems import (
@@ -233,6 +235,56 @@ def test_data_sets_that_are_sampled_alone_share_their_code(compilations):
     weights = special.softmax(stats.t.logpdf(ys[1][:, None] - grid, 9).sum(axis=0) - grid**2 / 2)
     mean = weights @ grid
     assert_moments(fits[1].draws["b"][..., 0], mean, np.sqrt(weights @ (grid - mean) ** 2))
+
+
+def test_a_borrowed_density_has_the_metric_of_a_single_fit():
+    batch = wide.batch([rng.normal(size=(n, 120)) for n in (90, 99)], [np.ones(90), np.ones(99)])
+    own = batch[0].target().model
+    assert policy.dense_metric(own.density)
+    assert policy.dense_metric(batch.groups[0].lent(0, own).density)
+
+
+def test_lengths_are_divided_only_where_the_padding_costs_more_than_compiling():
+    lengths = np.arange(500, 1500, 5)
+    assert not policy.length_cuts(lengths, 1e4, False) + policy.length_cuts(lengths, 1e5, True)
+    parts = np.split(lengths, policy.length_cuts(lengths, 2e6, False))
+    assert len(parts) <= 20 and sum(len(part) * part[-1] for part in parts) < 1.05 * lengths.sum()
+
+
+@pytest.mark.parametrize("feature", [jnp.log, np.log])  # traced once, and for each data set
+def test_ranges_of_lengths_keep_their_own_data_sets(feature, monkeypatch):
+    @bj.model
+    def model(data):
+        mean = bj.deterministic("mean", bj.sample("b", dist.Normal()) * feature(data.x.values))
+        bj.sample("y", dist.Normal(mean), obs=data.y)
+
+    seen, run = [], batches._modes
+    monkeypatch.setattr(batches, "_modes", lambda c, **k: seen.append(c.group) or run(c, **k))
+    monkeypatch.setattr(policy, "length_cuts", lambda own, *_: [1, 3] * (len(own) == 6))
+    modes = bj.find_map(model.batch(FRAME.groupby("site")), seed=0)
+    assert [list(group.lengths) for group in seen] == [[24], [31, 27], [40, 36, 40]]
+    for site, rows in FRAME.groupby("site"):
+        x = np.log(rows.x.to_numpy())
+        np.testing.assert_allclose(modes[site].params["mean"], x * (x @ rows.y) / (x @ x + 1))
+
+
+def test_a_density_that_is_undefined_among_the_draws_warns_as_in_a_single_fit():
+    @bj.model
+    def model(y):
+        b = bj.sample("b", dist.Normal())
+        bj.sample("y", dist.Normal(b + 1e-9 * jnp.sqrt(b + 1.25)), obs=y)
+
+    with pytest.warns(bj.InferenceWarning, match="density is NaN"):
+        assert list(bj.laplace(model.batch([0.0, 4.0]), seed=0).status) == ["warned", "ok"]
+
+
+def test_a_warning_of_tracing_is_recorded_for_each_data_set():
+    @bj.model
+    def model(y):
+        jitter = jax.random.normal(numpyro.prng_key())
+        bj.sample("y", dist.Normal(bj.sample("b", dist.Normal()) + jitter), obs=y)
+
+    assert list(model.batch([np.ones(3), np.ones(4)]).findings) == [0, 1]
 
 
 def test_a_gradient_that_only_the_padding_spoils_fails_no_data_set():

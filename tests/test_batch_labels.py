@@ -91,6 +91,15 @@ def test_other_containers_are_paired_by_their_labels():
     assert modes_of(batch) == pytest.approx(CITIES["y"].apply(shrunk).to_dict())
 
 
+def test_keys_are_paired_by_their_names_and_polars_keeps_an_order_that_was_asked_for():
+    cells = pd.DataFrame({"row": [0, 0, 1, 1], "column": [0, 1, 0, 1], "y": [1.0, 2.0, 3.0, 4.0]})
+    widths = cells.groupby(["column", "row"])["y"].sum()
+    found = modes_of(level.batch(cells.groupby(["row", "column"])["y"], widths))
+    assert list(found.values()) == pytest.approx([shrunk([y], y) for y in cells.y])
+    groups = pl.DataFrame({"k": ["b", "a"], "y": [1.0, 2.0]}).group_by("k", maintain_order=True)
+    assert list(framed.batch(groups).index) == ["b", "a"]
+
+
 def test_a_dict_that_the_model_reads_by_key_is_not_taken_for_labels():
     rows = np.ones((2, 4))
     assert list(framed.batch({"y": rows, "x": rows}).index) == [0, 1]
@@ -216,6 +225,17 @@ def test_each_data_set_keeps_the_labels_of_its_own_sites():
     expected = [[1, 2, np.nan, 1], [np.nan, 3, 4, 3]]
     np.testing.assert_allclose(wide[["mu[p]", "mu[q]", "mu[r]", "mean[#0]"]][:2], expected)
     assert long[1].to_dict() == pytest.approx({"mu[q]": 3, "mu[r]": 4, "mean[3]": 3, "mean[4]": 4})
+
+
+def test_a_warning_names_the_elements_of_its_own_data_set():
+    @bj.model
+    def rates(y):
+        bj.sample("y", dist.Poisson(bj.sample("rate", dist.LogNormal(0, 5).expand([2]))), obs=y)
+
+    ys = {key: pd.Series([50 + k, 0], [f"{key}1", f"{key}2"]) for k, key in enumerate("abc")}
+    with pytest.warns(bj.InferenceWarning):
+        fits = bj.laplace(rates.batch(ys), seed=0)
+    assert all(f"'rate[{key}2]'" in fits.messages[key] for key in ys)
 
 
 def test_results_of_release_0_2_open():

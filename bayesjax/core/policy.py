@@ -178,6 +178,19 @@ def repays_stacking(count: int, is_nested: bool) -> bool:
     return count * (15 if is_nested else 5) * _BINDING > _COMPILING / 2
 
 
+def length_cuts(lengths: np.ndarray, row: float, is_stacked: bool) -> list[int]:
+    """Where to divide data sets of these sorted lengths, so that each part is padded only to its
+    own longest. A `row` costs so much in one fit. Each cut must save more than it takes to compile
+    and bind again, and for stacked data sets more than stacking spares them."""
+    savings = np.arange(1, len(lengths) + 1) * (lengths[-1] - lengths) * row
+    price = _COMPILING if is_stacked else _COMPILING / 4
+    if savings.max() <= price + len(lengths) * _BINDING * (15 if is_stacked else 1):
+        return []
+    cut = int(savings.argmax()) + 1
+    below, above = (length_cuts(part, row, is_stacked) for part in np.split(lengths, [cut]))
+    return [*below, cut, *(cut + own for own in above)]
+
+
 def integrates_together(density: Density, products: int, block: int) -> bool:
     """Whether hundreds of inner Hessians, each of so many `products` and with dense blocks of this
     size, cost less than a single fit takes to find and order its sparse one."""

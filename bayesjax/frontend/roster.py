@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -97,8 +98,12 @@ class Roster(Stored):
         )
 
     def order(self, name: str, other: Roster, other_name: str) -> np.ndarray:
-        """Where each of these data sets is among those of another argument."""
-        found = other.index.get_indexer(self.index) if len(self.names) == len(other.names) else [-1]
+        """Where each of these data sets is among those of another argument, whose keys may be the
+        same in another order."""
+        index = other.index
+        if len(self.names) > 1 and Counter(other.names) == Counter(set(self.names)):
+            index = index.reorder_levels([other.names.index(own) for own in self.names])
+        found = index.get_indexer(self.index) if len(self.names) == len(other.names) else [-1]
         for place in np.flatnonzero(np.less(found, 0))[:1]:
             raise DataError(
                 f"`{name}` has a data set labelled {self.labels[place]!r}, which `{other_name}` "
@@ -115,8 +120,10 @@ def _pandas_groups(groups: Any) -> tuple[Roster, list[Any]]:
 
 
 def _polars_groups(groups: Any) -> tuple[Roster, list[Any]]:
-    """Sorted, since polars would give another order each time."""
-    pairs = sorted(groups, key=lambda pair: [(part is None, part) for part in pair[0]])
+    """Sorted, unless they `maintain_order`, since polars would give another order each time."""
+    pairs = [*iter(groups)]
+    if not groups.maintain_order:
+        pairs.sort(key=lambda pair: [(part is None, part) for part in pair[0]])
     keys = [key for key, _ in pairs]
     return _keyed(keys, [None] * max(map(len, keys), default=1)), [item for _, item in pairs]
 

@@ -26,7 +26,7 @@ from bayesjax.core.factors import Dense
 from bayesjax.core.findings import decision, listed
 from bayesjax.core.gaussian import Gaussian
 from bayesjax.graph.algebra import degree
-from bayesjax.inference.chunks import Answers, Chunk
+from bayesjax.inference.chunks import FAR_TAILS, Answers, Chunk
 from bayesjax.inference.hierarchies import gaussian_block
 from bayesjax.optimize import batched
 from bayesjax.optimize.ascent import TOLERANCE, Limits
@@ -48,7 +48,6 @@ _INNER_STEPS, _ROUGH = 30, 1e-2  # Two more steps follow that decrement, and the
 _OUTER_REACH = 3.0  # A scale of effects that is far too small has no gradient to bring it back.
 _STEP = 1e-3  # of the differences that show how the inner mode moves, in standard deviations
 _EFFECTIVE = 0.3  # the least share of the draws that must survive their weights
-_FAILED = 0.02  # the share of the nodes at which the inner search may fail, as in the far tails
 
 
 class Plan(NamedTuple):
@@ -219,7 +218,7 @@ class _Marginals:
 
         levels, quantities = Levels(start, []), Quantities(marginal.layout)
         nodes = hyperparameters.integrate(rng, estimator, levels, quantities, _NODES)
-        if not nodes.weights.reliable or nodes.noise.max() > 1 or nodes.failed.mean() >= _FAILED:
+        if not nodes.weights.reliable or nodes.noise.max() > 1 or nodes.failed.mean() >= FAR_TAILS:
             return None
         chosen = importance.resample(rng, nodes.weights.weights, draws)
         places = np.array(nodes.positions)[chosen]

@@ -8,7 +8,7 @@ from bayesjax.approximate import accuracy, importance
 from bayesjax.core.factors import Dense
 from bayesjax.core.findings import Finding
 from bayesjax.core.gaussian import Gaussian
-from bayesjax.inference.chunks import Answers, Chunk
+from bayesjax.inference.chunks import FAR_TAILS, Answers, Chunk
 from bayesjax.inference.laplace import USE_NUTS, check_gaussian, check_weights
 from bayesjax.optimize.outcome import log_density_by_rows
 from bayesjax.posterior.quantities import Quantities
@@ -41,10 +41,12 @@ def gaussians(chunk: Chunk, draws: int, init: Init) -> Answers:
 
     def verdict(row: int) -> list[Finding]:
         """Among many quantities noise alone can pass a limit, so a close call takes more draws."""
-        if unreliable := check_weights(layout, weights[row], sample.points[row]):
+        example = chunk.example(row)
+        if unreliable := check_weights(example.layout, weights[row], sample.points[row]):
             return unreliable
         own = accuracy.Probed(probed.reference, *(array[row] for array in probed[1:]))
-        if not (doubts := quantities.findings(own.errors, "Laplace", USE_NUTS)) or own.is_clear:
+        doubts = Quantities(example.layout).findings(own.errors, "Laplace", USE_NUTS)
+        if not doubts or own.is_clear:
             return doubts
         values, one = (
             log_density_by_rows(chunk.density(row)),
@@ -52,13 +54,14 @@ def gaussians(chunk: Chunk, draws: int, init: Init) -> Answers:
         )
         pair = one, lambda points: (values(points), points)
         is_vague[row] = False
-        return check_gaussian(chunk.group.example, chunk.rng, pair, _RECHECKED)[2]
+        return check_gaussian(example, chunk.rng, pair, _RECHECKED)[2]
 
     is_vague = probed.is_vague.any(axis=1)
     findings = {int(row): verdict(row) for row in np.flatnonzero(found.clean[: len(chunk.indices)])}
     checks = {"pareto_k": np.array([own.pareto_k for own in weights])}
     warned = [bool(findings.get(row)) for row in range(len(logs))]
-    settled = found.clean & (~is_vague | warned)
+    is_defined = np.isinf(sample.log_ratios).mean(axis=1) < FAR_TAILS
+    settled = found.clean & is_defined & (~is_vague | warned)
     record = checks | {
         "method": "laplace", "mode": chunk.mode_record(found, True),
         "log_ratios": sample.log_ratios[:, :draws],

@@ -7,6 +7,7 @@ differ they keep the group's padded density, so that they too compile once betwe
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -171,15 +172,30 @@ def _rewrites(group: Group, method: _Method) -> bool:
     return group.is_abstract and repays(False) and (repays(True) or group.compiles_once)
 
 
-def _together(found: _Collection, group: Group, method: _Method) -> list[int]:
+def _narrowed(batch: Batch, group: Group, method: _Method, is_stacked: bool) -> list[Group]:
+    """Groups for ranges of the lengths, if the padding costs more than their compiling."""
+    if group.lengths is None or not (spread := np.ptp(group.lengths)):
+        return []
+    shortest, longest = (group.examples[end].density for end in (0, -1))
+    growth = policy.gradient_cost(longest) - policy.gradient_cost(shortest)
+    order, row = np.argsort(group.lengths), method.gradients(longest) * growth / spread
+    if cuts := policy.length_cuts(group.lengths[order], row, is_stacked):
+        with contextlib.suppress(Error):  # The whole group is right, if slower.
+            return [batch.narrowed(group, np.sort(rows)) for rows in np.split(order, cuts)]
+    return []
+
+
+def _together(
+    found: _Collection, group: Group, method: _Method, together: Together | None
+) -> list[int]:
     """Returns the data sets that are left. If most of the first are, the rest are not tried."""
     sites = group.example.model.trace.reported.values()
     numbers = method.draws * (4 * group.density.size + sum(node.size for node in sites))
     remedy = "Ask for fewer draws, or split it."
     require_memory(len(found.batch) * numbers / 4, "The results of the batch", remedy)
-    if (together := method.together(group)) is None:
+    if together is None:
         return group.indices.tolist()
-    waiting, left, tried = chunks(group, found.seed, numbers), list[int](), 0
+    waiting, left, tried = chunks(group, found.seed, numbers, found.batch.labels), list[int](), 0
     wave = list(itertools.islice(waiting, _TRIAL))
     while wave:
         for chunk, answers in zip(wave, in_parallel(together, wave)):
@@ -202,9 +218,13 @@ def _fit(batch: Batch, seed: int, method: _Method) -> tuple[dict[str, Any], list
             others, unstacked = by_shape(found.bound(group.indices.tolist()))
             groups += others
             left |= dict.fromkeys(unstacked)
-        else:
-            lends = group.is_abstract and not group.compiles_once
-            left |= dict.fromkeys(_together(found, group, method), group if lends else None)
+            continue
+        together = method.together(group)
+        if parts := _narrowed(batch, group, method, together is not None):
+            groups += parts
+            continue
+        lender = group if group.is_abstract and not group.compiles_once else None
+        left |= dict.fromkeys(_together(found, group, method, together), lender)
     for wave in itertools.batched(sorted(left), 4 * cores()):
         models = {index: [own.model] for index, own in found.bound(wave).items()}
         for index, forms in models.items():
@@ -235,7 +255,7 @@ def _modes(chunk: Chunk, options: Options) -> Answers:
     if example.effects and found.clean.any():
         shifts = joint_shifts(example, found.position, found.factor, factor_at)
         findings = {
-            int(row): check_shifts(example, None if shifts is None else shifts[row])
+            int(row): check_shifts(chunk.example(row), None if shifts is None else shifts[row])
             for row in np.flatnonzero(found.clean)
         }
     record = chunk.mode_record(found, options.jacobian)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +17,15 @@ from bayesjax.optimize.batched import STEPS, Found, Solve
 from bayesjax.optimize.multistart import stratified
 from bayesjax.optimize.search import dispersed
 from bayesjax.optimize.solver import reach
+from bayesjax.posterior.bound import Labels
 from bayesjax.posterior.draws import random_bits
 from bayesjax.posterior.groups import Group, Template
+from bayesjax.posterior.target import ModelTarget
 from bayesjax.results.members import Arrays, Record
 from bayesjax.runtime.execution import Compiled
 from bayesjax.runtime.options import Stream, stream
+
+FAR_TAILS = 0.02  # the share of the points that may have no density, before a single fit must look
 
 
 class Answers(NamedTuple):
@@ -40,6 +44,11 @@ class Chunk(NamedTuple):
     indices: np.ndarray  # without the repeats
     rows: list[Any]
     rng: np.random.Generator
+    labels: list[Labels]  # of the sites, by row
+
+    def example(self, row: int) -> ModelTarget:
+        """For the words of one data set's findings."""
+        return self.group.labelled(self.labels[row])
 
     def run(self, function: Any, rows: Any, *shared: Any, **options: Any) -> Any:
         """`function(rows, template, *shared)`, on all the devices. `options` are `Compiled`'s."""
@@ -118,7 +127,7 @@ def _values(rows: Any, template: Template) -> Any:
     return jax.vmap(one)(*rows)
 
 
-def chunks(group: Group, seed: int, numbers: int) -> Iterator[Chunk]:
+def chunks(group: Group, seed: int, numbers: int, labels: Mapping[int, Labels]) -> Iterator[Chunk]:
     """Each holds about 30 MB on a CPU or 2 GB elsewhere, given the `numbers` of a data set's
     result."""
     placement, count = group.example.placement, len(group.indices)
@@ -130,4 +139,5 @@ def chunks(group: Group, seed: int, numbers: int) -> Iterator[Chunk]:
         chosen = np.arange(start, start + size).clip(max=count - 1)
         indices = group.indices[start : start + size]
         rng = np.random.default_rng([*stream(seed, Stream.DRAWS).generate_state(4), indices[0]])
-        yield Chunk(group, indices, [array[chosen] for array in group.rows], rng)
+        own = [labels[index] for index in group.indices[chosen]]
+        yield Chunk(group, indices, [array[chosen] for array in group.rows], rng, own)

@@ -87,6 +87,7 @@ class Batch(Indexed[Posterior]):
         self.definition, self.data = definition, _read(definition, args, kwargs)
         self.roster = self.data.roster
         self._labels: list[tuple[Labels, list[int]]] = []
+        self.labels: dict[int, Labels] = {}  # of each data set's sites
         self.groups: list[Group] = []
         self.failures: dict[int, str] = {}
         self.findings: dict[int, list[Finding]] = {}
@@ -124,6 +125,7 @@ class Batch(Indexed[Posterior]):
         if not self._labels or self._labels[-1][0] != labels:
             self._labels.append((labels, []))
         self._labels[-1][1].extend(indices)
+        self.labels |= dict.fromkeys(indices, self._labels[-1][0])
 
     def _label_like(self, examples: list[ModelTarget], indices: list[int]) -> None:
         """Data sets that were traced together differ only in the labels of their rows."""
@@ -161,12 +163,13 @@ class Batch(Indexed[Posterior]):
             self.findings[index] = [warning("binding", text) for text in said]
 
     def _examples(self, indices: np.ndarray) -> Bound:
-        """The shortest sound data set, one between, and the longest."""
+        """The shortest sound data set, one between, and the longest. One that draws a warning
+        is not sound, since only its own binding can record that."""
         order, found = indices[np.argsort(self.data.lengths[indices], kind="stable")], {}
         for candidates in (order, order[len(order) // 2 :], order[::-1]):
             for index in candidates[:_TRIED]:
-                with contextlib.suppress(Error):
-                    found[index] = quiet_member(self, index)
+                with contextlib.suppress(Error, InferenceWarning), _strictly():
+                    found[index] = self._target(index)
                     break
         if not found:
             raise DataError("No data set is sound.")
@@ -177,21 +180,36 @@ class Batch(Indexed[Posterior]):
         function = self.data.with_stand_ins(self.definition.function)
         try:
             arguments, data, ragged = self.data.abstract(indices)
-            trace = bind(replace(self.definition, function=function), arguments)
+            with _strictly():
+                trace = bind(replace(self.definition, function=function), arguments)
         except Exception as error:  # The model's own code may assert what it is given.
             raise ModelError("The model does not run on abstract data.") from error
         data = padding.read_by(trace, data)
         return trace, data, [node for node in ragged if node in data]
 
-    def _abstract(self, indices: np.ndarray) -> Group:
+    def _padded(self, indices: np.ndarray) -> tuple[Trace, list[Any], Padding, Padded, Bound]:
+        """An abstract trace, its ragged variables, its masks, and the examples that it matches."""
         examples, lengths = self._examples(indices), self.data.lengths[indices]
         trace, data, ragged = self._traced(indices)
         pad, padded = _masked(trace, data, lengths, next(iter(examples.values())))
+        for index, example in examples.items():
+            padded.require_equal(int(np.searchsorted(indices, index)), example.model.trace, {})
+        return trace, ragged, pad, padded, examples
+
+    def narrowed(self, group: Group, rows: np.ndarray) -> Group:
+        """Some data sets of a padded group, in order, padded only to their own longest."""
+        indices = group.indices[rows]
+        if group.is_merged and group.lengths is not None:
+            return _merged({int(i): quiet_member(self, i) for i in indices}, group.lengths[rows])
+        trace, _, pad, padded, examples = self._padded(indices)
+        return _group(indices, *padding.hoisted(trace, padded.data), pad, list(examples.values()))
+
+    def _abstract(self, indices: np.ndarray) -> Group:
+        trace, ragged, pad, padded, examples = self._padded(indices)
+        lengths = self.data.lengths[indices]
         integers = {node: largest(a) for node, a in padded.data.items() if a.dtype.kind in "iu"}
         if may_overflow(padding.outputs_of(padded.masked), integers):
             raise ModelError("Only the data sets themselves can show whether integers overflow.")
-        for index, example in examples.items():
-            padded.require_equal(int(np.searchsorted(indices, index)), example.model.trace, {})
         sound = padding.screened(trace, padded.data)
         if ragged:
             sound &= padded.ignore_padding(ragged, lengths)
@@ -221,7 +239,7 @@ class Batch(Indexed[Posterior]):
         for bound in outlines.values():
             order = np.array(list(bound))
             lengths = padding.lengths_of([own.model.trace for own in bound.values()])
-            for rows in alike(lengths, lengths > 0):
+            for rows in (own for own in alike(lengths, lengths > 0) if len(own) > 1):
                 with contextlib.suppress(Error):
                     self.groups.append(_merged({i: bound[i] for i in order[rows]}, lengths[rows]))
                     bound = {i: own for i, own in bound.items() if i not in order[rows]}
@@ -248,13 +266,12 @@ def _group(
     density = compilation.with_data({node: array[0] for node, array in data.items()})
     leaves, treedef = jax.tree.flatten(Member.of(compilation, density, list(data), pad.site))
     shared = [None if any(leaf is own for own in density.supplies) else leaf for leaf in leaves]
-    return Group(indices, list(data.values()), Template(shared, treedef), examples, density)
+    template = Template(shared, treedef)
+    return Group(indices, list(data.values()), template, examples, density, data[pad.length])
 
 
 def _merged(bound: Bound, lengths: np.ndarray) -> Group:
     """From traces of concrete data that have one outline."""
-    if len(bound) == 1:
-        raise ModelError("It has no other data set to share code with.")
     targets, order = list(bound.values()), np.argsort(lengths, kind="stable")
     examples = [targets[row] for row in dict.fromkeys(order[[0, len(order) // 2, -1]])]
     traces = [own.model.trace for own in targets]
@@ -262,7 +279,7 @@ def _merged(bound: Bound, lengths: np.ndarray) -> Group:
     pad, padded = _masked(trace, data, lengths, examples[0])
     for row, own in enumerate(traces):
         padded.require_equal(row, own, {})
-    return _group(np.array(list(bound)), trace, padded.data, pad, examples)
+    return _group(np.array(list(bound)), trace, padded.data, pad, examples)._replace(is_merged=True)
 
 
 def by_shape(bound: Mapping[int, ModelTarget]) -> tuple[list[Group], list[int]]:
@@ -296,6 +313,10 @@ def by_shape(bound: Mapping[int, ModelTarget]) -> tuple[list[Group], list[int]]:
 def quietly() -> warnings.catch_warnings:
     """Without repeating the warnings of binding, which the batch has recorded."""
     return warnings.catch_warnings(action="ignore", category=InferenceWarning)
+
+
+def _strictly() -> warnings.catch_warnings:
+    return warnings.catch_warnings(action="error", category=InferenceWarning)
 
 
 def quiet_member(batch: Batch, index: int) -> ModelTarget:

@@ -17,7 +17,7 @@ from bayesjax.compiler.reparameterisation import Reparameterisation
 from bayesjax.core.density import Density, split
 from bayesjax.graph.closure import Closure, close
 from bayesjax.graph.nodes import Node, variable
-from bayesjax.posterior.bound import BoundModel
+from bayesjax.posterior.bound import BoundModel, Labels
 from bayesjax.posterior.target import ModelTarget
 from bayesjax.runtime.devices import Placement
 
@@ -106,11 +106,17 @@ class Template:
         return member._replace(density=density)
 
 
+def _supplied(function: Any, supplies: Sequence[Any], *arguments: Any) -> Any:
+    return function(*arguments, *supplies)
+
+
 class _Borrowed(Compilation):
-    """With another form of the same density, whose code is compiled already."""
+    """With another form of the same density, whose code is compiled already. Its data go inside its
+    function, since that is where a single fit counts them to choose its metric."""
 
     def __init__(self, own: Compilation, density: Density) -> None:
-        vars(self).update(vars(own), density=density)
+        function = jax.tree_util.Partial(_supplied, density.function, density.supplies)
+        vars(self).update(vars(own), density=replace(density, function=function, supplies=()))
 
     def reparameterised(self, change: Reparameterisation) -> Density:
         return _rescaled(self.density, *closed(change, self.placement), change.no_data)
@@ -118,13 +124,16 @@ class _Borrowed(Compilation):
 
 class Group(NamedTuple):
     """Data sets that share one program. `rows` holds their own leaves. `examples` are a few of them
-    as they are bound alone, from the shortest to the longest."""
+    as they are bound alone, from the shortest to the longest. If they are padded, `lengths` are
+    their own, and `is_merged` says whether each was traced by itself."""
 
     indices: np.ndarray
     rows: list[np.ndarray]
     template: Template
     examples: list[ModelTarget]
     density: Density
+    lengths: np.ndarray | None = None
+    is_merged: bool = False
 
     @property
     def example(self) -> ModelTarget:
@@ -139,6 +148,13 @@ class Group(NamedTuple):
     def compiles_once(self) -> bool:
         """Whether, by the examples, the data sets would share their code even if fitted alone."""
         return len({signature(own.density) for own in self.examples}) == 1
+
+    def labelled(self, labels: Labels) -> ModelTarget:
+        """The example, naming its elements as another data set does."""
+        model = copy.copy(self.example.model)
+        model.layout = copy.copy(model.layout)
+        model.layout.trace = replace(model.layout.trace, labels=labels)
+        return ModelTarget(model)
 
     def lent(self, index: int, model: BoundModel) -> BoundModel:
         """The model of one of the data sets, with the group's density in place of its own."""
