@@ -150,6 +150,17 @@ def test_effects_that_are_not_gaussian_match_quadrature(alone):
         assert fit.draws["rate"].shape == (1, 4000, len(y)) and fit.integrated == ("effect",)
 
 
+def test_an_effect_that_the_data_bound_on_one_side_warns_as_in_a_single_fit(alone):
+    @bj.model
+    def counts(y):
+        u = bj.sample("u", dist.Normal(1, bj.sample("s", dist.LogNormal(0.5, 0.7))).expand([6]))
+        bj.sample("y", dist.Poisson(8 * jnp.exp(u)), obs=y)
+
+    with pytest.warns(bj.InferenceWarning):
+        fits = bj.laplace(counts.batch([[20, 31, 9, 44, 15, 27], [0, 0, 3, 900, 40, 2000]]), seed=0)
+    assert alone == [1] and not fits[0].warnings and "skewed_effect" in warned(fits[1])
+
+
 def test_marginal_modes_are_those_of_single_fits(alone):
     batch = bj.marginalize(counts.batch(GROUPS, COUNTS))
     modes = bj.find_map(batch, seed=0)

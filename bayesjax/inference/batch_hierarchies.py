@@ -47,6 +47,9 @@ _NODES = (512, 512)  # in a round, and unless a doubt calls for more
 _INNER_STEPS, _ROUGH = 30, 1e-2  # Two more steps follow that decrement, and then the weights.
 _OUTER_REACH = 3.0  # A scale of effects that is far too small has no gradient to bring it back.
 _STEP = 1e-3  # of the differences that show how the inner mode moves, in standard deviations
+# At so many standard deviations a Gaussian's draws end. If the log density has fallen by less than
+# this share of the Gaussian's, the mass beyond them is about a tenth of the effect's spread.
+_FAR, _LEAST_FALL = 3.0, 0.55
 _EFFECTIVE = 0.3  # the least share of the draws that must survive their weights
 
 
@@ -123,6 +126,12 @@ def _reported(rows: Any, template: Template) -> Any:
     return jax.vmap(lambda own, *at: batched.reported(template.member(own), *at))(*rows)
 
 
+def _inner_rows(centre: Conditional) -> np.ndarray:
+    """Rows that factor the covariance of the effects, by data set."""
+    count, size = centre.mode.shape
+    return centre.factor.apply(np.eye(size)[:, None].repeat(count, axis=1)).swapaxes(0, 1)
+
+
 class _Marginals:
     """The marginal densities of a chunk's data sets, each of which starts its inner searches where
     the highest so far ended."""
@@ -193,10 +202,20 @@ class _Marginals:
         modes = self.at(np.arange(count).repeat(2 * size), points.reshape(-1, size)).mode
         moves = np.subtract(*modes.reshape(count, 2, size, -1).swapaxes(0, 1)) / (2 * _STEP)
         self._moves = np.nan_to_num(moves)
-        units = np.eye(centre.mode.shape[1])[:, None].repeat(count, axis=1)
-        inner = centre.factor.apply(units).swapaxes(0, 1)
+        inner = _inner_rows(centre)
         fixed = arrow.position(np.zeros((*inner.shape[:2], size)), inner)
         return np.concatenate([arrow.position(rows, moves), fixed], axis=1)
+
+    def least_falls(self, found: Found) -> np.ndarray:
+        """By data set, how little the density may fall along an effect's line, as a share of its
+        Gaussian's fall. No weights can make up for a tail that the draws do not reach."""
+        centre = self.at(np.arange(len(found.position)), found.position)
+        covariance = (rows := _inner_rows(centre)).mT @ rows
+        lines = _FAR * covariance / np.sqrt(covariance.diagonal(0, 1, 2))[..., None]
+        ends = centre.mode[:, None] + np.hstack([0 * lines[:, :1], lines, -lines])
+        outer = found.position[:, None].repeat(ends.shape[1], axis=1)
+        values = self._chunk.values(self._plan.arrow.position(outer, ends))
+        return np.fmin.reduce(values[:, :1] - values[:, 1:], axis=1) / (_FAR**2 / 2)
 
     def record(self, found: Found) -> Record:
         state = {"integrated": self._plan.marginal.integrated}
@@ -243,6 +262,8 @@ def integrated(chunk: Chunk, plan: Plan, draws: int, init: Init, chose: bool) ->
     marginals, count = _Marginals(chunk, plan, True, init), max(draws, importance.CHECKED)
     found, size = marginals.modes(), chunk.group.density.size
     clean, tails = found.clean.copy(), np.full(len(found.clean), np.nan)
+    if not plan.is_quadratic:
+        clean &= marginals.least_falls(found) > _LEAST_FALL
     positions, logs = np.zeros((len(clean), count, size)), np.zeros((len(clean), count))
     for row in np.flatnonzero(clean[: len(chunk.indices)]):
         drawn = marginals.drawn(row, Gaussian(found.position[row], Dense(found.factor[row])), count)

@@ -58,8 +58,8 @@ def _steps_heed(layouts: Layouts, name: str, times: np.ndarray) -> bool:
         effects: Values = {n: [a - 1.0 * b for a, b in zip(first[n], second[n])] for n in names}
         return {**effects, **probe.values(redrawn, redrawn)} if redrawn else first
 
-    probes = (training.probe(own, redrawn=redrawn) for own in (arguments, other))
-    return bool(differing(*map(steps, probes), broadcast))
+    given, closed = (steps(training.probe(own, redrawn=redrawn)) for own in (arguments, other))
+    return bool(differing(given, closed, broadcast))
 
 
 def _require_next_rows(layouts: Layouts) -> None:
