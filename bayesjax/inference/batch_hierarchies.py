@@ -48,7 +48,7 @@ _INNER_STEPS, _ROUGH = 30, 1e-2  # Two more steps follow that decrement, and the
 _OUTER_REACH = 3.0  # A scale of effects that is far too small has no gradient to bring it back.
 _STEP = 1e-3  # of the differences that show how the inner mode moves, in standard deviations
 # At so many standard deviations a Gaussian's draws end. If the log density has fallen by less than
-# this share of the Gaussian's, the mass beyond them is about a tenth of the effect's spread.
+# this share of the Gaussian's, the mass beyond them adds about a tenth to the effect's spread.
 _FAR, _LEAST_FALL = 3.0, 0.55
 _EFFECTIVE = 0.3  # the least share of the draws that must survive their weights
 
