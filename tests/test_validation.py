@@ -528,6 +528,16 @@ def test_a_factor_without_a_label_is_a_prior_unless_it_has_data():
         bj.kfold(model(Y, X))
 
 
+def test_a_matrix_that_is_one_event_has_an_observation_in_each_element():
+    @bj.model
+    def model(y):
+        normal = dist.Normal(bj.sample("mean", dist.Normal(0, 10)), 2)
+        bj.sample("y", normal.expand(y.shape).to_event(2), obs=y)
+
+    result = bj.loo(bj.nuts(model(Y.reshape(4, 10)), seed=0))
+    agrees(result, gaussian(Y, 4 * np.eye(40)[None] + 100, np.zeros(1), ROWS))
+
+
 def test_loo_streams():
     x = np.random.default_rng(0).normal(size=(2, 20_000))
     fit = bj.nuts(conjugate(x[0], x.sum(axis=0)), seed=0, draws=400)

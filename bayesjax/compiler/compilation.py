@@ -37,8 +37,9 @@ type Smoothed = tuple[Density, Callable[[Point, float], str | None]]
 
 
 def event_axes(term: Term, are_apart: bool = True) -> tuple[int, ...]:
-    """Those within one observation. Independent rows stay apart, even if `to_event` joins all."""
-    return tuple(range(-min(term.event_dims, term.elements.ndim - are_apart), 0))
+    """Those within one observation. Independent elements that `to_event` all joins stay apart."""
+    is_all = are_apart and term.event_dims == term.elements.ndim
+    return () if is_all else tuple(range(-term.event_dims, 0))
 
 
 class Compilation:

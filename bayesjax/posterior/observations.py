@@ -309,7 +309,8 @@ class Observations:
             width, repeated = whole.size // whole.shape[0], cost([_subset(whole, rows[:1])])[0]
             length = max(int(np.clip(repeated * count, *_BLOCK)) // (count * width), 1)
             # Few lengths, so that folds of unequal sizes share their code.
-            length = min(length, 1 << (len(distinct) - 1).bit_length())
+            unit = 1 << max(len(distinct).bit_length() - 3, 0)
+            length = min(length, -(-len(distinct) // unit) * unit)
             order = np.argsort(rows, kind="stable")
             edges = np.searchsorted(rows[order], np.arange(length, len(distinct), length))
             for first, own in zip(range(0, len(distinct), length), np.split(order, edges)):
