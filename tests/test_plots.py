@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from matplotlib import pyplot
 from matplotlib.path import Path
 
 import bayesjax as bj
@@ -11,13 +10,7 @@ from bayesjax import dist
 from bayesjax.results import plots
 from tests.problems import EFFECTS, ERRORS, X, Y, exact_line, line, schools, skewed
 
-
-@pytest.fixture(autouse=True)
-def drawn():
-    yield
-    for number in pyplot.get_fignums():
-        pyplot.figure(number).canvas.draw()
-    pyplot.close("all")
+pytestmark = pytest.mark.usefixtures("drawn")
 
 
 def test_a_comparison_shows_densities_the_mode_and_the_errors():

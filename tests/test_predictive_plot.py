@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from matplotlib import dates, pyplot
+from matplotlib import dates
 from matplotlib.collections import LineCollection
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -22,12 +22,7 @@ FRAME = pd.DataFrame({"arm": pd.Categorical(NAMES * 8, NAMES), "dose": RNG.norma
 FRAME["y"] = 3 * FRAME["arm"].cat.codes + 2 * FRAME["dose"] + RNG.normal(size=24)
 
 
-@pytest.fixture(autouse=True)
-def drawn():
-    yield
-    for number in pyplot.get_fignums():
-        pyplot.figure(number).canvas.draw()
-    pyplot.close("all")
+pytestmark = pytest.mark.usefixtures("drawn")
 
 
 @pytest.fixture(scope="module")

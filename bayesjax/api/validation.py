@@ -12,6 +12,7 @@ from bayesjax.inference import validation
 from bayesjax.posterior.bound import BoundModel
 from bayesjax.posterior.posterior import Posterior
 from bayesjax.posterior.validation import target_of
+from bayesjax.results.columns import short_names
 from bayesjax.results.fit import Fit
 from bayesjax.results.result import announced
 from bayesjax.results.validation import CrossValidation
@@ -67,9 +68,8 @@ def _codes(model: BoundModel, option: str, labels: Any) -> np.ndarray:
     """Numbers from zero, for labels or for the name of a column of the model's arguments."""
     arguments = model.arguments
     if isinstance(labels, str):
-        columns = {
-            name.split("['")[-1].removesuffix("']"): c for name, c in arguments.columns.items()
-        }
+        short = short_names(arguments.columns)
+        columns = {short[name]: column for name, column in arguments.columns.items()}
         if labels not in columns:
             raise Error(f"The model has no column {labels!r}. {suggestion(labels, columns)}")
         labels = columns[labels]

@@ -24,7 +24,7 @@ from bayesjax.mcmc.warmup import Settings
 from bayesjax.optimize.outcome import Verdict, log_densities
 from bayesjax.posterior.target import ModelTarget, SiteTarget
 from bayesjax.prediction.drawing import from_prior
-from bayesjax.results.convergence import ess_mean
+from bayesjax.results.convergence import series_ess
 from bayesjax.results.evidence import Evidence
 from bayesjax.results.fit import Fit
 from bayesjax.runtime.errors import ConvergenceError, DataError, Error, ModelError, warn
@@ -76,7 +76,7 @@ class _Methods:
         found = by_bridge(
             self.rng, lambda positions: (chains.evaluate(positions).log_density,),
             (samples.positions, samples.stats.log_density), samples.tuning.metric,
-            lambda series: float(np.nan_to_num(ess_mean(series[..., None])[0], nan=series.size)),
+            series_ess,
         )  # fmt: skip
         doubts = warnings_in(f for f in fit.findings if f.code != "no_observations")
         if not doubts and "_modes" in vars(self):

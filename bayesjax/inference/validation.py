@@ -23,7 +23,7 @@ from bayesjax.inference.refits import Refit, Refits
 from bayesjax.mcmc.warmup import Settings
 from bayesjax.posterior.observations import Observations
 from bayesjax.posterior.target import SiteTarget
-from bayesjax.results.convergence import ess_mean
+from bayesjax.results.convergence import series_ess
 from bayesjax.results.fit import Fit
 from bayesjax.results.validation import CrossValidation, pareto_limit, standard_error
 from bayesjax.runtime.errors import Error
@@ -37,13 +37,9 @@ _FEW = 8  # effective draws, under which a mean of likelihoods is biased and its
 _NOISY = 0.25  # the share of the standard error past which the Monte Carlo error matters
 
 
-def _effective(series: np.ndarray) -> float:
-    return float(np.nan_to_num(ess_mean(series[..., None])[0], nan=series.size))
-
-
 def _variance(influence: np.ndarray) -> float:
     """Of an estimate that the mean of this (chain, draw) series moves by as much."""
-    return float(influence.var() / _effective(influence))
+    return float(influence.var() / series_ess(influence))
 
 
 @np.errstate(all="ignore")
@@ -80,7 +76,7 @@ def _ladder(logs: dict[float, np.ndarray], at: Callable[[float], np.ndarray]) ->
     while True:
         pairs = list(pairwise(sorted(logs)))
         steps = [
-            bridged((b - a) * logs[b], (b - a) * logs[a], _effective, _effective) for a, b in pairs
+            bridged((b - a) * logs[b], (b - a) * logs[a], series_ess, series_ess) for a, b in pairs
         ]
         poor = [pair for pair, s in zip(pairs, steps) if s.doubt or not s.error < _STEP_ERROR]
         if not poor or len(logs) >= _RUNGS:

@@ -69,6 +69,11 @@ def ess_mean(draws: ArrayLike) -> np.ndarray:
     return by_blocks(_ess_of_values, draws, outputs=1)[0]
 
 
+def series_ess(series: np.ndarray) -> float:
+    """The same of one `(chain, draw)` series. If that is undefined, its draws count in full."""
+    return float(np.nan_to_num(ess_mean(series[..., None])[0], nan=series.size))
+
+
 def ebfmi(energy: ArrayLike) -> np.ndarray:
     """Each chain's energy Bayesian fraction of missing information, from `(chain, draw)` values.
 
